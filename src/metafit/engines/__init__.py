@@ -1,0 +1,1 @@
+"""ONNX to the form that a target executes."""

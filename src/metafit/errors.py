@@ -1,0 +1,29 @@
+"""Failures that a user can act on. Each message names the cause and, where there is one, the fix."""
+
+
+class MetafitError(Exception):
+    """Base of every error that metafit raises on purpose."""
+
+
+class InputError(MetafitError, ValueError):
+    """A photo, mask, pairs file or option cannot be used."""
+
+
+class CheckpointError(MetafitError):
+    """A checkpoint is missing, damaged or of a network that metafit does not run."""
+
+
+class BundleError(MetafitError):
+    """A bundle is damaged, or was built for something else."""
+
+
+class BackendError(MetafitError):
+    """A library, driver or device is missing or failed."""
+
+
+class BuildError(MetafitError):
+    """A graph or an engine could not be built."""
+
+
+class AccuracyError(MetafitError):
+    """A result is further from the reference than its precision allows."""

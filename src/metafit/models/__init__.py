@@ -1,0 +1,1 @@
+"""The PyTorch networks and checkpoint reading."""

@@ -1,0 +1,1 @@
+"""CUDA kernels, their launcher, and the TensorRT and PyTorch ops over it."""
