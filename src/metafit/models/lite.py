@@ -1,0 +1,129 @@
+"""`pfafn-lite`: PF-AFN's two stages with plain encoders and one additive flow head a level."""
+
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+from metafit.models.generator import Generator, composite
+from metafit.models.layers import COST_CHANNELS, OffsetHead, conv3x3
+from metafit.models.network import TryOnNetwork, named_features, output_widths
+from metafit.models.sampling import offset_to_flow, sample, upsample_flow, upsample_nearest
+from metafit.plugins.torch_ops import correlation
+
+HEAD_DEPTH = 2
+
+
+class PyramidLevel(nn.Module):
+    def __init__(self, coarser_width: int, width: int) -> None:
+        super().__init__()
+        self.lateral = nn.Conv2d(width, width, 1)
+        self.project = (
+            nn.Identity()
+            if coarser_width == width
+            else nn.Conv2d(coarser_width, width, 1, bias=False)
+        )
+        self.smooth = conv3x3(width, width, bias=True)
+
+    def forward(self, features: Tensor, coarser: Tensor) -> Tensor:
+        merged: Tensor = self.smooth(
+            self.lateral(features) + upsample_nearest(self.project(coarser))
+        )
+        return merged
+
+
+class Encoder(nn.Module):
+    """Turns a picture into a feature pyramid, coarsest level first."""
+
+    def __init__(self, widths: Sequence[int]) -> None:
+        super().__init__()
+        self.levels = nn.ModuleList(
+            nn.Sequential(conv3x3(inputs, width, stride=2), nn.BatchNorm2d(width), nn.ReLU())
+            for inputs, width in pairwise([3, *widths])
+        )
+        self.pyramid = nn.ModuleList(PyramidLevel(*pair) for pair in pairwise(widths[::-1]))
+
+    def forward(self, x: Tensor) -> list[Tensor]:
+        encoded = []
+        for level in self.levels:
+            x = level(x)
+            encoded.append(x)
+        pyramid = [encoded.pop()]
+        for level in self.pyramid:
+            pyramid.append(level(encoded.pop(), pyramid[-1]))
+        return pyramid
+
+
+class GeneratorBlock(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.conv1 = nn.Conv2d(width, width, 3, padding=1, padding_mode="reflect", bias=False)
+        self.norm1 = nn.InstanceNorm2d(width, affine=True)
+        self.conv2 = nn.Conv2d(width, width, 3, padding=1, padding_mode="reflect", bias=False)
+        self.norm2 = nn.InstanceNorm2d(width, affine=True)
+
+    def forward(self, x: Tensor) -> Tensor:
+        hidden = torch.relu(self.norm1(self.conv1(x)))
+        return torch.add(x, self.norm2(self.conv2(hidden)))
+
+
+class PfafnLite(TryOnNetwork):
+    architecture = "pfafn-lite"
+
+    def __init__(
+        self,
+        encoder_widths: Sequence[int] = (64, 128, 256, 256, 256),
+        head_widths: Sequence[int] = (128, 128, 128, 128, 128),
+        generator_widths: Sequence[int] = (64, 128, 256, 512, 512),
+    ) -> None:
+        """Encoder and generator widths go from fine to coarse, the heads' from coarse to fine."""
+        super().__init__()
+        self.person_encoder = Encoder(encoder_widths)
+        self.garment_encoder = Encoder(encoder_widths)
+        self.heads = nn.ModuleList(
+            OffsetHead(COST_CHANNELS + features + 2, [width] * HEAD_DEPTH)
+            for features, width in zip(encoder_widths[::-1], head_widths, strict=True)
+        )
+        self.generator = Generator(generator_widths, GeneratorBlock)
+
+    @classmethod
+    def shaped_like(cls, state: Mapping[str, Tensor]) -> Self:
+        return cls(
+            output_widths(state, "person_encoder.levels.{}.0"),
+            output_widths(state, "heads.{}.hidden.0"),
+            output_widths(state, "generator.down.{}.conv"),
+        )
+
+    def displacements(self, person: Sequence[Tensor], garment: Sequence[Tensor]) -> list[Tensor]:
+        """Each level's displacement in pixels, already doubled for the next level."""
+        levels: list[Tensor] = []
+        for head, features, source in zip(self.heads, person, garment, strict=True):
+            if levels:
+                coarse = levels[-1]
+                source = sample(source, offset_to_flow(coarse))
+            else:
+                coarse = features[:, :2].float() * 0  # zeros that follow the batch size
+            evidence = [correlation(features, source), features, coarse.to(features.dtype)]
+            levels.append(2 * upsample_flow(coarse + head(torch.cat(evidence, 1))))
+        return levels
+
+    def forward(self, person: Tensor, garment: Tensor, mask: Tensor) -> dict[str, Tensor]:
+        garment = garment * mask
+        person_pyramid = self.person_encoder(person)
+        garment_pyramid = self.garment_encoder(garment)
+
+        flow = offset_to_flow(self.displacements(person_pyramid, garment_pyramid)[-1])
+        warped_garment = sample(garment, flow)
+        warped_mask = sample(mask, flow, padding="zeros")
+
+        rendered, blend_mask = self.generator(person, warped_garment, warped_mask)
+        return {
+            "tryon": composite(warped_garment, rendered, blend_mask),
+            "flow": flow,
+            "warped_garment": warped_garment,
+            "warped_mask": warped_mask,
+            "blend_mask": blend_mask,
+            **named_features(person_pyramid, garment_pyramid),
+        }

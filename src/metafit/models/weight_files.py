@@ -1,0 +1,115 @@
+"""Finding weight files, and reading their tensors without executing anything in them."""
+
+import argparse
+import logging
+import re
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from metafit.errors import CheckpointError
+
+log = logging.getLogger(__name__)
+
+SUFFIXES = {".pth", ".pt", ".ckpt", ".safetensors"}
+WRAPPERS = ("state_dict", "model_state_dict", "model")
+
+
+def find_weight_files(folder: Path) -> list[Path]:
+    """A folder's warp and generator files, in that order, or its one file with both in it."""
+    files = sorted(
+        file
+        for file in folder.iterdir()
+        if file.suffix.lower() in SUFFIXES and not file.name.startswith(".")
+    )
+    # Training leaves the teacher beside the student; alone, it is read and refused by name.
+    files = [file for file in files if "pbafn" not in file.name.lower()] or files
+    warps, generators = ([f for f in files if word in f.name.lower()] for word in ("warp", "gen"))
+    if len(files) == 1 and not warps and not generators:
+        return files
+    for found, expected in ((warps, "warp_model_final.pth"), (generators, "gen_model_final.pth")):
+        if not found:
+            raise CheckpointError(
+                f"{folder} has no {expected} or file named like it; give both with --warp and --gen"
+            )
+    if len(warps) == len(generators) == 1 and not (_epoch(warps[0]) and _epoch(generators[0])):
+        return [warps[0], generators[0]]
+    return _newest_pair(folder, warps, generators)
+
+
+def _newest_pair(folder: Path, warps: list[Path], generators: list[Path]) -> list[Path]:
+    epochs = [[_epoch(file) for file in files] for files in (warps, generators)]
+    newest = max(set(epochs[0]) & set(epochs[1]), default=0)
+    pair = [file for file in warps + generators if _epoch(file) == newest]
+    if len(pair) != 2 or not all(epochs[0] + epochs[1]):
+        names = ", ".join(file.name for file in (warps[-3:] + generators[-3:]))
+        raise CheckpointError(
+            f"cannot tell which files in {folder} belong together ({names}); "
+            "choose with --warp and --gen"
+        )
+    if len(warps + generators) > 2:
+        log.warning("taking the newest complete epoch: %s and %s", pair[0].name, pair[1].name)
+    return pair
+
+
+def _epoch(file: Path) -> int:
+    """Counted from 1, so that 0 means a name without an epoch."""
+    found = re.search(r"epoch_?(\d+)", file.name, re.IGNORECASE)
+    return int(found[1]) + 1 if found else 0
+
+
+def read_tensors(path: Path) -> dict[str, Tensor]:
+    """The file's state dict, unwrapped, on the CPU and in FP32."""
+    content = _deserialise(path)
+    while isinstance(content, Mapping):
+        inner = [content[key] for key in WRAPPERS if isinstance(content.get(key), Mapping)]
+        if not inner:
+            break
+        content = inner[0]
+    if not isinstance(content, Mapping) or not any(map(torch.is_tensor, content.values())):
+        raise CheckpointError(f"{path} holds no state dict")
+
+    tensors = {}
+    for key, value in content.items():
+        if isinstance(value, Tensor) and value.is_floating_point():
+            name = re.sub(r"^((module|_orig_mod)\.)+", "", str(key))
+            tensors[name] = value.detach().float().contiguous()
+            if not tensors[name].isfinite().all():
+                raise CheckpointError(f"{path}: {name} has NaN or infinite weights")
+            if name.endswith("running_var") and (value < 0).any():
+                raise CheckpointError(f"{path}: {name} has a negative variance")
+    return tensors
+
+
+def _deserialise(path: Path) -> object:
+    if not path.is_file():
+        raise CheckpointError(f"{path} is not a file" if path.exists() else f"{path} is missing")
+    with path.open("rb") as file:
+        head = file.read(512)
+    if not head:
+        raise CheckpointError(f"{path} is empty; download it again")
+    if head.startswith(b"version https://git-lfs"):
+        raise CheckpointError(f"{path} is a Git LFS pointer, not weights; run `git lfs pull`")
+    if re.match(rb"\W*<(!doctype|html|head|\?xml)", head, re.IGNORECASE):
+        raise CheckpointError(f"{path} is an HTML page, not weights; download it in a browser")
+    try:
+        if head[8:9] == b"{":
+            return safetensors.torch.load_file(path)
+        # Training scripts often save their options beside the weights.
+        with torch.serialization.safe_globals([argparse.Namespace]), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:  # a damaged pickle can raise nearly anything
+        if code := re.search(r"GLOBAL ([\w.]+\w)", str(error)):
+            raise CheckpointError(
+                f"{path} needs Python code ({code[1]}) to load, and metafit runs none from a "
+                "checkpoint; save the state dict alone"
+            ) from error
+        raise CheckpointError(
+            f"{path} is cut short, damaged or not a checkpoint ({path.stat().st_size:,} bytes); "
+            "download it again"
+        ) from error
