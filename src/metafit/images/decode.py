@@ -1,0 +1,166 @@
+"""Any photo source → a loaded Pillow image, no larger than the job needs, and which way is up."""
+
+import io
+import os
+import struct
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+from pi_heif import HeifImageFile
+from PIL import ExifTags, Image, ImageFile
+from PIL.AvifImagePlugin import AvifImageFile
+from PIL.BmpImagePlugin import BmpImageFile
+from PIL.GifImagePlugin import GifImageFile
+from PIL.JpegImagePlugin import JpegImageFile
+from PIL.PngImagePlugin import PngImageFile
+from PIL.TiffImagePlugin import TiffImageFile
+from PIL.WebPImagePlugin import WebPImageFile
+
+from metafit.errors import InputError
+
+Pixels: TypeAlias = NDArray[np.uint8]
+ImageSource: TypeAlias = str | os.PathLike[str] | bytes | Image.Image | Pixels
+
+PIXEL_LIMIT = 250_000_000
+
+# Called directly: Image.open would run any registered plugin, Ghostscript's too, and refuses a
+# 200-megapixel photo unless its process-wide limit is changed.
+_READERS: dict[type[ImageFile.ImageFile], tuple[str, ...]] = {
+    JpegImageFile: (".jpg", ".jpeg", ".jfif"),
+    PngImageFile: (".png",),
+    WebPImageFile: (".webp",),
+    AvifImageFile: (".avif",),
+    HeifImageFile: (".heic", ".heif", ".hif"),
+    TiffImageFile: (".tif", ".tiff"),
+    BmpImageFile: (".bmp",),
+    GifImageFile: (".gif",),
+}
+PHOTO_SUFFIXES = frozenset(suffix for suffixes in _READERS.values() for suffix in suffixes)
+
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_callers_images = threading.Lock()  # threads may share one that Pillow has yet to load
+
+
+@dataclass(frozen=True)
+class Decoded:
+    """An image in its stored mode and orientation. It may be the caller's: never change it."""
+
+    image: Image.Image
+    size: tuple[int, int]
+    """Width and height of the upright original."""
+    orientation: int
+    detail: int
+
+    def upright(self, image: Image.Image) -> Image.Image:
+        """Shrink `image`, a conversion of ours, towards `detail` pixels a side and turn it up."""
+        factors = max(1, image.width // self.detail), max(1, image.height // self.detail)
+        if factors != (1, 1):
+            image = image.reduce(factors)
+        turn = _TURNS.get(self.orientation)
+        return image if turn is None else image.transpose(turn)
+
+
+@contextmanager
+def blaming(role: str, source: ImageSource) -> Iterator[None]:
+    """Put what was being read, and its file's name, in front of any complaint about it."""
+    try:
+        yield
+    except InputError as error:
+        name = source if isinstance(source, str | os.PathLike) else getattr(source, "filename", "")
+        raise InputError(f"{role} {name}: {error}" if name else f"{role}: {error}") from error
+
+
+def decode(source: ImageSource, detail: int) -> Decoded:
+    """Read `source`, keeping at least `detail` pixels on each side that has so many."""
+    try:
+        if isinstance(source, Image.Image):
+            with _callers_images:
+                return _load(source, detail, ours=False)
+        if isinstance(source, np.ndarray):
+            return _load(_from_array(source), detail, ours=True)
+        if isinstance(source, bytes):
+            return _load(_identify(io.BytesIO(source)), detail, ours=True)
+        if isinstance(source, str | os.PathLike):
+            with Path(source).open("rb") as file:
+                return _load(_identify(file), detail, ours=True)
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:  # each decoder has its own ways of reporting damage
+        cause = getattr(error, "strerror", None) or f"the picture is damaged or cut short ({error})"
+        raise InputError(" ".join(cause.split())) from error
+    raise InputError(
+        f"expected a path, bytes, a PIL image or a uint8 array, not {type(source).__name__}"
+    )
+
+
+def _identify(file: IO[bytes]) -> Image.Image:
+    if not file.read(1):
+        raise InputError("the file is empty")
+    for reader in _READERS:
+        file.seek(0)
+        signature = file.read(12)
+        # These three read the whole file before they look at it.
+        if reader is WebPImageFile and signature[8:] != b"WEBP":
+            continue
+        if reader in (AvifImageFile, HeifImageFile) and signature[4:8] != b"ftyp":
+            continue
+        file.seek(0)
+        with suppress(SyntaxError, RuntimeError):
+            return reader(file)
+    raise InputError("not a readable JPEG, PNG, WebP, AVIF, HEIC, TIFF, BMP or GIF picture")
+
+
+def _from_array(array: Pixels) -> Image.Image:
+    pixels = array[..., 0] if array.shape[2:] == (1,) else array
+    grey = pixels.ndim == 2 and pixels.dtype in (np.uint8, np.bool_)
+    colour = pixels.shape[2:] in ((3,), (4,)) and pixels.dtype == np.uint8
+    if not (grey or colour):
+        raise InputError(
+            "expected a uint8 array of shape H×W, H×W×3 (RGB) or H×W×4 (RGBA), "
+            f"not {array.dtype} of shape {array.shape}"
+        )
+    _check_size(pixels.shape[1], pixels.shape[0])
+    return Image.fromarray(pixels)
+
+
+def _load(image: Image.Image, detail: int, *, ours: bool) -> Decoded:
+    width, height = image.size
+    _check_size(width, height)
+    if ours:
+        image.draft(None, (detail, detail))  # a JPEG decodes straight to as little as 1/8 scale
+    image.load()
+    orientation = _orientation(image)
+    size = (height, width) if orientation >= 5 else (width, height)
+    return Decoded(image, size, orientation, detail)
+
+
+def _check_size(width: int, height: int) -> None:
+    if width * height == 0:
+        raise InputError("the picture has no pixels")
+    if width * height > PIXEL_LIMIT:
+        raise InputError(
+            f"{width}×{height} is over the limit of {PIXEL_LIMIT // 10**6} megapixels; "
+            "scale it down first"
+        )
+
+
+def _orientation(image: Image.Image) -> int:
+    try:
+        orientation = image.getexif().get(ExifTags.Base.Orientation)
+    except (SyntaxError, ValueError, struct.error):  # viewers, too, ignore broken EXIF
+        return 1
+    return int(orientation) if orientation in _TURNS else 1
