@@ -1,0 +1,105 @@
+"""Compiles the kernels with NVRTC, which needs no toolkit, headers or GPU, and caches the result."""
+
+import hashlib
+import logging
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from cuda.bindings import nvrtc
+
+from metafit.errors import BackendError
+from metafit.files import write_atomically
+
+SOURCES = Path(__file__).with_name("kernels")
+OLDEST_SM = 75
+
+_DIGEST_BYTES = hashlib.sha256().digest_size
+
+_log = logging.getLogger(__name__)
+
+
+def cached_cubin(source: str, sm: int) -> bytes:
+    """Machine code for one file of kernels/. A damaged or unwritable cache only costs time."""
+    recipe = repr((_read(source), _headers(), _options(sm), version()))
+    name = f"{Path(source).stem}-sm{sm}-{hashlib.sha256(recipe.encode()).hexdigest()[:32]}"
+    # Path.home raises RuntimeError for a user without a home, as in some containers.
+    with suppress(OSError, RuntimeError):
+        entry = (_cache_folder() / name).read_bytes()
+        digest, cubin = entry[:_DIGEST_BYTES], entry[_DIGEST_BYTES:]
+        if digest == hashlib.sha256(cubin).digest():
+            return cubin
+    _log.info("Compiling %s for SM %d", source, sm)
+    cubin = compile_cubin(source, sm)
+    with suppress(OSError, RuntimeError):
+        write_atomically(_cache_folder() / name, hashlib.sha256(cubin).digest() + cubin)
+    return cubin
+
+
+def compile_cubin(source: str, sm: int) -> bytes:
+    """Compile to machine code, not PTX, which a driver older than NVRTC would refuse."""
+    if sm < OLDEST_SM:
+        raise BackendError(f"The kernels need a GPU of SM {OLDEST_SM} or newer, not SM {sm}.")
+    if sm not in _call(nvrtc.nvrtcGetSupportedArchs):
+        major, minor = version()
+        raise BackendError(
+            f"NVRTC {major}.{minor} does not know SM {sm}: "
+            "pip install --upgrade cuda-bindings nvidia-cuda-nvrtc"
+        )
+    headers, options = _headers(), _options(sm)
+    program = _call(
+        nvrtc.nvrtcCreateProgram,
+        *(_read(source), source.encode()),
+        *(len(headers), list(headers.values()), list(headers)),
+    )
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+            log = _fetch(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
+            cause = log.rstrip(b"\0\n").decode(errors="replace")
+            raise BackendError(f"NVRTC could not compile {source} for SM {sm}: {cause}")
+        return _fetch(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def version() -> tuple[int, int]:
+    major, minor = _call(nvrtc.nvrtcVersion)
+    return major, minor
+
+
+def _cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "metafit" / "kernels"
+
+
+def _read(name: str) -> bytes:
+    return (SOURCES / name).read_bytes()
+
+
+def _headers() -> dict[bytes, bytes]:
+    return {path.name.encode(): path.read_bytes() for path in sorted(SOURCES.glob("*.cuh"))}
+
+
+def _options(sm: int) -> list[bytes]:
+    return [f"--gpu-architecture=sm_{sm}".encode(), b"--std=c++17"]
+
+
+def _fetch(program: Any, get_size: Callable[..., Any], get: Callable[..., Any]) -> bytes:
+    buffer = bytearray(_call(get_size, program))
+    _call(get, program, buffer)
+    return bytes(buffer)
+
+
+def _call(function: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        status, *results = function(*arguments)
+    except RuntimeError as error:  # The bindings raise this when the library is absent.
+        raise BackendError(
+            "NVRTC, which compiles the kernels, was not found: pip install nvidia-cuda-nvrtc "
+            "(nvidia-cuda-nvrtc-cu12 beside cuda-bindings 12)"
+        ) from error
+    if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+        raise BackendError(f"{function.__name__} failed with {status.name}.")
+    return results[0] if len(results) == 1 else results

@@ -1,0 +1,97 @@
+"""Which kernel runs, on how many blocks. Pure arithmetic, so that tests need no GPU to follow it.
+
+Every kernel has the signature `(Tensor first, Tensor second, Tensor result, float option)` and a
+one-dimensional grid, in which each block writes one tile of the result.
+"""
+
+import ctypes
+from dataclasses import dataclass
+
+from metafit.plugins.tensors import DeviceTensor, Operation
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    source: str
+    threads: int
+    shared_bytes: int
+    tile: tuple[int, int, int]  # Channels (0 for all), rows and columns of the result.
+
+    def blocks(self, result: DeviceTensor) -> int:
+        count, _, height, width = result.shape
+        for extent, step in zip((result.stored_channels, height, width), self.tile, strict=True):
+            count *= -(-extent // step) if step else 1
+        return count
+
+
+KERNELS = {
+    kernel.name: kernel
+    for kernel in [
+        Kernel("correlation_mma_large", "correlation_mma.cu", 128, 55808, (0, 8, 16)),
+        Kernel("correlation_mma_medium", "correlation_mma.cu", 128, 44032, (0, 4, 8)),
+        Kernel("correlation_mma_small", "correlation_mma.cu", 128, 896, (7, 1, 8)),
+        Kernel("correlation_large_f16", "correlation.cu", 224, 28928, (0, 8, 32)),
+        Kernel("correlation_large_f32", "correlation.cu", 224, 28928, (0, 8, 32)),
+        Kernel("correlation_small_f16", "correlation.cu", 256, 1792, (7, 1, 8)),
+        Kernel("correlation_small_f32", "correlation.cu", 256, 1792, (7, 1, 8)),
+        Kernel("gradient_a_f16", "gradient.cu", 128, 19712, (64, 8, 32)),
+        Kernel("gradient_a_f32", "gradient.cu", 128, 19712, (64, 8, 32)),
+        Kernel("gradient_b_f16", "gradient.cu", 128, 19712, (64, 8, 32)),
+        Kernel("gradient_b_f32", "gradient.cu", 128, 19712, (64, 8, 32)),
+        Kernel("warp_vector_f16", "warp.cu", 256, 0, (128, 4, 8)),
+        Kernel("warp_vector_f32", "warp.cu", 256, 0, (64, 4, 8)),
+        Kernel("warp_scalar_f16", "warp.cu", 128, 0, (8, 4, 32)),
+        Kernel("warp_scalar_f32", "warp.cu", 128, 0, (8, 4, 32)),
+        Kernel("compose_flow_f16", "warp.cu", 128, 0, (0, 4, 32)),
+        Kernel("compose_flow_f32", "warp.cu", 128, 0, (0, 4, 32)),
+    ]
+}
+
+
+def candidates(
+    operation: Operation, first: DeviceTensor, second: DeviceTensor, result: DeviceTensor
+) -> list[str]:
+    """The kernels that can do the job, largest tile first."""
+    typed = second if operation is Operation.COMPOSE_FLOW else first
+    suffix = "f16" if typed.dtype == "float16" else "f32"
+    if operation is Operation.CORRELATION:
+        if suffix == "f16" and first.is_vectorised and second.is_vectorised:
+            return ["correlation_mma_large", "correlation_mma_medium", "correlation_mma_small"]
+        return [f"correlation_large_{suffix}", f"correlation_small_{suffix}"]
+    if operation is Operation.WARP:
+        kind = "vector" if first.is_vectorised and result.is_vectorised else "scalar"
+        return [f"warp_{kind}_{suffix}"]
+    return [f"{operation}_{suffix}"]
+
+
+def choose(
+    operation: Operation,
+    first: DeviceTensor,
+    second: DeviceTensor,
+    result: DeviceTensor,
+    multiprocessors: int,
+) -> Kernel:
+    """The largest tile that gives half the multiprocessors a block, or else the smallest."""
+    kernels = [KERNELS[name] for name in candidates(operation, first, second, result)]
+    return next((k for k in kernels if 2 * k.blocks(result) >= multiprocessors), kernels[-1])
+
+
+class TensorArgument(ctypes.Structure):
+    """`Tensor` of kernels/tensor.cuh."""
+
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        *((name, ctypes.c_int) for name in ("batch", "channels", "height", "width", "pitch")),
+    )
+
+
+class Arguments:
+    """A kernel's arguments as `cuLaunchKernel` takes them: `pointers` lives as long as this."""
+
+    def __init__(
+        self, first: DeviceTensor, second: DeviceTensor, result: DeviceTensor, option: float
+    ) -> None:
+        tensors = [TensorArgument(t.pointer, *t.shape, t.pitch) for t in (first, second, result)]
+        self._values: list[TensorArgument | ctypes.c_float] = [*tensors, ctypes.c_float(option)]
+        self.pointers = (ctypes.c_void_p * 4)(*map(ctypes.addressof, self._values))

@@ -1,0 +1,107 @@
+"""What a kernel knows of a tensor, and which tensors each operation takes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+
+from metafit.errors import InputError
+
+RADIUS = 3
+SPAN = 2 * RADIUS + 1
+DISPLACEMENTS = SPAN * SPAN
+
+ITEM_BYTES = {"float16": 2, "float32": 4}
+
+
+class Operation(StrEnum):
+    """Each reads two tensors and one number, and writes a third tensor."""
+
+    CORRELATION = "correlation"  # a, b, negative slope
+    GRADIENT_A = "gradient_a"  # the result's gradient, b
+    GRADIENT_B = "gradient_b"  # the result's gradient, a
+    WARP = "warp"  # features, flow, 1 for zero padding or 0 for border
+    COMPOSE_FLOW = "compose_flow"  # flow, offset
+
+
+@dataclass(frozen=True)
+class DeviceTensor:
+    """Dense device memory of logical shape N × C × H × W.
+
+    With `pitch` 0 it is planar. Otherwise it is channels-last and a pixel takes `pitch` elements.
+    The padding after a pixel's C channels may hold anything in an input, and is zeroed in an output.
+    """
+
+    pointer: int
+    shape: tuple[int, ...]
+    dtype: str
+    pitch: int = 0
+
+    @property
+    def stored_channels(self) -> int:
+        return self.pitch or self.shape[1]
+
+    @property
+    def is_vectorised(self) -> bool:
+        """Whether it is channels-last with every pixel on a 16-byte boundary."""
+        pixel_bytes = self.pitch * ITEM_BYTES[self.dtype]
+        return self.pitch > 0 and self.pointer % 16 == 0 and pixel_bytes % 16 == 0
+
+
+def supported_types(operation: Operation) -> list[tuple[str, str, str]]:
+    """The types of (first, second, result). Each of the three may have any layout."""
+    if operation is Operation.WARP:
+        return [(dtype, "float32", dtype) for dtype in ITEM_BYTES]
+    if operation is Operation.COMPOSE_FLOW:
+        return [("float32", dtype, "float32") for dtype in ITEM_BYTES]
+    return [(dtype, dtype, dtype) for dtype in ITEM_BYTES]
+
+
+def result_shape(
+    operation: Operation, first: Sequence[int], second: Sequence[int]
+) -> tuple[int, ...]:
+    """The shape that `operation` makes of these two. Raises InputError if they don't fit."""
+    first, second = tuple(first), tuple(second)
+    if len(first) == len(second) == 4 and min(*first[1:], *second[1:]) > 0:
+        batch, channels, *size = first
+        match operation:
+            case Operation.CORRELATION if first == second:
+                return (batch, DISPLACEMENTS, *size)
+            case Operation.GRADIENT_A | Operation.GRADIENT_B:
+                if first == (second[0], DISPLACEMENTS, *second[2:]):
+                    return second
+            case Operation.WARP if second[:2] == (batch, 2):
+                return (batch, channels, *second[2:])
+            case Operation.COMPOSE_FLOW if first == second and channels == 2:
+                return first
+    raise InputError(f"{operation} takes {_SHAPES[operation]}, but got {first} and {second}.")
+
+
+_SHAPES = {
+    Operation.CORRELATION: "two tensors of one shape N × C × H × W",
+    Operation.GRADIENT_A: "tensors of shapes N × 49 × H × W and N × C × H × W",
+    Operation.GRADIENT_B: "tensors of shapes N × 49 × H × W and N × C × H × W",
+    Operation.WARP: "features of shape N × C × H × W and a flow of shape N × 2 × H' × W'",
+    Operation.COMPOSE_FLOW: "two tensors of one shape N × 2 × H × W",
+}
+
+# Coordinates are computed in FP32, which counts exactly up to here.
+_MAX_EXTENT = 2**24
+
+
+def check(
+    operation: Operation, first: DeviceTensor, second: DeviceTensor, result: DeviceTensor
+) -> None:
+    """Raise InputError unless the kernels can take these tensors."""
+    types = (first.dtype, second.dtype, result.dtype)
+    if types not in supported_types(operation):
+        raise InputError(f"{operation} takes types {supported_types(operation)}, but got {types}.")
+    shape = result_shape(operation, first.shape, second.shape)
+    if tuple(result.shape) != shape:
+        raise InputError(f"{operation} gives shape {shape}, but the result has {result.shape}.")
+    for tensor in (first, second, result):
+        if tensor.stored_channels < tensor.shape[1]:
+            raise InputError(f"A pitch of {tensor.pitch} cannot hold {tensor.shape[1]} channels.")
+        if max(tensor.pitch, *tensor.shape) > _MAX_EXTENT:
+            raise InputError(f"{operation} takes no axis over {_MAX_EXTENT}: got {tensor.shape}.")
+        if tensor.pointer % ITEM_BYTES[tensor.dtype]:
+            raise InputError(f"The address {tensor.pointer:#x} is not aligned for {tensor.dtype}.")
