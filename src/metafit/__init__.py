@@ -1,1 +1,27 @@
-"""Virtual try-on, deployed."""
+"""Virtual try-on, deployed: `TryOn.load("bundle")("me.jpg", "shirt.jpg")`."""
+
+import importlib
+import os
+from typing import TYPE_CHECKING
+
+from metafit.errors import MetafitError
+
+if TYPE_CHECKING:
+    from metafit.images import garment_mask
+    from metafit.runtime.cache import EncodingCache
+    from metafit.runtime.tryon import TryOn
+
+__all__ = ["EncodingCache", "MetafitError", "TryOn", "garment_mask"]
+__version__ = "0.1.0"
+
+# ONNX Runtime reports usage to Microsoft unless it finds this when it is imported.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+# Imported on first use, so that `--help` does not wait for NumPy.
+_HOMES = {"EncodingCache": "runtime.cache", "TryOn": "runtime.tryon", "garment_mask": "images"}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'metafit' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"metafit.{_HOMES[name]}"), name)

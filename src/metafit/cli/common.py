@@ -1,0 +1,92 @@
+"""What the commands share: options, logging, and errors as a line or two."""
+
+import argparse
+import logging
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn, get_args
+
+from metafit import __version__
+from metafit.errors import MetafitError
+from metafit.manifest import BackendName
+
+if TYPE_CHECKING:
+    from metafit.runtime.tryon import TryOn
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {message} (see --help)\n")
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def add_common_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-q", "--quiet", action="store_true", help="print no progress")
+    parser.add_argument("--traceback", action="store_true", help="show where an error came from")
+    parser.add_argument("--version", action="version", version=f"metafit {__version__}")
+
+
+def add_device_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--backend", choices=get_args(BackendName), help="default: the one the bundle was built for"
+    )
+    parser.add_argument("--device", type=int, default=0, metavar="N", help="GPU index (default: 0)")
+    parser.add_argument(
+        "--threads", type=positive, metavar="N", help="CPU threads (default: one a core)"
+    )
+
+
+def add_engine_options(parser: argparse.ArgumentParser) -> None:
+    """The options that `load_model` reads."""
+    parser.add_argument(
+        "--engine", type=Path, required=True, metavar="BUNDLE", help="made by metafit-export build"
+    )
+    add_device_options(parser)
+    parser.add_argument(
+        "--fit",
+        choices=["pad", "crop", "stretch"],
+        default="pad",
+        help="how photos of another shape meet the network's (default: pad)",
+    )
+
+
+def load_model(args: argparse.Namespace) -> "TryOn":
+    from metafit.runtime.tryon import TryOn
+
+    return TryOn.load(
+        args.engine, backend=args.backend, device=args.device, threads=args.threads, fit=args.fit
+    )
+
+
+def run_command(command: Callable[[argparse.Namespace], int], args: argparse.Namespace) -> int:
+    """Run `command` with progress on standard error, and return the exit status."""
+    log, handler = logging.getLogger("metafit"), logging.StreamHandler()
+    log.addHandler(handler)
+    log.setLevel(logging.WARNING if args.quiet else logging.INFO)
+    try:
+        return command(args)
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        return 130
+    except Exception as error:
+        if args.traceback:
+            raise
+        print(f"error: {_describe(error)}", file=sys.stderr)
+        return 1
+    finally:
+        log.removeHandler(handler)
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, MetafitError):
+        return str(error)
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename2 or error.filename}: {error.strerror}"
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line}\nRun again with --traceback to see where."

@@ -1,0 +1,72 @@
+"""What a bundle says of itself, in `manifest.json`."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Literal
+
+FORMAT_VERSION = 1
+
+Precision = Literal["fp32", "fp16", "int8", "fp8"]
+BackendName = Literal["tensorrt", "tensorrt-rtx", "onnxruntime-cuda", "onnxruntime", "openvino"]
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    name: str
+    dtype: Literal["uint8", "int8", "float16", "float32"]
+    shape: tuple[int, ...]
+    """Of one item: the batch axis comes before it."""
+    channels_last: bool = False
+    """A feature map stored H × W × C, where PyTorch has C × H × W."""
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    file: str
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+
+
+@dataclass(frozen=True)
+class Manifest:
+    format_version: int
+    architecture: str
+    checkpoint_sha256: str
+    precision: Precision
+    size: tuple[int, int]
+    max_batch: int
+    backend: BackendName
+    gpu: str | None
+    """What the engines were built for, such as `sm_90 (NVIDIA H100)`; None for ONNX stages."""
+    native_plugins: bool
+    """The engines carry the C++ plugin library, so they load outside Python."""
+    stages: tuple[Stage, ...]
+    """In an order in which they can run."""
+    files: dict[str, str]
+    """The SHA-256 of every file that the bundle needs."""
+    libraries: dict[str, str]
+    probe_floor_db: float
+    executed_at_build: bool
+    """False if the machine that built the bundle could not run it."""
+    rebuild_command: str
+
+    @property
+    def tensors(self) -> dict[str, TensorSpec]:
+        return {spec.name: spec for stage in self.stages for spec in stage.inputs + stage.outputs}
+
+    def stage(self, name: str) -> Stage:
+        return next(stage for stage in self.stages if stage.name == name)
+
+    def plan(self, given: Collection[str], wanted: Collection[str]) -> tuple[Stage, ...]:
+        """The stages that must run, in order, to get `wanted` from `given`."""
+        missing = set(wanted) - set(given)
+        needed = []
+        for stage in reversed(self.stages):
+            made = {spec.name for spec in stage.outputs}
+            if missing & made:
+                needed.append(stage)
+                missing = (missing - made) | ({spec.name for spec in stage.inputs} - set(given))
+        if missing:
+            raise ValueError(f"no stage makes {', '.join(sorted(missing))}, and it was not given")
+        return tuple(reversed(needed))

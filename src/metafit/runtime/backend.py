@@ -1,0 +1,86 @@
+"""What every back end offers, and the one factory that picks among them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol, runtime_checkable
+
+from numpy.typing import NDArray
+
+from metafit.bundle import Bundle
+from metafit.errors import BackendError, InputError
+from metafit.extras import needs_extra
+from metafit.manifest import BackendName
+
+
+@runtime_checkable
+class CudaArray(Protocol):
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]: ...
+
+
+Tensors = Mapping[str, Any]
+"""One item's tensors by name, without a batch axis: NumPy arrays or, on a GPU, `CudaArray`s."""
+
+
+class Backend(Protocol):
+    """Runs a bundle's stages on named tensors. Every method may be called from any thread."""
+
+    @property
+    def concurrency(self) -> int:
+        """How many calling threads keep the device busy."""
+
+    def run(
+        self, items: Sequence[Tensors], wanted: Sequence[str], *, on_device: bool = False
+    ) -> list[Tensors]:
+        """Run whichever stages lead from the items' tensors to `wanted`.
+
+        There are at most `max_batch` items, all with the same names. The results are complete,
+        belong to the caller, and are NumPy arrays unless `on_device` leaves them on a GPU.
+        """
+
+    def timer(self, items: Sequence[Tensors], wanted: Sequence[str]) -> Callable[[], float]:
+        """A function that does `run`'s computing, without its transfers, and returns seconds."""
+
+    def to_host(self, array: CudaArray) -> NDArray[Any]:
+        """A copy of a caller's device array."""
+
+    def describe(self) -> dict[str, str]:
+        """The device and the libraries' versions."""
+
+    def peak_device_bytes(self) -> int | None:
+        """None where the device is the CPU."""
+
+    def close(self) -> None: ...
+
+
+def open_backend(
+    bundle: Bundle, name: BackendName | None = None, *, device: int = 0, threads: int | None = None
+) -> Backend:
+    """Load `bundle` into the back end that it was built for, or into `name`; never into another."""
+    built_for = bundle.manifest.backend
+    name = name or built_for
+    if threads is not None and threads < 1:
+        raise InputError(f"threads must be at least 1, not {threads}")
+    # ONNX Runtime reads every ONNX bundle; the others need stages made for them.
+    if name != built_for and (not name.startswith("onnxruntime") or "tensorrt" in built_for):
+        raise BackendError(
+            f"{bundle.folder} was built for {built_for}; build it again with --backend {name}"
+        )
+    match name:
+        case "onnxruntime":
+            with needs_extra("cpu"):
+                from metafit.runtime.onnxruntime_cpu import OnnxRuntimeBackend
+            return OnnxRuntimeBackend(bundle, threads)
+        case "openvino":
+            with needs_extra("cpu"):
+                from metafit.runtime.openvino_cpu import OpenVinoBackend
+            return OpenVinoBackend(bundle, threads)
+        case "onnxruntime-cuda":
+            with needs_extra("cuda"):
+                from metafit.runtime.gpu.onnxruntime_cuda import open_onnxruntime_cuda
+            return open_onnxruntime_cuda(bundle, device)
+        case "tensorrt" | "tensorrt-rtx":
+            with needs_extra(name):
+                from metafit.runtime.gpu.tensorrt import open_tensorrt
+
+                return open_tensorrt(bundle, device)
+    raise InputError(f"there is no back end named {name!r}")

@@ -1,0 +1,75 @@
+"""What the CPU back ends share."""
+
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from metafit.errors import InputError
+from metafit.machine import processor_name
+from metafit.manifest import Manifest
+from metafit.runtime.backend import CudaArray, Tensors
+
+Arrays = Mapping[str, NDArray[Any]]
+StageRunner = Callable[[Arrays], Arrays]
+
+
+class HostBackend:
+    """Runs items one at a time.
+
+    One picture already fills the cores, and this way its pixels never depend on its batch.
+    """
+
+    concurrency = 1
+
+    def __init__(
+        self, manifest: Manifest, runners: Mapping[str, StageRunner], details: Mapping[str, str]
+    ) -> None:
+        self._manifest = manifest
+        self._runners = dict(runners)
+        self._details = details
+        self._lock = threading.Lock()
+
+    def run(
+        self, items: Sequence[Tensors], wanted: Sequence[str], *, on_device: bool = False
+    ) -> list[Tensors]:
+        return [self._run_one(item, wanted) for item in items]
+
+    def _run_one(self, item: Tensors, wanted: Sequence[str]) -> Tensors:
+        arrays = {
+            name: self.to_host(array) if isinstance(array, CudaArray) else array[np.newaxis]
+            for name, array in item.items()
+        }
+        with self._lock:
+            for stage in self._manifest.plan(item, wanted):
+                inputs = {spec.name: arrays[spec.name] for spec in stage.inputs}
+                arrays.update(self._runners[stage.name](inputs))
+            return {name: self._own(arrays[name][0]) for name in wanted}
+
+    def _own(self, result: NDArray[Any]) -> NDArray[Any]:
+        """A back end whose runners reuse their output buffers copies here."""
+        return result
+
+    def timer(self, items: Sequence[Tensors], wanted: Sequence[str]) -> Callable[[], float]:
+        def measure() -> float:
+            start = time.perf_counter()
+            self.run(items, wanted)
+            return time.perf_counter() - start
+
+        return measure
+
+    def to_host(self, array: CudaArray) -> NDArray[Any]:
+        raise InputError("this bundle runs on the CPU; copy the device array to the host first")
+
+    def describe(self) -> dict[str, str]:
+        return {"device": processor_name(), **self._details}
+
+    def peak_device_bytes(self) -> None:
+        return None
+
+    def close(self) -> None:
+        with self._lock:
+            self._runners.clear()

@@ -1,0 +1,35 @@
+"""ONNX Runtime on the CPU."""
+
+from pathlib import Path
+
+import onnxruntime
+
+from metafit.bundle import Bundle
+from metafit.machine import usable_cores
+from metafit.runtime.host import Arrays, HostBackend, StageRunner
+
+
+class OnnxRuntimeBackend(HostBackend):
+    def __init__(self, bundle: Bundle, threads: int | None) -> None:
+        stages = bundle.manifest.stages
+        super().__init__(
+            bundle.manifest,
+            {stage.name: load_graph(bundle.folder / stage.file, threads) for stage in stages},
+            {"onnxruntime": onnxruntime.__version__, "threads": str(threads or usable_cores())},
+        )
+
+
+def load_graph(graph: Path | bytes, threads: int | None = None) -> StageRunner:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3
+    options.intra_op_num_threads = threads or usable_cores()
+    # Each stage has a thread pool, and one left spinning would take cores from the next.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    options.add_free_dimension_override_by_name("batch", 1)
+    session = onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
+    names = [output.name for output in session.get_outputs()]
+
+    def run(inputs: Arrays) -> Arrays:
+        return dict(zip(names, session.run(names, inputs), strict=True))
+
+    return run

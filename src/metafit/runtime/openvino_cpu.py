@@ -1,0 +1,55 @@
+"""OpenVINO on the CPU."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
+
+from metafit.bundle import Bundle
+from metafit.runtime.host import Arrays, HostBackend
+
+# Importing OpenVINO sends a usage event, unless its telemetry package fails to import just then.
+_hidden = sys.modules.setdefault("openvino_telemetry", None) is None  # type: ignore[arg-type]
+try:
+    import openvino
+finally:
+    if _hidden:
+        del sys.modules["openvino_telemetry"]
+
+
+class CompiledGraph:
+    """Its results are views of buffers that the next call overwrites."""
+
+    def __init__(self, graph: Path | bytes, threads: int | None = None) -> None:
+        core = openvino.Core()
+        model = core.read_model(graph)
+        model.reshape({port: [1, *port.partial_shape[1:]] for port in model.inputs})
+        config: dict[str, object] = {
+            "PERFORMANCE_HINT": "LATENCY",
+            "INFERENCE_PRECISION_HINT": "f32",  # left alone, it drops to BF16 where it can
+            "ENABLE_CPU_PINNING": False,  # the cores are shared with decoding and other workers
+        }
+        if threads:
+            config["INFERENCE_NUM_THREADS"] = threads
+        compiled = core.compile_model(model, "CPU", config)
+        self.threads: int = compiled.get_property("INFERENCE_NUM_THREADS")
+        self._request = compiled.create_infer_request()
+
+    def __call__(self, inputs: Arrays) -> Arrays:
+        results = self._request.infer(dict(inputs), share_inputs=True, share_outputs=True)
+        return {name: array for port, array in results.items() for name in port.names}
+
+
+class OpenVinoBackend(HostBackend):
+    def __init__(self, bundle: Bundle, threads: int | None) -> None:
+        graphs = {
+            stage.name: CompiledGraph(bundle.folder / stage.file, threads)
+            for stage in bundle.manifest.stages
+        }
+        used = max(graph.threads for graph in graphs.values())
+        details = {"openvino": openvino.__version__.split("-")[0], "threads": str(used)}
+        super().__init__(bundle.manifest, graphs, details)
+
+    def _own(self, result: NDArray[Any]) -> NDArray[Any]:
+        return result.copy()
