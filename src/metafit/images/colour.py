@@ -49,7 +49,7 @@ def alpha(decoded: Decoded) -> Image.Image | None:
 def grey_levels(decoded: Decoded) -> Image.Image:
     """A mask's upright grey levels, with no colour management: they are labels, not light."""
     image = decoded.image
-    if image.mode.startswith("I") and np.max(image) <= 255:
+    if image.mode.startswith("I") and np.asarray(image).max() <= 255:
         image = image.convert("L")  # 0/1 or 0/255, kept in wide integers
     image = _eight_bit(image)
     if image.mode in ("P", "LAB"):

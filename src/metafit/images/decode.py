@@ -4,7 +4,7 @@ import io
 import os
 import struct
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,8 +12,7 @@ from typing import IO, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
-from pi_heif import HeifImageFile
-from PIL import ExifTags, Image, ImageFile
+from PIL import ExifTags, Image
 from PIL.AvifImagePlugin import AvifImageFile
 from PIL.BmpImagePlugin import BmpImageFile
 from PIL.GifImagePlugin import GifImageFile
@@ -29,19 +28,24 @@ ImageSource: TypeAlias = str | os.PathLike[str] | bytes | Image.Image | Pixels
 
 PIXEL_LIMIT = 250_000_000
 
-# Called directly: Image.open would run any registered plugin, Ghostscript's too, and refuses a
-# 200-megapixel photo unless its process-wide limit is changed.
-_READERS: dict[type[ImageFile.ImageFile], tuple[str, ...]] = {
-    JpegImageFile: (".jpg", ".jpeg", ".jfif"),
-    PngImageFile: (".png",),
-    WebPImageFile: (".webp",),
-    AvifImageFile: (".avif",),
-    HeifImageFile: (".heic", ".heif", ".hif"),
-    TiffImageFile: (".tif", ".tiff"),
-    BmpImageFile: (".bmp",),
-    GifImageFile: (".gif",),
-}
-PHOTO_SUFFIXES = frozenset(suffix for suffixes in _READERS.values() for suffix in suffixes)
+PHOTO_SUFFIXES = frozenset(
+    f".{kind}"
+    for kind in [
+        "jpg",
+        "jpeg",
+        "jfif",
+        "png",
+        "webp",
+        "avif",
+        "heic",
+        "heif",
+        "hif",
+        "tif",
+        "tiff",
+        "bmp",
+        "gif",
+    ]
+)
 
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -108,20 +112,32 @@ def decode(source: ImageSource, detail: int) -> Decoded:
 
 
 def _identify(file: IO[bytes]) -> Image.Image:
-    if not file.read(1):
+    """Stands in for Image.open, which would run any registered plugin, Ghostscript's too, and
+    refuses a 200-megapixel photo unless its process-wide limit is changed."""
+    signature = file.read(12)
+    if not signature:
         raise InputError("the file is empty")
-    for reader in _READERS:
-        file.seek(0)
-        signature = file.read(12)
-        # These three read the whole file before they look at it.
-        if reader is WebPImageFile and signature[8:] != b"WEBP":
-            continue
-        if reader in (AvifImageFile, HeifImageFile) and signature[4:8] != b"ftyp":
-            continue
+    readers: list[Callable[[IO[bytes]], Image.Image]]
+    if signature[4:8] == b"ftyp":
+        readers = [AvifImageFile, _heif]
+    elif signature[8:] == b"WEBP":
+        readers = [WebPImageFile]
+    else:
+        readers = [JpegImageFile, PngImageFile, TiffImageFile, BmpImageFile, GifImageFile]
+    for reader in readers:
         file.seek(0)
         with suppress(SyntaxError, RuntimeError):
             return reader(file)
     raise InputError("not a readable JPEG, PNG, WebP, AVIF, HEIC, TIFF, BMP or GIF picture")
+
+
+def _heif(file: IO[bytes]) -> Image.Image:
+    try:  # late, so that those who cannot ship its GPL wheel may leave it out
+        from pillow_heif import HeifImageFile
+    except ImportError as error:
+        raise InputError("reading HEIC needs `pip install pillow-heif`") from error
+    image: Image.Image = HeifImageFile(file)
+    return image
 
 
 def _from_array(array: Pixels) -> Image.Image:

@@ -1,0 +1,115 @@
+"""The names in a pairs file, however it was typed or exported."""
+
+import csv
+import logging
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from metafit.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+Names = tuple[str, str, str | None]
+
+_FILE_NAME = re.compile(r".\.[a-z][a-z0-9]{1,4}$", re.IGNORECASE)
+_HOLDS_A_FILE_NAME = re.compile(r"\w\.[a-z][a-z0-9]{2,3}\b", re.IGNORECASE)
+# In order of precedence: "cloth_mask" is a mask and "garment_image" a garment.
+_HEADINGS = {
+    "mask": re.compile("mask|edge"),
+    "garment": re.compile("garment|cloth|shirt|product"),
+    "person": re.compile("person|people|model|human"),
+}
+
+
+@dataclass(frozen=True)
+class _Columns:
+    count: int = 2
+    person: int = 0
+    garment: int = 1
+    mask: int | None = None
+
+
+def read_names(path: Path) -> Iterator[Names]:
+    """Yield each line's person, garment and, if the header has such a column, mask."""
+    columns, started = _Columns(), False
+    for number, line in enumerate(_text(path).split("\n"), start=1):
+        if not line.strip().strip(",;|\t \"'") or re.match(r"\s*#+(\s|$)", line):
+            continue
+        if names := _names(line, columns):
+            started = True
+            yield names
+        elif line.lstrip().startswith("#"):
+            continue
+        elif header := _header(line):
+            columns = header
+        elif not started and not _HOLDS_A_FILE_NAME.search(line):
+            logger.info("%s, line %d names no photo; taking it for a heading", path, number)
+        else:
+            raise InputError(
+                f"{path}, line {number}: expected a person's and a garment's file name, "
+                f"not {line[:120]!r}.\nQuote names with spaces; "
+                "more columns need a header that says which are `person` and `garment`."
+            )
+    if not started:
+        raise InputError(f"{path} lists no pairs; a line is like `person.jpg garment.jpg`")
+
+
+def _text(path: Path) -> str:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise InputError(f"pairs file {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise InputError(f"pairs file {path} is not UTF-8 text; save it as UTF-8") from error
+    if "\0" in text:
+        raise InputError(f"pairs file {path} is not UTF-8 text; save it as UTF-8")
+    return text
+
+
+def _readings(line: str) -> Iterator[list[str]]:
+    """The line's cells under each separator and style of quoting, the least ambiguous first."""
+    for separator in "\t,;| ":
+        spaced = line.strip().replace("\t", " ") if separator == " " else line
+        for quote in "\"'":
+            try:
+                reader = csv.reader(
+                    [spaced], delimiter=separator, quotechar=quote, skipinitialspace=True
+                )
+                yield [cell.strip() for cell in next(reader)]
+            except csv.Error:  # a cell far longer than any file name
+                return
+
+
+def _names(line: str, columns: _Columns) -> Names | None:
+    for cells in _readings(line):
+        if columns.count == 2:
+            cells = [cell for cell in cells if cell]
+        if any(cells[columns.count :]):
+            continue
+        cells = [cell.replace("\\", "/") for cell in cells] + [""] * columns.count
+        person, garment = cells[columns.person], cells[columns.garment]
+        mask = "" if columns.mask is None else cells[columns.mask]
+        if _FILE_NAME.search(person) and _FILE_NAME.search(garment):
+            return person, garment, mask or None
+    return None
+
+
+def _header(line: str) -> _Columns | None:
+    if _HOLDS_A_FILE_NAME.search(line):
+        return None
+    for cells in _readings(line.lower()):
+        named = [cell for cell in cells if cell]
+        roles = [_role(cell) for cell in (named if len(named) == 2 else cells)]
+        if len(named) == 2 and "garment" in roles and "mask" not in roles:
+            garment = roles.index("garment")
+            return _Columns(2, 1 - garment, garment)
+        if roles.count("person") == roles.count("garment") == 1 and roles.count("mask") <= 1:
+            mask = roles.index("mask") if "mask" in roles else None
+            return _Columns(len(roles), roles.index("person"), roles.index("garment"), mask)
+    return None
+
+
+def _role(heading: str) -> str | None:
+    return next((role for role, words in _HEADINGS.items() if words.search(heading)), None)

@@ -1,0 +1,77 @@
+"""Pictures for people to look at: side-by-side sheets and a try-on's stages."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageDraw, ImageFont
+
+if TYPE_CHECKING:
+    from metafit.runtime.tryon import Trace
+
+Picture = Image.Image | NDArray[np.uint8]
+
+STAGES = ("mask", "warped_garment", "blend_mask", "flow")
+
+_GAP = 4
+_TITLE_HEIGHT = 22
+
+
+def sheet(rows: Sequence[Sequence[Picture]], titles: Sequence[str] = ()) -> Image.Image:
+    """Lay pictures out in a grid on white, with `titles` above the columns."""
+    grid = [[_image(picture) for picture in row] for row in rows]
+    across = _GAP + max(picture.width for row in grid for picture in row)
+    down = _GAP + max(picture.height for row in grid for picture in row)
+    top = _TITLE_HEIGHT if titles else _GAP
+    size = _GAP + across * max(map(len, grid)), top + down * len(grid)
+    page = Image.new("RGB", size, "white")
+    draw, font = ImageDraw.Draw(page), ImageFont.load_default(14)
+    for column, title in enumerate(titles):
+        draw.text(((column + 0.5) * across + _GAP / 2, top / 2), title, "black", font, "mm")
+    for line, row in enumerate(grid):
+        for column, picture in enumerate(row):
+            page.paste(picture, (_GAP + column * across, top + line * down))
+    return page
+
+
+def stage_pictures(trace: "Trace", mask: NDArray[np.uint8]) -> dict[str, Image.Image]:
+    """A picture for each of STAGES. `mask` is the garment's, as the network got it."""
+    pictures = (
+        _image(mask),
+        tensor_picture(trace.warped_garment),
+        tensor_picture(trace.blend_mask),
+        flow_picture(trace.flow),
+    )
+    return dict(zip(STAGES, pictures, strict=True))
+
+
+def tensor_picture(tensor: NDArray[np.float32]) -> Image.Image:
+    """Show a 3×H×W picture in [−1, 1], or a 1×H×W mask in [0, 1]."""
+    levels = tensor * 255 if len(tensor) == 1 else (tensor + 1) * 127.5
+    return _image(np.nan_to_num(levels).round().clip(0, 255).astype(np.uint8).transpose(1, 2, 0))
+
+
+def flow_picture(flow: NDArray[np.float32]) -> Image.Image:
+    """Show where each pixel is fetched from, given a 2×H×W absolute grid in [−1, 1].
+
+    White is no movement. Hue is the direction: red from the right, yellow-green from below, cyan
+    from the left, violet from above. Colour is full at a quarter of the height, so that pictures
+    of different flows compare.
+    """
+    _, height, width = flow.shape
+    rows, columns = np.indices((height, width))
+    x, y = np.nan_to_num(flow, posinf=1, neginf=-1)
+    right, down = (x + 1) / 2 * (width - 1) - columns, (y + 1) / 2 * (height - 1) - rows
+    hue = np.arctan2(down, right) / (2 * np.pi) % 1
+    saturation = np.minimum(np.hypot(right, down) / (height / 4), 1)
+    hsv = np.dstack([hue, saturation, np.ones_like(hue)]) * 255
+    return Image.frombytes("HSV", (width, height), hsv.round().astype(np.uint8).tobytes()).convert(
+        "RGB"
+    )
+
+
+def _image(picture: Picture) -> Image.Image:
+    if isinstance(picture, Image.Image):
+        return picture
+    return Image.fromarray(picture[..., 0] if picture.shape[2:] == (1,) else picture)
