@@ -8,12 +8,17 @@ import torch
 from torch import Tensor, nn
 
 from metafit.models.generator import Generator, composite
-from metafit.models.layers import COST_CHANNELS, OffsetHead, conv3x3
+from metafit.models.layers import COST_CHANNELS, conv3x3
 from metafit.models.network import TryOnNetwork, named_features, output_widths
 from metafit.models.sampling import offset_to_flow, sample, upsample_flow, upsample_nearest
 from metafit.plugins.torch_ops import correlation
 
-HEAD_DEPTH = 2
+# Coarsest level first. The encoders are shallow, so seeing the whole pose falls to the heads.
+HEAD_DILATIONS = ((1, 2, 1, 1), (1, 2, 4, 1), (1, 2, 4, 1), (1, 2, 1), (1,))
+
+
+def _normalised(conv: nn.Conv2d) -> nn.Sequential:
+    return nn.Sequential(conv, nn.BatchNorm2d(conv.out_channels), nn.ReLU())
 
 
 class PyramidLevel(nn.Module):
@@ -40,7 +45,7 @@ class Encoder(nn.Module):
     def __init__(self, widths: Sequence[int]) -> None:
         super().__init__()
         self.levels = nn.ModuleList(
-            nn.Sequential(conv3x3(inputs, width, stride=2), nn.BatchNorm2d(width), nn.ReLU())
+            _normalised(conv3x3(inputs, width, stride=2))
             for inputs, width in pairwise([3, *widths])
         )
         self.pyramid = nn.ModuleList(PyramidLevel(*pair) for pair in pairwise(widths[::-1]))
@@ -54,6 +59,26 @@ class Encoder(nn.Module):
         for level in self.pyramid:
             pyramid.append(level(encoded.pop(), pyramid[-1]))
         return pyramid
+
+
+class FlowHead(nn.Module):
+    """Predicts a displacement in pixels."""
+
+    def __init__(self, inputs: int, width: int, dilations: Sequence[int]) -> None:
+        super().__init__()
+        self.reduce = _normalised(nn.Conv2d(inputs, width, 1, bias=False))
+        self.context = nn.ModuleList(
+            _normalised(nn.Conv2d(width, width, 3, padding=step, dilation=step, bias=False))
+            for step in dilations
+        )
+        self.offset = conv3x3(width, 2, bias=True)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.reduce(x)
+        for layer in self.context:
+            x = x + layer(x)
+        offset: Tensor = self.offset(x)
+        return offset
 
 
 class GeneratorBlock(nn.Module):
@@ -83,8 +108,10 @@ class PfafnLite(TryOnNetwork):
         self.person_encoder = Encoder(encoder_widths)
         self.garment_encoder = Encoder(encoder_widths)
         self.heads = nn.ModuleList(
-            OffsetHead(COST_CHANNELS + features + 2, [width] * HEAD_DEPTH)
-            for features, width in zip(encoder_widths[::-1], head_widths, strict=True)
+            FlowHead(COST_CHANNELS + features + 2, width, dilations)
+            for features, width, dilations in zip(
+                encoder_widths[::-1], head_widths, HEAD_DILATIONS, strict=True
+            )
         )
         self.generator = Generator(generator_widths, GeneratorBlock)
 
@@ -92,7 +119,7 @@ class PfafnLite(TryOnNetwork):
     def shaped_like(cls, state: Mapping[str, Tensor]) -> Self:
         return cls(
             output_widths(state, "person_encoder.levels.{}.0"),
-            output_widths(state, "heads.{}.hidden.0"),
+            output_widths(state, "heads.{}.reduce.0"),
             output_widths(state, "generator.down.{}.conv"),
         )
 
