@@ -1,0 +1,116 @@
+"""ONNX to a strongly typed engine, on TensorRT 10 and 11 and on TensorRT-RTX."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from metafit.engines.tensorrt_config import create_config
+from metafit.engines.tensorrt_network import (
+    CustomNode,
+    check_engine,
+    check_network,
+    custom_nodes,
+    parse,
+)
+from metafit.engines.tensorrt_target import choose_target
+from metafit.errors import BuildError, InputError
+from metafit.manifest import Precision
+from metafit.plugins.driver import Device
+from metafit.plugins.launch import launcher
+from metafit.plugins.tensorrt import library, register_plugins, trust
+from metafit.plugins.tensorrt.cache import CacheFile
+from metafit.plugins.tensorrt.ops import NAMESPACE, OPS, VERSION
+from metafit.plugins.tensorrt.reports import logger, reporting
+
+
+class EngineBuilder:
+    """Builds a bundle's engines. The constructor raises for all that is knowable beforehand."""
+
+    def __init__(
+        self,
+        backend: library.LibraryName,
+        *,
+        gpu: str | None = None,
+        device: int = 0,
+        precision: Precision = "fp16",
+        max_batch: int = 1,
+        native_plugins: Path | None = None,
+    ) -> None:
+        if max_batch < 1:
+            raise InputError(f"the largest batch must be at least 1, not {max_batch}")
+        self._trt = register_plugins(backend)
+        self._target = choose_target(gpu, device, precision)
+        self._max_batch = max_batch
+        self._native_plugins = native_plugins.resolve() if native_plugins else None
+        self.gpu = str(self._target)
+        self.libraries = {backend: str(self._trt.__version__)}
+        self.can_run_here = self._target.device is not None
+        if self._native_plugins:
+            with self._builder():
+                pass  # Proves the library.
+
+    def build(self, onnx_file: Path) -> bytes:
+        """Every input's first axis is the batch: dynamic, unless the largest batch is 1."""
+        nodes = custom_nodes(onnx_file)
+        with self._builder() as builder, reporting(BuildError) as report, ExitStack() as stack:
+            network, _parser = parse(builder, onnx_file, report)
+            check_network(network, nodes)
+            config = create_config(builder, network, self._target, self._max_batch)
+            if self._native_plugins and nodes:
+                config.plugins_to_serialize = [str(self._native_plugins)]
+            if self._target.device and not library.is_rtx():  # RTX times nothing.
+                self._load_kernels(self._target.device, nodes)
+                stack.enter_context(timing_cache(config, self.gpu))
+            serialized = builder.build_serialized_network(network, config)
+            if serialized is None:
+                raise BuildError(f"TensorRT cannot build {onnx_file.name}:\n{report.cause}")
+            engine = bytes(serialized)
+        check_engine(engine, nodes)
+        if self._native_plugins:
+            trust.note_built(engine)
+        return engine
+
+    @contextmanager
+    def _builder(self) -> Iterator[Any]:
+        with ExitStack() as stack:
+            if self._target.device:
+                stack.enter_context(self._target.device.current())
+            with reporting(BuildError) as report:
+                try:
+                    builder = self._trt.Builder(logger())
+                except TypeError as error:  # The bindings' word for a null pointer.
+                    raise BuildError(f"TensorRT cannot start:\n{report.cause}") from error
+            if self._native_plugins:
+                _use_library(builder.get_plugin_registry(), self._native_plugins)
+            yield builder
+
+    def _load_kernels(self, device: Device, nodes: Sequence[CustomNode]) -> None:
+        """The builder runs the plugins; a missing NVRTC is better met here than in a callback."""
+        if not self._native_plugins:
+            launcher(device).load(*{OPS[node.op].operation for node in nodes if node.op in OPS})
+
+
+@contextmanager
+def timing_cache(config: Any, gpu: str) -> Iterator[None]:
+    """Build with the timings of earlier builds on this GPU and version, and keep the new ones."""
+    file = CacheFile("timings", gpu, library.loaded().__version__)
+    for content in (file.read(), b""):
+        cache = config.create_timing_cache(content)
+        if cache is not None and config.set_timing_cache(cache, ignore_mismatch=False):
+            break
+    yield
+    file.write(bytes(config.get_timing_cache().serialize()))
+
+
+def _use_library(registry: Any, path: Path) -> None:
+    """Give this builder the C++ plugins, and hide the Python ones from it."""
+    way_out = "Make it with: metafit-export plugins -o FILE"
+    if not path.is_file():
+        raise InputError(f"there is no plugin library {path}.\n{way_out}")
+    registry.parent_search_enabled = False
+    with reporting() as report:
+        registry.load_library(str(path))
+    if any(registry.get_creator(name, VERSION, NAMESPACE) is None for name in OPS):
+        cause = f" ({report.cause})" if report.errors else ""
+        raise InputError(f"{path} does not hold metafit's plugins{cause}.\n{way_out}")

@@ -1,0 +1,125 @@
+"""One `IPluginV3` class for every op. Import it after `library.load`."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from metafit.plugins.driver import current_device
+from metafit.plugins.launch import Launcher, launcher
+from metafit.plugins.tensorrt import library
+from metafit.plugins.tensorrt.formats import accepted_formats, pitch
+from metafit.plugins.tensorrt.ops import NAMESPACE, VERSION, Op
+from metafit.plugins.tensorrt.reports import reported
+from metafit.plugins.tensors import (
+    DISPLACEMENTS,
+    DeviceTensor,
+    Operation,
+    result_shape,
+    supported_types,
+)
+
+trt = library.loaded()
+
+_DTYPES = {trt.float16: "float16", trt.float32: "float32"}
+
+
+def fields(op: Op, option: float) -> Any:
+    """The collection points into its arrays, so it must outlive TensorRT's use of it."""
+    if op.attribute is None:
+        return trt.PluginFieldCollection([])
+    kind = getattr(trt.PluginFieldType, op.attribute.dtype.upper())
+    value = np.array([option], op.attribute.dtype)
+    return trt.PluginFieldCollection([trt.PluginField(op.attribute.name, value, kind)])
+
+
+class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPluginV3OneRuntime):  # type: ignore[misc, name-defined]
+    _kernels: Launcher
+
+    def __init__(self, op: Op, option: float) -> None:
+        for interface in Plugin.__bases__:
+            interface.__init__(self)  # type: ignore[misc]
+        self.plugin_name = op.name
+        self.plugin_version = VERSION
+        self.plugin_namespace = NAMESPACE
+        self.num_outputs = 1
+        self.timing_cache_id = op.name  # The option does not change the time.
+        self._op = op
+        self._option = option
+        self._fields = fields(op, option)
+
+    def get_capability_interface(self, _kind: Any) -> Self:
+        return self
+
+    def clone(self) -> "Plugin":
+        return Plugin(self._op, self._option)
+
+    def get_fields_to_serialize(self) -> Any:
+        return self._fields
+
+    @reported
+    def get_output_data_types(self, input_types: Sequence[Any]) -> list[Any]:
+        names = tuple(_DTYPES.get(dtype, dtype.name) for dtype in input_types)
+        allowed = [types[:2] for types in supported_types(self._op.operation)]
+        if names not in allowed:
+            raise TypeError(f"{self._op.name} takes types {allowed}, but got {names}")
+        return [input_types[0]]
+
+    @reported
+    def get_output_shapes(self, inputs: Sequence[Any], _shapes: Any, expressions: Any) -> list[Any]:
+        first, second = inputs
+        if len(first) != 4 or len(second) != 4:
+            raise ValueError(f"{self._op.name} takes tensors of shape N × C × H × W")
+        correlation = self._op.operation is Operation.CORRELATION
+        channels = expressions.constant(DISPLACEMENTS) if correlation else first[1]
+        return [trt.DimsExprs([first[0], channels, second[2], second[3]])]
+
+    @reported
+    def supports_format_combination(self, at: int, tensors: Sequence[Any], _inputs: int) -> bool:
+        types = tuple(_DTYPES.get(tensor.desc.type) for tensor in tensors[: at + 1])
+        if all(types != allowed[: at + 1] for allowed in supported_types(self._op.operation)):
+            return False
+        offer = tensors[at].desc
+        formats = accepted_formats(_DTYPES[offer.type], offer.dims[1], library.is_rtx())
+        return offer.format.name in formats
+
+    @reported
+    def configure_plugin(self, inputs: Sequence[Any], _outputs: Sequence[Any]) -> None:
+        result_shape(self._op.operation, *(tuple(tensor.desc.dims) for tensor in inputs))
+
+    def set_tactic(self, _tactic: int) -> None:
+        """There is one: the launcher picks the kernel by the shapes."""
+
+    @reported
+    def attach_to_context(self, _context: Any) -> "Plugin":
+        attached = self.clone()
+        attached._load_kernels()
+        return attached
+
+    @reported
+    def on_shape_change(self, _inputs: Sequence[Any], _outputs: Sequence[Any]) -> None:
+        self._load_kernels()  # The builder times plugins that it has attached to no context.
+
+    @reported
+    def enqueue(
+        self,
+        input_descriptions: Sequence[Any],
+        output_descriptions: Sequence[Any],
+        inputs: Sequence[int],
+        outputs: Sequence[int],
+        _workspace: int,
+        stream: int,
+    ) -> None:
+        first, second = map(_tensor, input_descriptions, inputs)
+        [result] = map(_tensor, output_descriptions, outputs)
+        self._kernels.launch(self._op.operation, first, second, result, stream, self._option)
+
+    def _load_kernels(self) -> None:
+        self._kernels = launcher(current_device())
+        self._kernels.load(self._op.operation)
+
+
+def _tensor(description: Any, pointer: int) -> DeviceTensor:
+    shape = tuple(description.dims)
+    layout = pitch(description.format.name, shape[1])
+    return DeviceTensor(pointer, shape, _DTYPES[description.type], layout)

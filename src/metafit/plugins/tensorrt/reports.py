@@ -1,0 +1,90 @@
+"""Carries failures across TensorRT, which answers None or False and tells only its logger why."""
+
+import functools
+import logging
+import re
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, ParamSpec, TypeVar
+
+from metafit.errors import BackendError
+from metafit.plugins.tensorrt import library
+
+log = logging.getLogger(__name__)
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+@dataclass
+class Report:
+    errors: list[str] = field(default_factory=list)
+    """TensorRT also logs errors that it recovers from, so these only explain a failure."""
+    plugin_failures: list[str] = field(default_factory=list)
+
+    @property
+    def cause(self) -> str:
+        return next(iter(self.plugin_failures + self.errors), "TensorRT gave no reason")
+
+
+_open: dict[int, Report] = {}
+
+
+@contextmanager
+def reporting(error_type: type[Exception] = BackendError) -> Iterator[Report]:
+    """Collect this thread's errors. If a plugin failed, raise, whatever TensorRT made of it."""
+    thread = threading.get_ident()
+    report = _open[thread] = Report()
+    try:
+        yield report
+    finally:
+        del _open[thread]
+    if report.plugin_failures:
+        raise error_type(report.cause)
+
+
+def reported(callback: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """For a plugin's methods, whose exceptions the bindings print and drop."""
+
+    @functools.wraps(callback)
+    def wrapper(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
+        try:
+            return callback(*arguments, **keywords)
+        except BaseException as error:
+            for report in _concerned():
+                cause = one_line(str(error) or type(error).__name__)
+                report.plugin_failures.append(f"a plugin failed in {callback.__name__}: {cause}")
+            raise
+
+    return wrapper
+
+
+@functools.cache
+def logger() -> Any:
+    """TensorRT keeps the first logger that it is given, so there is only one."""
+    trt = library.loaded()
+
+    class Logger(trt.ILogger):  # type: ignore[misc, name-defined]
+        def log(self, severity: Any, message: str) -> None:
+            if int(severity) <= int(trt.ILogger.Severity.ERROR):
+                for report in _concerned():
+                    report.errors.append(one_line(message))
+            warning = severity == trt.ILogger.Severity.WARNING
+            log.log(logging.WARNING if warning else logging.DEBUG, "TensorRT: %s", message)
+
+    return Logger()
+
+
+def one_line(message: str, limit: int = 400) -> str:
+    """Without the places in TensorRT's own source, which mean nothing to a user."""
+    message = re.sub(r" ?In \w+ at /\S+:\d+ ?|^\[\w+\.cpp::\w+::\d+\] ", "", message)
+    message = " ".join(message.split())
+    return message if len(message) <= limit else message[: limit - 1] + "…"
+
+
+def _concerned() -> list[Report]:
+    """A thread without a report is one of TensorRT's own, working for any of the others."""
+    own = _open.get(threading.get_ident())
+    return [own] if own else list(_open.values())
