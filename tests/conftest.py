@@ -1,7 +1,14 @@
+"""Shared fixtures. Imports wait inside them: a GPU machine may have little besides PyTorch."""
+
+import functools
 import os
 from pathlib import Path
 
 import pytest
+
+import metafit  # noqa: F401  (turns ONNX Runtime's telemetry off before any test imports it)
+
+ARCHITECTURES = ("pfafn", "pfafn-lite")
 
 
 @pytest.fixture(scope="session")
@@ -10,3 +17,63 @@ def reference_data():
     if not folder:
         pytest.skip("METAFIT_REFERENCE_DATA is not set")
     return Path(folder)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session", params=ARCHITECTURES)
+def architecture(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def checkpoint_of(tmp_path_factory):
+    """`checkpoint_of(architecture)` is the folder of a narrow network with random weights."""
+    from networks import narrow_network, save_checkpoint
+
+    @functools.cache
+    def save(architecture):
+        return save_checkpoint(narrow_network(architecture), tmp_path_factory.mktemp("weights"))
+
+    return save
+
+
+@pytest.fixture(scope="session")
+def build(checkpoint_of, tmp_path_factory):
+    """`build(architecture, **options)` is the folder of a narrow bundle, shared: copy to change it.
+
+    It asks for the CPU and `networks.SIZE` unless `options` says otherwise.
+    """
+    from networks import SIZE, remembering_traces
+
+    from metafit.building.build import build_bundle
+    from metafit.building.options import BuildOptions
+
+    @functools.cache
+    def build(architecture="pfafn", **options):
+        output = tmp_path_factory.mktemp("built") / "bundle"
+        defaults = {"size": SIZE, "target": "auto" if "backend" in options else "cpu"}
+        with remembering_traces():
+            build_bundle(BuildOptions(output, (checkpoint_of(architecture),), **defaults | options))
+        return output
+
+    return build
+
+
+@pytest.fixture(scope="session")
+def bundle(build):
+    return build("pfafn")
+
+
+@pytest.fixture
+def quick_traces():
+    """For tests that build in this process: each network is traced only once in the session."""
+    from networks import remembering_traces
+
+    with remembering_traces():
+        yield

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shlex
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
@@ -56,7 +57,7 @@ def _read_manifest(folder: Path) -> Manifest:
     try:
         content = json.loads((folder / MANIFEST_FILE).read_bytes())
         if isinstance(content, dict):
-            command = content.get("rebuild_command", command)
+            command = str(content.get("rebuild_command", command))
             version = content.get("format_version")
             if isinstance(version, int) and version > FORMAT_VERSION:
                 reason = (
@@ -70,4 +71,6 @@ def _read_manifest(folder: Path) -> Manifest:
 
 
 def _unusable(folder: Path, reason: str, command: str) -> BundleError:
+    # The bundle may have been moved since it was built.
+    command = f"{command.rpartition(' -o ')[0]} -o {shlex.quote(str(folder))}"
     return BundleError(f"cannot use the bundle {folder}: {reason}.\nRebuild it with: {command}")

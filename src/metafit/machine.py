@@ -27,3 +27,7 @@ def peak_memory_bytes() -> int | None:
 
     unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
+def is_x86() -> bool:
+    return platform.machine().lower() in ("x86_64", "amd64")

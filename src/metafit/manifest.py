@@ -7,6 +7,7 @@ from typing import Literal
 FORMAT_VERSION = 1
 
 Precision = Literal["fp32", "fp16", "int8", "fp8"]
+TargetName = Literal["auto", "tensorrt", "cuda", "cpu"]
 BackendName = Literal["tensorrt", "tensorrt-rtx", "onnxruntime-cuda", "onnxruntime", "openvino"]
 
 

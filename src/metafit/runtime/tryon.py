@@ -36,6 +36,11 @@ class TryOn:
         self.concurrency = backend.concurrency
         self._backend: Backend | None = backend
         self._identity = object()
+        try:
+            self.probe_db = check_probe(bundle, backend)
+        except BaseException:
+            self.close()
+            raise
 
     @classmethod
     def load(
@@ -52,13 +57,8 @@ class TryOn:
             raise InputError(f"fit must be one of {', '.join(get_args(Fit))}, not {fit!r}")
         opened = Bundle.open(bundle)
         model = cls(opened, open_backend(opened, backend, device=device, threads=threads), fit)
-        try:
-            score = check_probe(opened, model.backend)
-        except BaseException:
-            model.close()
-            raise
         if not opened.manifest.executed_at_build:
-            log.info("%s was built where it could not run; here it scores %.1f dB", bundle, score)
+            log.info("built where it could not run; here its probe gives %.1f dB", model.probe_db)
         return model
 
     @property

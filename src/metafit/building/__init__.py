@@ -1,0 +1,1 @@
+"""Checkpoint to a bundle that has proved itself: export, calibration and engines, in order."""

@@ -1,0 +1,105 @@
+"""From `--target` to a back end, and from a stage's ONNX to the file that it loads."""
+
+import importlib.util
+import logging
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Protocol
+
+from metafit.errors import BackendError, InputError
+from metafit.extras import needs_extra
+from metafit.machine import is_x86
+from metafit.manifest import BackendName, Precision, TargetName
+
+log = logging.getLogger(__name__)
+
+BACKENDS: Mapping[TargetName, Mapping[BackendName, str]] = {
+    "tensorrt": {"tensorrt": "tensorrt", "tensorrt-rtx": "tensorrt_rtx"},
+    "cuda": {"onnxruntime-cuda": "onnxruntime"},
+    "cpu": {"openvino": "openvino", "onnxruntime": "onnxruntime"},
+}
+"""Each target's back ends, best first, with the module that each needs."""
+
+
+class Compiler(Protocol):
+    @property
+    def gpu(self) -> str: ...
+
+    @property
+    def libraries(self) -> dict[str, str]: ...
+
+    @property
+    def can_run_here(self) -> bool: ...
+
+    def build(self, onnx_file: Path) -> bytes: ...
+
+
+def choose_backend(target: TargetName, backend: BackendName | None = None) -> BackendName:
+    if backend is not None:
+        if target != "auto" and backend not in BACKENDS[target]:
+            raise InputError(f"--target {target} runs on {' or '.join(BACKENDS[target])} only")
+        return backend
+    if target == "auto":
+        target = _best_target()
+        log.info("target: %s", target)
+    # On Arm, OpenVINO's FP32 convolutions are unmeasured here, so it has to be asked for.
+    return next(
+        (name for name in _installed(target) if name != "openvino" or is_x86()),
+        "onnxruntime" if target == "cpu" else next(iter(BACKENDS[target])),
+    )
+
+
+def open_compiler(
+    backend: BackendName,
+    *,
+    gpu: str | None,
+    device: int,
+    precision: Precision,
+    max_batch: int,
+    native_plugins: Path | None,
+) -> Compiler | None:
+    """None for the back ends that load ONNX as it is."""
+    if backend != "tensorrt" and backend != "tensorrt-rtx":
+        if gpu or native_plugins:
+            raise InputError("--gpu and --native-plugins go with --target tensorrt")
+        return None
+    with needs_extra(backend):
+        from metafit.engines.tensorrt import EngineBuilder
+
+        return EngineBuilder(
+            backend,
+            gpu=gpu,
+            device=device,
+            precision=precision,
+            max_batch=max_batch,
+            native_plugins=native_plugins,
+        )
+
+
+def compile_stage(compiler: Compiler, name: str, graph: bytes) -> bytes:
+    with tempfile.TemporaryDirectory() as folder:
+        onnx_file = Path(folder, f"{name}.onnx")
+        onnx_file.write_bytes(graph)
+        return compiler.build(onnx_file)
+
+
+def _installed(target: TargetName) -> list[BackendName]:
+    return [name for name, module in BACKENDS[target].items() if importlib.util.find_spec(module)]
+
+
+def _best_target() -> TargetName:
+    try:
+        with needs_extra("tensorrt"):
+            from metafit.plugins.driver import open_device
+        open_device()
+    except BackendError:
+        return "cpu"
+    if _installed("tensorrt"):
+        return "tensorrt"
+    import onnxruntime
+
+    if "CUDAExecutionProvider" in onnxruntime.get_available_providers():
+        return "cuda"
+    log.warning("this machine has a GPU; install the tensorrt extra to use it")
+    return "cpu"

@@ -1,0 +1,37 @@
+"""Giving custom nodes their meaning: as TensorRT plugins, as functions, or written out."""
+
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
+
+from metafit.export import function_bodies
+from metafit.export.graph import DOMAIN, tidy
+
+_DEFAULTS = {"Correlation": [ir.AttrFloat32("negative_slope", 1.0)]}
+# Without a namespace, TensorRT inlines the function and never looks for the plugin.
+_PLUGIN = [ir.AttrString("plugin_namespace", DOMAIN), ir.AttrString("plugin_version", "1")]
+
+
+def attach_functions(model: ir.Model) -> None:
+    """Do this last: optimisers inline whatever has a body."""
+    custom = [node for node in model.graph if node.domain == DOMAIN]
+    for node in custom:
+        for default in (*_DEFAULTS.get(node.op_type, ()), *_PLUGIN):
+            node.attributes.setdefault(default.name, default)
+    for op_type in sorted({node.op_type for node in custom}):
+        body = getattr(function_bodies, op_type).to_function_proto()
+        body.attribute.extend(marker.name for marker in _PLUGIN)
+        function = ir.serde.deserialize_function(body)
+        function.opset_imports[""] = model.opset_imports[""]
+        model.functions[function.identifier()] = function
+    if custom:
+        model.opset_imports[DOMAIN] = 1
+    else:
+        model.opset_imports.pop(DOMAIN, None)
+
+
+def inline_functions(model: ir.Model) -> None:
+    """Afterwards the model has standard ops alone."""
+    attach_functions(model)
+    passes.InlinePass()(model)
+    model.opset_imports.pop(DOMAIN, None)
+    tidy(model)

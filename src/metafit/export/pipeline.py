@@ -1,0 +1,79 @@
+"""The order of the graph passes, and which of them each back end gets."""
+
+from collections.abc import Callable
+
+import onnx_ir as ir
+
+from metafit.export.functions import attach_functions, inline_functions
+from metafit.export.graph import keep_outputs
+from metafit.export.pixels import use_pixels
+from metafit.export.precision import convert_to_half, emulate_half
+from metafit.export.rewrites.batch_norm import fold_batch_norm
+from metafit.export.rewrites.custom_nodes import fuse_flow_composition, fuse_leaky_relu, fuse_warps
+from metafit.export.rewrites.pyramid import compose_pyramid
+from metafit.export.rewrites.split_conv import split_by_photo
+from metafit.export.rewrites.upsampled_conv import fuse_upsampling
+from metafit.export.stages import StageGraph, cut_into_stages, with_dynamic_batch
+from metafit.manifest import BackendName
+
+Rewrite = Callable[[ir.Model], None]
+
+_LESS_WORK = (fold_batch_norm, compose_pyramid, fuse_upsampling, split_by_photo)
+_KERNELS = (fuse_leaky_relu, fuse_warps, fuse_flow_composition)
+
+REWRITES: dict[BackendName, tuple[Rewrite, ...]] = {
+    "tensorrt": _LESS_WORK + _KERNELS,
+    "tensorrt-rtx": _LESS_WORK + _KERNELS,
+    "onnxruntime-cuda": _LESS_WORK + _KERNELS,
+    "onnxruntime": _LESS_WORK + _KERNELS,
+    "openvino": _LESS_WORK + _KERNELS,
+}
+"""benchmarks/rewrites.py measures what each one is worth to each back end."""
+
+CPU_BACKENDS = ("onnxruntime", "openvino")
+
+
+def optimised(traced: ir.Model, backend: BackendName) -> ir.Model:
+    """A copy that computes the same in FP32 with less work."""
+    model = traced.clone()
+    for rewrite in REWRITES[backend]:
+        rewrite(model)
+    return model
+
+
+def stage_graphs(
+    model: ir.Model, backend: BackendName, *, half: bool, dynamic_batch: bool = False
+) -> list[StageGraph]:
+    """The stages, from pixels to pixels, as `backend` takes them. `model` stays as it is."""
+    model = model.clone()
+    if half:
+        convert_to_half(model)
+        if backend in CPU_BACKENDS:
+            emulate_half(model)
+    use_pixels(model)
+    stages = cut_into_stages(model, channels_last=True)
+    for stage in stages:
+        if dynamic_batch:
+            with_dynamic_batch(stage.model)
+        if backend == "openvino":  # it does not run functions
+            inline_functions(stage.model)
+        else:
+            attach_functions(stage.model)
+    return stages
+
+
+def single_graph(
+    traced: ir.Model, *, half: bool, portable: bool, dynamic_batch: bool = False
+) -> ir.Model:
+    """The whole pipeline as one graph, from float `person`, `garment` and `mask` to `tryon`."""
+    model = optimised(traced, "tensorrt")
+    keep_outputs(model, ["tryon"])
+    if half:
+        convert_to_half(model)
+    if dynamic_batch:
+        with_dynamic_batch(model)
+    if portable:
+        inline_functions(model)
+    else:
+        attach_functions(model)
+    return model

@@ -1,0 +1,85 @@
+"""FP16 in the graph's own types, with coordinates and the composite left in FP32."""
+
+import numpy as np
+import onnx_ir as ir
+
+from metafit.errors import BuildError
+from metafit.export.graph import (
+    CONVOLUTIONS,
+    Editor,
+    constant,
+    nodes_of,
+    operands,
+    replace,
+    tidy,
+    upstream,
+)
+from metafit.export.stages import RESULTS
+
+FLOAT, HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
+
+# Operands whose type is not the node's: None where either will do.
+_OWN_TYPE = {("Warp", 1): FLOAT, ("Resize", 2): FLOAT, ("ComposeFlow", 1): None}
+
+
+def exact_nodes(graph: ir.Graph) -> set[ir.Node]:
+    """The nodes between the last convolutions and a result or a sampling grid.
+
+    They are flows, grids and the composite: little work, and where rounding costs the most.
+    """
+    results = [value for value in graph.outputs if value.name in RESULTS]
+    grids = [operands(node)[1] for node in nodes_of(graph, "GridSample", "Warp")]
+    return upstream(results + grids, stop=lambda node: node.op_type in CONVOLUTIONS)
+
+
+def convert_to_half(model: ir.Model) -> None:
+    """Make every other node FP16; inputs and results stay FP32. Run `fuse_warps` first."""
+    graph, editor = model.graph, Editor(model.graph)
+    exact = exact_nodes(graph) | set(nodes_of(graph, "GridSample"))
+    converted: dict[ir.Value, ir.Value] = {}
+
+    def in_other_type(value: ir.Value) -> ir.Value:
+        if (array := constant(value)) is None:
+            return editor.add("Cast", value, to=HALF if value.dtype == FLOAT else FLOAT)
+        if (largest := np.abs(array).max()) > np.finfo(np.float16).max:
+            raise BuildError(f"a weight of {largest:.3g} overflows FP16; use --precision fp32")
+        return editor.initializer(array.astype(np.float16))
+
+    for node in list(graph):
+        dtype = FLOAT if node in exact else HALF
+        for index, value in enumerate(node.inputs):
+            wanted = _OWN_TYPE.get((node.op_type, index), dtype)
+            if (
+                value is not None
+                and value.dtype in (FLOAT, HALF)
+                and wanted not in (None, value.dtype)
+            ):
+                if value not in converted:
+                    converted[value] = in_other_type(value)
+                node.replace_input_with(index, converted[value])
+        for output in node.outputs:
+            if output.dtype == FLOAT:
+                output.type = ir.TensorType(dtype)
+    tidy(model)
+
+
+def emulate_half(model: ir.Model) -> None:
+    """Rewrite an FP16 model for a CPU: FP32 arithmetic, rounded to FP16 after every FP16 node.
+
+    Left to themselves, CPU runtimes widen such a model and drop the rounding in between.
+    """
+    graph, editor = model.graph, Editor(model.graph)
+    for value in [*graph.inputs, *graph.initializers.values()]:
+        if value.dtype == HALF:
+            if (array := constant(value)) is not None:
+                value.const_value = ir.Tensor(array.astype(np.float32), name=value.name)
+            value.type = ir.TensorType(FLOAT)
+    for node in list(graph):
+        if node.op_type == "Cast" and node.outputs[0].dtype == HALF:
+            node.attributes["to"] = ir.AttrInt64("to", FLOAT)
+        for output in (value for value in node.outputs if value.dtype == HALF):
+            output.type = ir.TensorType(FLOAT)
+            narrowed = editor.add("Cast", output, to=HALF)
+            replace(output, editor.add("Cast", narrowed, to=FLOAT))
+            narrowed.producer().replace_input_with(0, output)  # type: ignore[union-attr]
+    tidy(model)

@@ -1,0 +1,90 @@
+"""Narrow networks with random weights in which every layer shows."""
+
+import contextlib
+from unittest import mock
+
+import safetensors.torch
+import torch
+from torch import nn
+
+from metafit.export.trace import trace
+from metafit.models import released_keys
+from metafit.models.lite import PfafnLite
+from metafit.models.pfafn import Pfafn
+
+SIZE = (96, 64)
+
+
+def narrow_network(architecture="pfafn", seed=0):
+    torch.manual_seed(seed)
+    if architecture == "pfafn":
+        network = Pfafn((8, 8, 16, 16, 24), 32, (16, 8, 8), (8, 16, 16, 24, 24))
+    else:
+        network = PfafnLite((8, 16, 16, 24, 24), (16, 16, 8, 8, 8), (8, 16, 16, 24, 24))
+    network.eval().requires_grad_(False)
+    for name, layer in network.named_modules():
+        if isinstance(layer, nn.Conv2d):
+            nn.init.normal_(layer.weight, std=_gain(name) / layer.weight[0].numel() ** 0.5)
+        elif isinstance(layer, nn.InstanceNorm2d):
+            nn.init.uniform_(layer.weight, 0.1, 0.3)  # at 1, 18 such blocks amplify any rounding
+        elif getattr(layer, "weight", None) is not None:
+            nn.init.uniform_(layer.weight, 0.7, 1.3)
+        if getattr(layer, "bias", None) is not None:
+            nn.init.normal_(layer.bias, std=0.1)
+        if isinstance(layer, nn.BatchNorm2d):
+            nn.init.normal_(layer.running_mean, std=0.1)
+            nn.init.uniform_(layer.running_var, 0.7, 1.3)
+    return network
+
+
+def _gain(name):
+    if name.endswith("match.hidden.0"):
+        return 8.0
+    if name.endswith("offset"):
+        return 0.05 if name.startswith("heads") else 0.4
+    if name.endswith(("conv2", "second.conv", "output")) or "context" in name:
+        return 0.5
+    return 0.7 if "lateral" in name or "smooth" in name else 1.35
+
+
+def released_states(network):
+    """A `Pfafn`'s weights as the authors' two files hold them."""
+    layers = dict(network.named_modules())
+    return [
+        {
+            f"{theirs}.{name}": tensor.clone()
+            for theirs, ours in names
+            for name, tensor in layers[ours].state_dict().items()
+        }
+        for names in (released_keys.warp_layers(), released_keys.generator_layers())
+    ]
+
+
+def save_checkpoint(network, folder):
+    folder.mkdir(parents=True, exist_ok=True)
+    if isinstance(network, PfafnLite):
+        safetensors.torch.save_file(network.state_dict(), folder / "lite.safetensors")
+        return folder
+    for half, state in zip(("warp", "gen"), released_states(network), strict=True):
+        torch.save(state, folder / f"{half}_model_final.pth", _use_new_zipfile_serialization=False)
+    return folder
+
+
+_traces = {}
+
+
+def traced(network, size=SIZE):
+    """A fresh copy of the network's ONNX graph. Tracing takes seconds, so it is done once."""
+    weights = tuple(float(value.double().sum()) for value in network.state_dict().values())
+    if (weights, size) not in _traces:
+        _traces[weights, size] = trace(network, size)
+    return _traces[weights, size].clone()
+
+
+@contextlib.contextmanager
+def remembering_traces():
+    with (
+        mock.patch("metafit.building.build.trace", traced),
+        mock.patch("metafit.building.onnx_file.trace", traced),
+    ):
+        yield
