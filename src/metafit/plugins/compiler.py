@@ -1,4 +1,4 @@
-"""Compiles the kernels with NVRTC, which needs no toolkit, headers or GPU, and caches the result."""
+"""Compiles the kernels with NVRTC, which needs no toolkit, headers or GPU, and caches them."""
 
 import hashlib
 import logging

@@ -31,14 +31,14 @@ KERNELS = {
         Kernel("correlation_mma_large", "correlation_mma.cu", 128, 55808, (0, 8, 16)),
         Kernel("correlation_mma_medium", "correlation_mma.cu", 128, 44032, (0, 4, 8)),
         Kernel("correlation_mma_small", "correlation_mma.cu", 128, 896, (7, 1, 8)),
-        Kernel("correlation_large_f16", "correlation.cu", 224, 28928, (0, 8, 32)),
-        Kernel("correlation_large_f32", "correlation.cu", 224, 28928, (0, 8, 32)),
-        Kernel("correlation_small_f16", "correlation.cu", 256, 1792, (7, 1, 8)),
-        Kernel("correlation_small_f32", "correlation.cu", 256, 1792, (7, 1, 8)),
-        Kernel("gradient_a_f16", "gradient.cu", 128, 19712, (64, 8, 32)),
-        Kernel("gradient_a_f32", "gradient.cu", 128, 19712, (64, 8, 32)),
-        Kernel("gradient_b_f16", "gradient.cu", 128, 19712, (64, 8, 32)),
-        Kernel("gradient_b_f32", "gradient.cu", 128, 19712, (64, 8, 32)),
+        Kernel("correlation_large_f16", "correlation.cu", 224, 29184, (0, 8, 32)),
+        Kernel("correlation_large_f32", "correlation.cu", 224, 29184, (0, 8, 32)),
+        Kernel("correlation_medium_f16", "correlation.cu", 224, 17920, (0, 8, 16)),
+        Kernel("correlation_medium_f32", "correlation.cu", 224, 17920, (0, 8, 16)),
+        Kernel("correlation_small_f16", "correlation.cu", 256, 7168, (7, 1, 8)),
+        Kernel("correlation_small_f32", "correlation.cu", 256, 7168, (7, 1, 8)),
+        Kernel("gradient_f16", "gradient.cu", 128, 19840, (64, 8, 32)),
+        Kernel("gradient_f32", "gradient.cu", 128, 19840, (64, 8, 32)),
         Kernel("warp_vector_f16", "warp.cu", 256, 0, (128, 4, 8)),
         Kernel("warp_vector_f32", "warp.cu", 256, 0, (64, 4, 8)),
         Kernel("warp_scalar_f16", "warp.cu", 128, 0, (8, 4, 32)),
@@ -56,9 +56,9 @@ def candidates(
     typed = second if operation is Operation.COMPOSE_FLOW else first
     suffix = "f16" if typed.dtype == "float16" else "f32"
     if operation is Operation.CORRELATION:
-        if suffix == "f16" and first.is_vectorised and second.is_vectorised:
-            return ["correlation_mma_large", "correlation_mma_medium", "correlation_mma_small"]
-        return [f"correlation_large_{suffix}", f"correlation_small_{suffix}"]
+        in_chunks = first.is_vectorised and second.is_vectorised and first.shape[1] % 8 == 0
+        form = "mma_{}" if suffix == "f16" and in_chunks else "{}_" + suffix
+        return ["correlation_" + form.format(size) for size in ("large", "medium", "small")]
     if operation is Operation.WARP:
         kind = "vector" if first.is_vectorised and result.is_vectorised else "scalar"
         return [f"warp_{kind}_{suffix}"]

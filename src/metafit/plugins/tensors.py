@@ -17,8 +17,7 @@ class Operation(StrEnum):
     """Each reads two tensors and one number, and writes a third tensor."""
 
     CORRELATION = "correlation"  # a, b, negative slope
-    GRADIENT_A = "gradient_a"  # the result's gradient, b
-    GRADIENT_B = "gradient_b"  # the result's gradient, a
+    GRADIENT = "gradient"  # the correlation's gradient, then b and 0 for a's, or a and 1 for b's
     WARP = "warp"  # features, flow, 1 for zero padding or 0 for border
     COMPOSE_FLOW = "compose_flow"  # flow, offset
 
@@ -28,7 +27,7 @@ class DeviceTensor:
     """Dense device memory of logical shape N × C × H × W.
 
     With `pitch` 0 it is planar. Otherwise it is channels-last and a pixel takes `pitch` elements.
-    The padding after a pixel's C channels may hold anything in an input, and is zeroed in an output.
+    The padding after a pixel's C channels may hold anything in an input, and is zeroed in a result.
     """
 
     pointer: int
@@ -66,9 +65,8 @@ def result_shape(
         match operation:
             case Operation.CORRELATION if first == second:
                 return (batch, DISPLACEMENTS, *size)
-            case Operation.GRADIENT_A | Operation.GRADIENT_B:
-                if first == (second[0], DISPLACEMENTS, *second[2:]):
-                    return second
+            case Operation.GRADIENT if first == (second[0], DISPLACEMENTS, *second[2:]):
+                return second
             case Operation.WARP if second[:2] == (batch, 2):
                 return (batch, channels, *second[2:])
             case Operation.COMPOSE_FLOW if first == second and channels == 2:
@@ -78,8 +76,7 @@ def result_shape(
 
 _SHAPES = {
     Operation.CORRELATION: "two tensors of one shape N × C × H × W",
-    Operation.GRADIENT_A: "tensors of shapes N × 49 × H × W and N × C × H × W",
-    Operation.GRADIENT_B: "tensors of shapes N × 49 × H × W and N × C × H × W",
+    Operation.GRADIENT: "tensors of shapes N × 49 × H × W and N × C × H × W",
     Operation.WARP: "features of shape N × C × H × W and a flow of shape N × 2 × H' × W'",
     Operation.COMPOSE_FLOW: "two tensors of one shape N × 2 × H × W",
 }

@@ -1,0 +1,135 @@
+// Bilinear sampling with aligned corners: of features by a flow, and of a flow by an offset.
+// Positions and weights are FP32 whatever the features' type.
+#include "tensor.cuh"
+
+namespace {
+
+// The four pixels around a position. One outside the image is never read, and counts as zero.
+struct Taps {
+  int top, left;
+  float weight[4];
+
+  template <class T>
+  DEVICE Taps(const Image<T>& image, float y, float x, bool zero_padding) {
+    // Clamping also tames NaN, for which fmaxf gives its other operand, and infinities.
+    const float reach = zero_padding ? 1.0f : 0.0f;
+    y = fminf(fmaxf(y, -reach), image.height - 1 + reach);
+    x = fminf(fmaxf(x, -reach), image.width - 1 + reach);
+    top = static_cast<int>(floorf(y));
+    left = static_cast<int>(floorf(x));
+    const float down = y - top, right = x - left;
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      weight[i] = (i / 2 ? down : 1.0f - down) * (i % 2 ? right : 1.0f - right);
+  }
+
+  DEVICE int y(int tap) const { return top + tap / 2; }
+  DEVICE int x(int tap) const { return left + tap % 2; }
+
+  template <class T>
+  DEVICE float sample(const Image<T>& image, int c) const {
+    float sum = 0.0f;
+#pragma unroll
+    for (int tap = 0; tap < 4; ++tap) sum += weight[tap] * image.read_or_zero(c, y(tap), x(tap));
+    return sum;
+  }
+};
+
+template <class T>
+DEVICE Taps follow_flow(const Image<T>& features, const Image<float>& flow, int y, int x,
+                        bool zero_padding) {
+  return Taps(features, (*flow.at(1, y, x) + 1.0f) * 0.5f * (features.height - 1),
+              (*flow.at(0, y, x) + 1.0f) * 0.5f * (features.width - 1), zero_padding);
+}
+
+constexpr int kTileRows = 4;
+constexpr int kVectorColumns = 8, kPixelLanes = 8, kPacksPerLane = 2;
+constexpr int kVectorThreads = kTileRows * kVectorColumns * kPixelLanes;
+
+// Channels-last, with pixels that start on 16 bytes. Eight lanes cover a 128-byte line of a pixel,
+// and a tile's neighbouring pixels find each other's taps in the L1 cache.
+template <class T>
+DEVICE void warp_vectors(const Tensor& first, const Tensor& second, const Tensor& result,
+                         bool zero_padding) {
+  constexpr int kItems = 16 / sizeof(T), kLine = kPixelLanes * kItems;
+  using Vector = Pack<T, kItems>;
+  const Origin origin = tile_origin<kPacksPerLane * kLine, kTileRows, kVectorColumns>(result);
+  const Image<T> features(first, origin.n), warped(result, origin.n);
+  const int pixel = threadIdx.x / kPixelLanes;
+  const int y = origin.y + pixel / kVectorColumns, x = origin.x + pixel % kVectorColumns;
+  const int first_channel = origin.c + threadIdx.x % kPixelLanes * kItems;
+  if (!warped.contains(y, x) || first_channel >= warped.stored_channels) return;
+  const Taps taps = follow_flow(features, Image<float>(second, origin.n), y, x, zero_padding);
+
+  // All loads come before the first store, which might alias them for all the compiler knows.
+  Vector corners[kPacksPerLane][4] = {};
+#pragma unroll
+  for (int pack = 0; pack < kPacksPerLane; ++pack)
+#pragma unroll
+    for (int tap = 0; tap < 4; ++tap) {
+      const int c = first_channel + pack * kLine;
+      if (c < features.channels && features.contains(taps.y(tap), taps.x(tap)))
+        corners[pack][tap] =
+            *reinterpret_cast<const Vector*>(features.at(c, taps.y(tap), taps.x(tap)));
+    }
+#pragma unroll
+  for (int pack = 0; pack < kPacksPerLane; ++pack) {
+    const int c = first_channel + pack * kLine;
+    Vector blend;
+#pragma unroll
+    for (int i = 0; i < kItems; ++i) {
+      float sum = 0.0f;
+#pragma unroll
+      for (int tap = 0; tap < 4; ++tap)
+        sum += taps.weight[tap] * to_float(corners[pack][tap].item[i]);
+      assign(blend.item[i], c + i < features.channels ? sum : 0.0f);
+    }
+    if (c < warped.stored_channels) *reinterpret_cast<Vector*>(warped.at(c, y, x)) = blend;
+  }
+}
+
+constexpr int kScalarChannels = 8, kScalarColumns = 32;
+constexpr int kScalarThreads = kTileRows * kScalarColumns;
+
+// Any layout. A warp takes a row of 32 pixels, which is contiguous in a planar result.
+template <class T>
+DEVICE void warp_scalars(const Tensor& first, const Tensor& second, const Tensor& result,
+                         bool zero_padding) {
+  const Origin origin = tile_origin<kScalarChannels, kTileRows, kScalarColumns>(result);
+  const Image<T> features(first, origin.n), warped(result, origin.n);
+  const int y = origin.y + threadIdx.x / kScalarColumns;
+  const int x = origin.x + threadIdx.x % kScalarColumns;
+  if (!warped.contains(y, x)) return;
+  const Taps taps = follow_flow(features, Image<float>(second, origin.n), y, x, zero_padding);
+
+  float values[kScalarChannels] = {};
+#pragma unroll
+  for (int i = 0; i < kScalarChannels; ++i)
+    if (origin.c + i < features.channels) values[i] = taps.sample(features, origin.c + i);
+#pragma unroll
+  for (int i = 0; i < kScalarChannels; ++i) warped.write(origin.c + i, y, x, values[i]);
+}
+
+// Turning an offset into a grid and the grid back into pixels cancels, so neither is done.
+template <class T>
+DEVICE void compose(const Tensor& first, const Tensor& second, const Tensor& result) {
+  const Origin origin = tile_origin<kAllChannels, kTileRows, kScalarColumns>(result);
+  const Image<float> flow(first, origin.n), composed(result, origin.n);
+  const Image<T> offset(second, origin.n);
+  const int y = origin.y + threadIdx.x / kScalarColumns;
+  const int x = origin.x + threadIdx.x % kScalarColumns;
+  if (!composed.contains(y, x)) return;
+  const Taps taps(flow, y + to_float(*offset.at(1, y, x)), x + to_float(*offset.at(0, y, x)),
+                  false);
+  const float flow_x = taps.sample(flow, 0), flow_y = taps.sample(flow, 1);
+  for (int c = 0; c < composed.stored_channels; ++c) composed.write(c, y, x, c ? flow_y : flow_x);
+}
+
+}  // namespace
+
+KERNEL(warp_vector_f16, kVectorThreads) { warp_vectors<Half>(first, second, result, option != 0); }
+KERNEL(warp_vector_f32, kVectorThreads) { warp_vectors<float>(first, second, result, option != 0); }
+KERNEL(warp_scalar_f16, kScalarThreads) { warp_scalars<Half>(first, second, result, option != 0); }
+KERNEL(warp_scalar_f32, kScalarThreads) { warp_scalars<float>(first, second, result, option != 0); }
+KERNEL(compose_flow_f16, kScalarThreads) { compose<Half>(first, second, result); }
+KERNEL(compose_flow_f32, kScalarThreads) { compose<float>(first, second, result); }

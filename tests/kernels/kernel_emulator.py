@@ -1,0 +1,102 @@
+"""Builds the shipped kernel sources with g++ and runs them on host memory, under sanitizers."""
+
+import ctypes
+import math
+import os
+import shutil
+import struct
+import subprocess
+from dataclasses import dataclass
+from enum import IntEnum
+from pathlib import Path
+
+import metafit.plugins
+from metafit.plugins import plan
+from metafit.plugins.tensors import ITEM_BYTES, check
+
+SHIPPED = Path(metafit.plugins.__file__).with_name("kernels")
+SUPPORT = Path(__file__).with_name("emulator")
+
+FLAGS = [
+    "-std=c++20",
+    "-fno-strict-aliasing",
+    "-fsanitize=address,alignment,bounds,float-cast-overflow,signed-integer-overflow",
+    "-fno-sanitize-recover=all",
+]
+SANITIZER_OPTIONS = "detect_leaks=0:detect_stack_use_after_return=0:redzone=2048:symbolize=0"
+
+
+class Order(IntEnum):
+    FORWARD = 0
+    BACKWARD = 1
+    SHUFFLED = 2
+
+
+class KernelFault(AssertionError):
+    """A sanitizer or the emulator stopped the kernel."""
+
+
+def stage(folder):
+    """Put the shipped sources in `folder`, with the emulator's ptx.cuh in place of theirs."""
+    shutil.copytree(SHIPPED, folder, dirs_exist_ok=True)
+    shutil.copytree(SUPPORT, folder, dirs_exist_ok=True)
+    return folder
+
+
+def build_object(source, sm=80):
+    target = source.with_suffix(f".sm{sm}.o")
+    # Unoptimised, a kernel makes every access that its source does, and each barrier has one site.
+    level = "-O0" if source.suffix == ".cu" else "-O1"
+    _gxx(level, f"-D__CUDA_ARCH__={sm}0", "-c", "-x", "c++", source, "-o", target)
+    return target
+
+
+def link(program, objects):
+    _gxx(*objects, "-rdynamic", "-ldl", "-o", program)
+    return Emulator(program)
+
+
+def _gxx(*arguments):
+    done = subprocess.run(["g++", *FLAGS, *arguments], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+def _bytes(tensor, batch):
+    return batch * tensor.stored_channels * math.prod(tensor.shape[2:]) * ITEM_BYTES[tensor.dtype]
+
+
+@dataclass(frozen=True)
+class Emulator:
+    program: Path
+    order: Order = Order.SHUFFLED
+    mutant: int = 0
+    absent_images: int = 0  # The kernel is told of this many more, before those that exist.
+
+    def launch(self, operation, first, second, result, option, multiprocessors):
+        """What `Launcher.launch` does, for pointers into this process."""
+        check(operation, first, second, result)
+        kernel = plan.choose(operation, first, second, result, multiprocessors)
+        self.run(kernel, first, second, result, option)
+
+    def run(self, kernel, first, second, result, option):
+        blocks, batch = kernel.blocks(result), result.shape[0]
+        grid = (self.absent_images * blocks // batch, blocks, kernel.threads, kernel.shared_bytes)
+        request = struct.pack("6if", *grid, self.order, self.mutant, option)
+        arguments = plan.Arguments(first, second, result, option)
+        for tensor, address in zip((first, second, result), arguments.pointers, strict=False):
+            argument = plan.TensorArgument.from_address(address)
+            argument.batch += self.absent_images
+            size = _bytes(tensor, batch)
+            request += struct.pack(
+                "3q", _bytes(tensor, self.absent_images), size, tensor.pointer % 16
+            )
+            request += bytes(argument) + ctypes.string_at(tensor.pointer, size)
+        done = subprocess.run(
+            [self.program, kernel.name],
+            input=request,
+            capture_output=True,
+            env=os.environ | {"ASAN_OPTIONS": SANITIZER_OPTIONS},
+        )
+        if done.returncode:
+            raise KernelFault(f"{kernel.name}: {done.stderr.decode()}")
+        ctypes.memmove(result.pointer, done.stdout, _bytes(result, batch))
