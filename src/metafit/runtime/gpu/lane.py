@@ -1,0 +1,91 @@
+"""One call's worth of device: a buffer for each tensor, streams, and a graph for each plan."""
+
+import logging
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
+
+from metafit.errors import BackendError
+from metafit.manifest import Manifest, Stage
+from metafit.runtime.gpu.buffers import Buffer, allocate
+from metafit.runtime.gpu.executor import Enqueue, Executor, waves
+from metafit.runtime.gpu.streams import Stream
+
+log = logging.getLogger(__name__)
+
+_CAPTURE_ATTEMPTS = 3
+
+# A library that sets up may wait for the whole device, which would break another lane's capture.
+setting_up = threading.RLock()
+
+
+class Lane:
+    """Used by one thread at a time, with the context current.
+
+    A stage's output buffers are the next stage's inputs. The n-th stage of every wave has the n-th
+    stream and the n-th scratch memory, so stages that share either never run together.
+    """
+
+    def __init__(self, owner: ExitStack, manifest: Manifest, executor: Executor) -> None:
+        self._executor = executor
+        self._waves = waves(manifest.stages)
+        self._streams: list[Stream] = []
+        self._scratch: list[int] = []
+        for branch in range(max(map(len, self._waves))):
+            stages = [wave[branch] for wave in self._waves if branch < len(wave)]
+            self._scratch.append(allocate(owner, max(map(executor.scratch_bytes, stages))))
+            self._streams.append(Stream(owner))
+        self.stream = self._streams[0]
+        self.buffers = {
+            name: Buffer(owner, spec, manifest.max_batch) for name, spec in manifest.tensors.items()
+        }
+        for buffer in self.buffers.values():
+            self.stream.clear(buffer.pointer, buffer.size)
+        self._bound: dict[tuple[str, int], Enqueue] = {}
+        self._launches: dict[tuple[tuple[str, ...], int], Callable[[], None]] = {}
+        owner.callback(self._bound.clear)
+
+    def launcher(self, plan: Sequence[Stage], batch: int) -> Callable[[], None]:
+        """A function that puts the whole plan on `stream`. Making it overwrites the outputs."""
+        key = (tuple(stage.name for stage in plan), batch)
+        if key not in self._launches:
+            with setting_up:
+                self._launches[key] = self._prepare(*key)
+        return self._launches[key]
+
+    def drain(self) -> None:
+        for stream in self._streams:
+            stream.synchronize()
+
+    def _prepare(self, names: tuple[str, ...], batch: int) -> Callable[[], None]:
+        enqueue = partial(self._enqueue, names, batch)
+        if not names or not self._executor.capturable:
+            return enqueue
+        enqueue()  # A first run does the setting up that a capture could not hold.
+        self.drain()
+        for _ in range(_CAPTURE_ATTEMPTS):
+            try:
+                return self.stream.capture(enqueue)
+            except BackendError as error:  # As when another thread waits for the whole device.
+                failure = error
+        log.warning("Batches of %d run more slowly, without a CUDA graph: %s", batch, failure)
+        return enqueue
+
+    def _enqueue(self, names: tuple[str, ...], batch: int) -> None:
+        for wave in self._waves:
+            branches = [(at, stage) for at, stage in enumerate(wave) if stage.name in names]
+            sides = [self._streams[at] for at, _ in branches if at]
+            for side in sides:
+                side.wait_for(self.stream.handle)
+            for at, stage in branches:
+                self._bind(stage, batch, self._scratch[at])(self._streams[at].handle)
+            for side in sides:
+                self.stream.wait_for(side.handle)
+
+    def _bind(self, stage: Stage, batch: int, scratch: int) -> Enqueue:
+        if (stage.name, batch) not in self._bound:
+            specs = stage.inputs + stage.outputs
+            addresses = {spec.name: self.buffers[spec.name].pointer for spec in specs}
+            self._bound[stage.name, batch] = self._executor.bind(stage, batch, addresses, scratch)
+        return self._bound[stage.name, batch]

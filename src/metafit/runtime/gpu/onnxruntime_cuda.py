@@ -1,0 +1,110 @@
+"""ONNX Runtime's CUDA provider. The custom nodes run as their standard-op functions."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import onnxruntime
+from cuda.bindings import driver as cuda
+
+from metafit.bundle import Bundle
+from metafit.errors import BackendError
+from metafit.manifest import Stage
+from metafit.plugins.driver import call, open_device
+from metafit.runtime.backend import Backend
+from metafit.runtime.gpu.backend import GpuBackend
+from metafit.runtime.gpu.executor import Enqueue
+
+log = logging.getLogger(__name__)
+
+_PROVIDER = "CUDAExecutionProvider"
+# Arithmetic on shapes belongs on the CPU; these do not.
+_HEAVY_OPS = {"Conv", "ConvTranspose", "GridSample", "InstanceNormalization", "MatMul", "Resize"}
+
+
+def open_onnxruntime_cuda(bundle: Bundle, device: int = 0) -> Backend:
+    if _PROVIDER not in onnxruntime.get_available_providers():
+        raise BackendError(
+            "the installed ONNX Runtime has no CUDA provider; its two packages overwrite each "
+            "other.\nRun: pip uninstall -y onnxruntime onnxruntime-gpu && "
+            "pip install 'onnxruntime-gpu[cuda,cudnn]'"
+        )
+    gpu = open_device(device)
+    onnxruntime.preload_dlls()  # It does not look among pip's CUDA and cuDNN by itself.
+    return GpuBackend(bundle.manifest, gpu, lambda: _Sessions(bundle, device))
+
+
+class _Sessions:
+    """Both lanes share them. Each has streams and memory of its own, so the host joins stages."""
+
+    capturable = False
+
+    def __init__(self, bundle: Bundle, device: int) -> None:
+        self._device = device
+        self._sessions = {
+            stage.name: _session(bundle, stage, device) for stage in bundle.manifest.stages
+        }
+
+    def scratch_bytes(self, stage: Stage) -> int:
+        return 0
+
+    def bind(self, stage: Stage, batch: int, addresses: Mapping[str, int], scratch: int) -> Enqueue:
+        session = self._sessions[stage.name]
+        binding = session.io_binding()
+        for specs, bind in (stage.inputs, binding.bind_input), (stage.outputs, binding.bind_output):
+            for spec in specs:
+                layout = (np.dtype(spec.dtype).type, (batch, *spec.shape))
+                bind(spec.name, "cuda", self._device, *layout, addresses[spec.name])
+
+        def run(stream: int) -> None:
+            call(cuda.cuStreamSynchronize, cuda.CUstream(stream))
+            try:
+                session.run_with_iobinding(binding)  # It returns when the outputs are written.
+            except Exception as error:  # Its errors have no common base.
+                raise BackendError(
+                    f"ONNX Runtime cannot run {stage.file}: {_gist(error)}"
+                ) from error
+
+        return run
+
+    def describe(self) -> dict[str, str]:
+        return {"onnxruntime": onnxruntime.__version__}
+
+    def close(self) -> None:
+        self._sessions.clear()
+
+
+def _session(bundle: Bundle, stage: Stage, device: int) -> Any:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3
+    options.intra_op_num_threads = 1
+    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    if bundle.manifest.max_batch == 1:
+        options.add_free_dimension_override_by_name("batch", 1)
+    # The default search times every algorithm again for each new batch size.
+    settings = {"device_id": device, "use_tf32": 0, "cudnn_conv_algo_search": "HEURISTIC"}
+    try:
+        session = onnxruntime.InferenceSession(
+            bundle.folder / stage.file, options, [(_PROVIDER, settings)], enable_fallback=0
+        )
+    except Exception as error:
+        raise BackendError(f"ONNX Runtime cannot load {stage.file}: {_gist(error)}") from error
+    if _PROVIDER not in session.get_providers():
+        raise BackendError(
+            "ONNX Runtime could not start its CUDA provider, most often for want of CUDA or "
+            "cuDNN.\nRun: pip install 'onnxruntime-gpu[cuda,cudnn]'"
+        )
+    on_cpu = _HEAVY_OPS.intersection(
+        node.op_type
+        for part in session.get_provider_graph_assignment_info()
+        if part.ep_name != _PROVIDER
+        for node in part.get_nodes()
+    )
+    if on_cpu:
+        log.warning("ONNX Runtime runs %s of %s on the CPU", ", ".join(sorted(on_cpu)), stage.file)
+    return session
+
+
+def _gist(error: Exception) -> str:
+    return " ".join(str(error).split())[:400]
