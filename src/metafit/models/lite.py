@@ -1,6 +1,6 @@
 """`pfafn-lite`: PF-AFN's two stages with plain encoders and one additive flow head a level."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
 from typing import Self
 
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from metafit.models.generator import Generator, composite
 from metafit.models.layers import COST_CHANNELS, conv3x3
-from metafit.models.network import TryOnNetwork, named_features, output_widths
+from metafit.models.network import LEVELS, TryOnNetwork, named_features, output_widths
 from metafit.models.sampling import offset_to_flow, sample, upsample_flow, upsample_nearest
 from metafit.plugins.torch_ops import correlation
 
@@ -50,13 +50,13 @@ class Encoder(nn.Module):
         )
         self.pyramid = nn.ModuleList(PyramidLevel(*pair) for pair in pairwise(widths[::-1]))
 
-    def forward(self, x: Tensor) -> list[Tensor]:
+    def forward(self, x: Tensor, levels: int = LEVELS) -> list[Tensor]:
         encoded = []
         for level in self.levels:
             x = level(x)
             encoded.append(x)
         pyramid = [encoded.pop()]
-        for level in self.pyramid:
+        for level in self.pyramid[: levels - 1]:
             pyramid.append(level(encoded.pop(), pyramid[-1]))
         return pyramid
 
@@ -114,6 +114,11 @@ class PfafnLite(TryOnNetwork):
             )
         )
         self.generator = Generator(generator_widths, GeneratorBlock)
+        # No norm follows these two. Without biases they could not undo the tanh, which they must
+        # do to hand the person through unchanged.
+        outer = generator_widths[0]
+        self.generator.down[0].conv = conv3x3(7, outer, stride=2, bias=True)
+        self.generator.output = conv3x3(2 * outer, 4, bias=True)
 
     @classmethod
     def shaped_like(cls, state: Mapping[str, Tensor]) -> Self:
@@ -123,16 +128,21 @@ class PfafnLite(TryOnNetwork):
             output_widths(state, "generator.down.{}.conv"),
         )
 
-    def displacements(self, person: Sequence[Tensor], garment: Sequence[Tensor]) -> list[Tensor]:
+    def displacements(
+        self,
+        person: Sequence[Tensor],
+        garment: Sequence[Tensor],
+        correlate: Callable[[Tensor, Tensor], Tensor] = correlation,
+    ) -> list[Tensor]:
         """Each level's displacement in pixels, already doubled for the next level."""
         levels: list[Tensor] = []
-        for head, features, source in zip(self.heads, person, garment, strict=True):
+        for head, features, source in zip(self.heads, person, garment, strict=False):
             if levels:
                 coarse = levels[-1]
                 source = sample(source, offset_to_flow(coarse))
             else:
                 coarse = features[:, :2].float() * 0  # zeros that follow the batch size
-            evidence = [correlation(features, source), features, coarse.to(features.dtype)]
+            evidence = [correlate(features, source), features, coarse.to(features.dtype)]
             levels.append(2 * upsample_flow(coarse + head(torch.cat(evidence, 1))))
         return levels
 
