@@ -17,3 +17,17 @@ def emulator_objects(tmp_path_factory):
 @pytest.fixture(scope="session")
 def emulator(emulator_objects, tmp_path_factory):
     return link(tmp_path_factory.mktemp("ampere") / "emulator", emulator_objects.values())
+
+
+@pytest.fixture
+def emulated_torch(emulator, monkeypatch):
+    """Sends PyTorch's CPU tensors down the GPU path, to the emulator."""
+    import torch
+
+    from metafit.plugins import torch_cuda, torch_ops
+
+    def launch(operation, first, second, result, option):
+        emulator.launch(operation, *map(torch_cuda.describe, (first, second, result)), option, 1)
+
+    monkeypatch.setattr(torch_cuda, "launch", launch)
+    monkeypatch.setattr(torch_ops, "_has_kernel", lambda t: t.dtype in (torch.half, torch.float))

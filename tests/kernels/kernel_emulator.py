@@ -61,7 +61,8 @@ def _gxx(*arguments):
     assert done.returncode == 0, done.stderr
 
 
-def _bytes(tensor, batch):
+def stored_bytes(tensor, images=None):
+    batch = tensor.shape[0] if images is None else images
     return batch * tensor.stored_channels * math.prod(tensor.shape[2:]) * ITEM_BYTES[tensor.dtype]
 
 
@@ -86,9 +87,9 @@ class Emulator:
         for tensor, address in zip((first, second, result), arguments.pointers, strict=False):
             argument = plan.TensorArgument.from_address(address)
             argument.batch += self.absent_images
-            size = _bytes(tensor, batch)
+            size = stored_bytes(tensor)
             request += struct.pack(
-                "3q", _bytes(tensor, self.absent_images), size, tensor.pointer % 16
+                "3q", stored_bytes(tensor, self.absent_images), size, tensor.pointer % 16
             )
             request += bytes(argument) + ctypes.string_at(tensor.pointer, size)
         done = subprocess.run(
@@ -99,4 +100,4 @@ class Emulator:
         )
         if done.returncode:
             raise KernelFault(f"{kernel.name}: {done.stderr.decode()}")
-        ctypes.memmove(result.pointer, done.stdout, _bytes(result, batch))
+        ctypes.memmove(result.pointer, done.stdout, stored_bytes(result))

@@ -1,4 +1,4 @@
-"""Correlation as a PyTorch op with autograd."""
+"""Correlation as a PyTorch op with autograd: our kernels on a GPU, standard ops elsewhere."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -7,8 +7,32 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-RADIUS = 3
-SPAN = 2 * RADIUS + 1
+from metafit.errors import InputError
+from metafit.plugins import torch_cuda
+from metafit.plugins.tensors import DISPLACEMENTS, RADIUS, SPAN, Operation
+from metafit.plugins.torch_cuda import memory_format
+
+__all__ = ["RADIUS", "SPAN", "correlation", "plain_correlation", "plain_gradient"]
+
+
+def plain_correlation(a: Tensor, b: Tensor) -> Tensor:
+    """The definition, in standard PyTorch ops."""
+    padded = functional.pad(b, [RADIUS] * 4)
+    return torch.stack([(a * shifted).mean(1) for shifted in _shifts(padded)], 1)
+
+
+def plain_gradient(upstream: Tensor, other: Tensor, of_b: bool) -> Tensor:
+    """The gradient of `a` given `b` as `other`, or of `b` given `a`, in standard PyTorch ops."""
+    weights = (upstream / other.shape[1]).chunk(DISPLACEMENTS, 1)
+    padded = functional.pad(other, [RADIUS] * 4)
+    if of_b:
+        for weight, target in zip(weights, _shifts(padded.zero_()), strict=True):
+            target.addcmul_(weight, other)
+        return padded[:, :, RADIUS:-RADIUS, RADIUS:-RADIUS]
+    gradient = torch.zeros_like(other)
+    for weight, shifted in zip(weights, _shifts(padded), strict=True):
+        gradient.addcmul_(weight, shifted)
+    return gradient
 
 
 def _shifts(padded: Tensor) -> Iterator[Tensor]:
@@ -18,36 +42,92 @@ def _shifts(padded: Tensor) -> Iterator[Tensor]:
             yield padded[:, :, dy : dy + height, dx : dx + width]
 
 
-def plain_correlation(a: Tensor, b: Tensor) -> Tensor:
-    """The definition, in standard PyTorch ops."""
-    padded = functional.pad(b, [RADIUS] * 4)
-    return torch.stack([(a * shifted).mean(1) for shifted in _shifts(padded)], 1)
-
-
 @torch.library.custom_op("metafit::correlation", mutates_args=())
 def correlation(a: Tensor, b: Tensor) -> Tensor:
-    """out[n, 7·(dy+3) + (dx+3), y, x] = mean over c of a[n, c, y, x] · b[n, c, y+dy, x+dx]."""
-    return plain_correlation(a, b)
+    """out[n, 7·(dy+3) + (dx+3), y, x] = mean over c of a[n, c, y, x] · b[n, c, y+dy, x+dx].
+
+    Types promote as in `a * b`, also under autocast, and sums are at least FP32. The result is
+    channels-last if `a` is.
+    """
+    _check(a, b)
+    operands = _operands(a, b)
+    if _has_kernel(operands[0]):
+        result = torch_cuda.run(Operation.CORRELATION, *operands, 1.0, memory_format(a))
+    else:
+        result = plain_correlation(*operands)
+    return result.to(torch.result_type(a, b)).contiguous(memory_format=memory_format(a))
+
+
+@torch.library.custom_op("metafit::correlation_gradient", mutates_args=())
+def _gradient(upstream: Tensor, other: Tensor, of_b: bool) -> Tensor:
+    operands, layout = _operands(upstream, other), memory_format(other)
+    if _has_kernel(operands[0]):
+        result = torch_cuda.run(Operation.GRADIENT, *operands, of_b, layout)
+    else:
+        result = plain_gradient(*operands, of_b).clone(memory_format=layout)
+    return result.to(torch.result_type(upstream, other))
+
+
+def _check(a: Tensor, b: Tensor) -> None:
+    if a.dim() != 4 or a.shape != b.shape or 0 in a.shape[1:]:
+        raise InputError(
+            "correlation takes two tensors of one shape N × C × H × W, "
+            f"but got {tuple(a.shape)} and {tuple(b.shape)}."
+        )
+    if not (a.is_floating_point() and b.is_floating_point()):
+        raise InputError(f"correlation takes floating-point tensors, not {a.dtype} and {b.dtype}.")
+    if a.device != b.device:
+        raise InputError(f"correlation takes tensors on one device, not {a.device} and {b.device}.")
+
+
+def _has_kernel(tensor: Tensor) -> bool:
+    return tensor.is_cuda and tensor.dtype in (torch.float16, torch.float32)
+
+
+def _operands(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+    """Both in one type. Only the kernels take 16-bit values and still sum in FP32."""
+    dtype = torch.result_type(first, second)
+    if not (_has_kernel(first) and dtype == torch.float16):
+        dtype = torch.promote_types(dtype, torch.float32)
+    return first.detach().to(dtype), second.detach().to(dtype)
+
+
+def _empty(like: Tensor, channels: int, dtype: torch.dtype) -> Tensor:
+    shape = (like.shape[0], channels, *like.shape[2:])
+    return torch.empty(shape, dtype=dtype, device=like.device, memory_format=memory_format(like))
 
 
 @correlation.register_fake
 def _(a: Tensor, b: Tensor) -> Tensor:
-    return a.new_empty(a.shape[0], SPAN * SPAN, *a.shape[2:])
+    _check(a, b)
+    return _empty(a, DISPLACEMENTS, torch.result_type(a, b))
 
 
-def _save(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs)
+@_gradient.register_fake
+def _(upstream: Tensor, other: Tensor, of_b: bool) -> Tensor:
+    return _empty(other, other.shape[1], torch.result_type(upstream, other))
 
 
-def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:2])
+    ctx.options = inputs[2:]
+
+
+def _correlation_backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, Tensor | None]:
     a, b = ctx.saved_tensors
-    padded = functional.pad(b, [RADIUS] * 4)
-    grad_a, grad_padded = torch.zeros_like(a), torch.zeros_like(padded)
-    weights = (grad / a.shape[1]).split(1, 1)
-    for weight, shifted, target in zip(weights, _shifts(padded), _shifts(grad_padded), strict=True):
-        grad_a.addcmul_(weight, shifted)
-        target.addcmul_(weight, a)
-    return grad_a, grad_padded[:, :, RADIUS:-RADIUS, RADIUS:-RADIUS]
+    return (
+        _gradient(upstream, b, False) if ctx.needs_input_grad[0] else None,
+        _gradient(upstream, a, True) if ctx.needs_input_grad[1] else None,
+    )
 
 
-correlation.register_autograd(_backward, setup_context=_save)
+def _gradient_backward(ctx: Any, outer: Tensor) -> tuple[Tensor, Tensor, None]:
+    """The op is bilinear, so its second derivatives are made of the same three maps."""
+    upstream, other = ctx.saved_tensors
+    (of_b,) = ctx.options
+    of_upstream = correlation(other, outer) if of_b else correlation(outer, other)
+    return of_upstream, _gradient(upstream, outer, not of_b), None
+
+
+correlation.register_autograd(_correlation_backward, setup_context=_save)
+_gradient.register_autograd(_gradient_backward, setup_context=_save)

@@ -1,0 +1,80 @@
+"""The kernels on PyTorch's CUDA tensors and current stream. Autograd is in torch_ops."""
+
+import torch
+from torch import Tensor
+
+from metafit.errors import BackendError, InputError
+from metafit.plugins.tensors import DeviceTensor, Operation, result_shape
+
+
+def warp(features: Tensor, flow: Tensor, *, zero_padding: bool = False) -> Tensor:
+    """`grid_sample` with aligned corners, for an FP32 flow of shape N × 2 × H × W. No gradient."""
+    return run(Operation.WARP, features, flow, zero_padding, memory_format(features))
+
+
+def compose_flow(flow: Tensor, offset: Tensor) -> Tensor:
+    """The FP32 `flow`, sampled `offset` pixels away from each pixel. No gradient."""
+    return run(Operation.COMPOSE_FLOW, flow, offset, 0.0, memory_format(flow))
+
+
+def memory_format(tensor: Tensor) -> torch.memory_format:
+    """The format that a result inherits from `tensor`."""
+    channels_last = tensor.dim() == 4 and tensor.stride(1) == 1 and not tensor.is_contiguous()
+    return torch.channels_last if channels_last else torch.contiguous_format
+
+
+def run(
+    operation: Operation, first: Tensor, second: Tensor, option: float, layout: torch.memory_format
+) -> Tensor:
+    """Launch one kernel into a new tensor. Inputs with unusual strides are copied first."""
+    if torch.is_grad_enabled() and (first.requires_grad or second.requires_grad):
+        raise InputError(f"The {operation} kernel has no gradient: call it under torch.no_grad().")
+    shape = result_shape(operation, first.shape, second.shape)
+    result = torch.empty(shape, dtype=first.dtype, device=first.device, memory_format=layout)
+    if result.numel():
+        first, second = (t.contiguous() if _pitch(t) is None else t for t in (first, second))
+        launch(operation, first, second, result, option)
+    return result
+
+
+def launch(
+    operation: Operation, first: Tensor, second: Tensor, result: Tensor, option: float
+) -> None:
+    """Launch one kernel into `result`, zeroing any gap between its channels-last pixels."""
+    devices = {tensor.device for tensor in (first, second, result)}
+    if len(devices) > 1 or not result.is_cuda:
+        names = " and ".join(sorted(map(str, devices)))
+        raise InputError(f"The {operation} kernel takes tensors on one GPU, but got {names}.")
+    try:
+        from metafit.plugins.driver import open_device
+        from metafit.plugins.launch import launcher
+    except ModuleNotFoundError as error:
+        raise BackendError(
+            "metafit's kernels need NVIDIA's bindings: pip install cuda-bindings"
+        ) from error
+    stream = torch.cuda.current_stream(result.device).cuda_stream
+    launcher(open_device(result.device.index)).launch(
+        operation, describe(first), describe(second), describe(result), stream, option
+    )
+
+
+def describe(tensor: Tensor) -> DeviceTensor:
+    pitch = _pitch(tensor)
+    if pitch is None:
+        raise InputError(f"Strides {tensor.stride()} are neither planar nor channels-last.")
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    return DeviceTensor(tensor.data_ptr(), tuple(tensor.shape), dtype, pitch)
+
+
+def _pitch(tensor: Tensor) -> int | None:
+    """0 if planar, the step between pixels if channels-last, and None if neither."""
+    if tensor.is_contiguous():
+        return 0
+    _, channels, height, width = tensor.shape
+    if tensor.is_contiguous(memory_format=torch.channels_last):
+        return channels
+    pitch = tensor.stride(3)
+    strides = (height * width * pitch, 1, width * pitch, pitch)
+    axes = zip(tensor.shape, tensor.stride(), strides, strict=True)
+    regular = all(size == 1 or stride == wanted for size, stride, wanted in axes)
+    return pitch if regular and pitch >= channels else None
