@@ -1,0 +1,1 @@
+"""Seeded pictures of figures and garments, for which the right try-on is known."""

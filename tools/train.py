@@ -1,0 +1,41 @@
+"""Train the built-in model: python -m tools.train RUN_DIR. Run it again to continue."""
+
+import argparse
+import logging
+from pathlib import Path
+
+import cv2
+import torch
+
+from metafit.models.lite import PfafnLite
+from tools.training.blend import BlendStage
+from tools.training.recipe import save_weights, train
+from tools.training.warp import WarpStage
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("run", type=Path, help="gets checkpoint.pt and builtin.safetensors")
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s", datefmt="%X")
+    # The order of floating-point sums, and so the result, depends on the thread count.
+    torch.set_num_threads(1)
+    cv2.setNumThreads(1)
+
+    torch.manual_seed(arguments.seed)
+    network = PfafnLite(
+        encoder_widths=(16, 32, 48, 64, 96),
+        head_widths=(80, 64, 48, 32, 16),
+        generator_widths=(32, 32, 48, 64, 64),
+    )
+    stages = [
+        WarpStage(network, arguments.seed, steps=6000, batch=8),
+        BlendStage(network, arguments.seed, steps=5000, batch=4),
+    ]
+    train(network, stages, arguments.run / "checkpoint.pt")
+    save_weights(network, arguments.run / "builtin.safetensors")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,113 @@
+"""Teaching the generator to finish what the trained warp gives it."""
+
+from functools import lru_cache
+
+import cv2
+import numpy as np
+import torch
+from numpy.random import Generator
+from torch import Tensor, nn
+from torch.nn import functional
+
+from metafit.models.generator import composite
+from metafit.models.lite import PfafnLite
+from metafit.models.sampling import offset_to_flow, sample
+from tools.drawing.canvas import Array, blur, noise
+from tools.drawing.sample import draw_sample
+from tools.training import carry, data, fast
+from tools.training.stage import Stage
+
+OUTER_BLOCKS_FROM = 0.6
+
+
+@lru_cache(2 * data.WINDOW)
+@torch.no_grad()
+def _example(network: PfafnLite, seed: int, number: int) -> tuple[Array, ...]:
+    """Person, the right picture, the warped garment with its mask, and the right blend mask."""
+    drawn = draw_sample(seed, 1, number)
+    mask = data.masks([drawn.mask])
+    garment = data.pictures([drawn.garment]) * mask
+    with torch.autocast("cpu", torch.bfloat16):
+        pyramids = (
+            network.person_encoder(data.pictures([drawn.person])),
+            network.garment_encoder(garment),
+        )
+        displacement = network.displacements(*pyramids, fast.correlation)[-1]
+    # The warp errs more on photos than on drawings.
+    rng = np.random.default_rng([seed, 3, number])
+    error = np.dstack([noise(rng, 50, 50), noise(rng, 50, 50)]) * rng.uniform(0, 3.5)
+    flow = offset_to_flow(displacement + data.stacked([error]))
+    warped = torch.cat([sample(garment, flow), sample(mask, flow, padding="zeros")], 1)
+    layers = warped[0].permute(1, 2, 0).contiguous().numpy()
+    # The warped garment stays wherever nothing lies over it, less the fringe at its edge. Asking
+    # for the true warp there instead would teach the generator to blur the print.
+    solid = np.clip(2.2 * blur(cv2.extractChannel(layers, 3), 1) - 1.2, 0, 1)
+    blend = solid * (1 - drawn.uncovered / np.float32(255))
+    return drawn.person, drawn.target, np.dstack([layers, blend]).astype(np.float16)
+
+
+def _edges(error: Tensor) -> Tensor:
+    return error.diff(dim=2).abs().mean() + error.diff(dim=3).abs().mean()
+
+
+class BlendStage(Stage):
+    rate = 3e-3
+
+    def __init__(self, network: PfafnLite, seed: int, steps: int, batch: int) -> None:
+        super().__init__(network, seed, steps, batch)
+        self._stem = list(network.generator.down[0].conv.parameters())
+        self._output = list(network.generator.output.parameters())
+
+    def trained(self) -> list[nn.Module]:
+        return [self.network.generator]
+
+    def initialise(self) -> None:
+        """Start as the identity on the person."""
+        fitted = carry.fit_carry(self.seed, 2 * self.steps)
+        (stem, stem_bias), (output, output_bias) = self._stem, self._output
+        with torch.no_grad():
+            for name, parameter in self.network.generator.named_parameters():
+                if ".norm2." in name or name.startswith("output."):
+                    parameter.zero_()
+            stem[: carry.CHANNELS] = 0
+            stem[: carry.CHANNELS, :3], stem_bias[: carry.CHANNELS] = fitted[:2]
+            output[:3, : carry.CHANNELS], output_bias[:3] = fitted[2:]
+            # Two of the free channels start as the warped mask and its complement.
+            stem[-2:] = 0
+            stem[-2:, 6, 1:, 1:] = torch.tensor([0.25, -0.25])[:, None, None]
+            stem_bias[-2:] = torch.tensor([0.0, 1.0])
+            output[3, len(stem) - 2 : len(stem), 1, 1] = torch.tensor([3.0, -5.0])
+
+    def adjust_gradients(self) -> None:
+        carrying = slice(carry.CHANNELS)
+        fixed = [carrying, carrying, (slice(3), carrying), slice(3)]
+        for parameter, part in zip(self._stem + self._output, fixed, strict=True):
+            assert parameter.grad is not None
+            parameter.grad[part] = 0
+
+    def _varied(self, rng: Generator, number: int) -> tuple[Array, ...]:
+        example = _example(self.network, self.seed, number)
+        person, target, layers = (x[:, ::-1] for x in example) if rng.random() < 0.5 else example
+        person, target = np.split(data.regrade(rng, np.vstack([person, target])), 2)
+        return person, target, layers
+
+    def losses(self, rng: Generator, step: int) -> dict[str, Tensor]:
+        numbers = data.drawing_numbers(rng, step, self.batch)
+        people, targets, layers = zip(*(self._varied(rng, n) for n in numbers), strict=True)
+        warped, wanted_blend = data.stacked(layers).split([4, 1], 1)
+        inputs = torch.cat([data.pictures(people), warped], 1)
+        inputs = inputs.to(torch.bfloat16, memory_format=torch.channels_last)
+        with torch.autocast("cpu", torch.bfloat16):
+            outer_blocks = step >= OUTER_BLOCKS_FROM * self.steps
+            logits = fast.generator_logits(self.network.generator, inputs, outer_blocks)
+        colour, opacity = logits.split([3, 1], 1)
+        garment, mask = warped.contiguous().split([3, 1], 1)
+        wanted = composite(garment, data.pictures(targets).contiguous(), wanted_blend)
+        error = composite(garment, torch.tanh(colour), torch.sigmoid(opacity)) - wanted
+        # Off the warped garment the blend mask is free to help erase the old top.
+        blend = functional.binary_cross_entropy_with_logits(opacity, wanted_blend, mask + 0.02)
+        return {
+            "picture": 10 * error.abs().mean() + 5 * error.square().mean(),
+            "edges": 5 * _edges(error),
+            "blend": 3 * blend,
+        }
