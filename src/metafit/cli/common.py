@@ -42,12 +42,15 @@ def add_device_options(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_engine_options(parser: argparse.ArgumentParser) -> None:
+def add_engine_options(parser: argparse.ArgumentParser, *, photos: bool = True) -> None:
     """The options that `load_model` reads."""
     parser.add_argument(
         "--engine", type=Path, required=True, metavar="BUNDLE", help="made by metafit-export build"
     )
     add_device_options(parser)
+    if not photos:
+        parser.set_defaults(fit="pad")
+        return
     parser.add_argument(
         "--fit",
         choices=["pad", "crop", "stretch"],

@@ -13,6 +13,7 @@ from metafit.export.rewrites.custom_nodes import fuse_flow_composition, fuse_lea
 from metafit.export.rewrites.pyramid import compose_pyramid
 from metafit.export.rewrites.split_conv import split_by_photo
 from metafit.export.rewrites.upsampled_conv import fuse_upsampling
+from metafit.export.rewrites.winograd import use_winograd
 from metafit.export.stages import StageGraph, cut_into_stages, with_dynamic_batch
 from metafit.manifest import BackendName
 
@@ -53,6 +54,8 @@ def stage_graphs(
     use_pixels(model)
     stages = cut_into_stages(model, channels_last=True)
     for stage in stages:
+        if backend in CPU_BACKENDS and not half:
+            use_winograd(stage.model)
         if dynamic_batch:
             with_dynamic_batch(stage.model)
         if backend == "openvino":  # it does not run functions

@@ -151,7 +151,8 @@ class PfafnLite(TryOnNetwork):
         person_pyramid = self.person_encoder(person)
         garment_pyramid = self.garment_encoder(garment)
 
-        flow = offset_to_flow(self.displacements(person_pyramid, garment_pyramid)[-1])
+        levels = self.displacements(person_pyramid, garment_pyramid, self.correlate)
+        flow = offset_to_flow(levels[-1])
         warped_garment = sample(garment, flow)
         warped_mask = sample(mask, flow, padding="zeros")
 

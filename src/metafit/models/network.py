@@ -1,11 +1,15 @@
 """What the rest of metafit knows of a try-on network."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import ClassVar, Self
 
 from torch import Tensor, nn
 
+from metafit.plugins.torch_ops import correlation
+
 LEVELS = 5
+
+Correlate = Callable[[Tensor, Tensor], Tensor]
 
 
 class TryOnNetwork(nn.Module):
@@ -16,6 +20,11 @@ class TryOnNetwork(nn.Module):
     """
 
     architecture: ClassVar[str]
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.correlate: Correlate = correlation
+        """Benchmarks put the plain PyTorch definition here, to time the network without us."""
 
     @classmethod
     def shaped_like(cls, state: Mapping[str, Tensor]) -> Self:

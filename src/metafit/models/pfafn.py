@@ -9,9 +9,8 @@ from torch import Tensor, nn
 
 from metafit.models.generator import Generator, composite
 from metafit.models.layers import COST_CHANNELS, OffsetHead, conv3x3, leaky
-from metafit.models.network import TryOnNetwork, named_features, output_widths
+from metafit.models.network import Correlate, TryOnNetwork, named_features, output_widths
 from metafit.models.sampling import offset_to_flow, sample, upsample_flow, upsample_nearest
-from metafit.plugins.torch_ops import correlation
 
 
 class PreActivatedConv(nn.Sequential):
@@ -70,9 +69,11 @@ class FlowLevel(nn.Module):
         self.match = OffsetHead(COST_CHANNELS, head_widths)
         self.refine = OffsetHead(2 * pyramid_width, head_widths)
 
-    def forward(self, person: Tensor, garment: Tensor, coarse_flow: Tensor | None) -> Tensor:
+    def forward(
+        self, person: Tensor, garment: Tensor, coarse_flow: Tensor | None, correlate: Correlate
+    ) -> Tensor:
         warped = garment if coarse_flow is None else sample(garment, coarse_flow)
-        step = offset_to_flow(self.match(leaky(correlation(warped, person))))
+        step = offset_to_flow(self.match(leaky(correlate(warped, person))))
         flow = step if coarse_flow is None else sample(coarse_flow, step)
         step = offset_to_flow(self.refine(torch.cat([sample(garment, flow), person], 1)))
         return upsample_flow(sample(flow, step))
@@ -119,9 +120,11 @@ class Pfafn(TryOnNetwork):
         person_pyramid = self.person_encoder(person)
         garment_pyramid = self.garment_encoder(garment)
 
-        flow = self.flow[0](person_pyramid[0], garment_pyramid[0], None)
+        flow = self.flow[0](person_pyramid[0], garment_pyramid[0], None, self.correlate)
         for level in range(1, len(self.flow)):
-            flow = self.flow[level](person_pyramid[level], garment_pyramid[level], flow)
+            flow = self.flow[level](
+                person_pyramid[level], garment_pyramid[level], flow, self.correlate
+            )
         warped_garment = sample(garment, flow)
         warped_mask = sample(mask, flow, padding="zeros")
 

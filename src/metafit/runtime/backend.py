@@ -1,7 +1,7 @@
 """What every back end offers, and the one factory that picks among them."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol, TypeGuard
 
 from numpy.typing import NDArray
 
@@ -11,10 +11,13 @@ from metafit.extras import needs_extra
 from metafit.manifest import BackendName
 
 
-@runtime_checkable
 class CudaArray(Protocol):
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]: ...
+
+
+def on_gpu(array: object) -> TypeGuard[CudaArray]:
+    return hasattr(array, "__cuda_array_interface__")
 
 
 Tensors = Mapping[str, Any]

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from metafit.errors import InputError
 from metafit.machine import processor_name
 from metafit.manifest import Manifest
-from metafit.runtime.backend import CudaArray, Tensors
+from metafit.runtime.backend import CudaArray, Tensors, on_gpu
 
 Arrays = Mapping[str, NDArray[Any]]
 StageRunner = Callable[[Arrays], Arrays]
@@ -40,7 +40,7 @@ class HostBackend:
 
     def _run_one(self, item: Tensors, wanted: Sequence[str]) -> Tensors:
         arrays = {
-            name: self.to_host(array) if isinstance(array, CudaArray) else array[np.newaxis]
+            name: self.to_host(array) if on_gpu(array) else array[np.newaxis]
             for name, array in item.items()
         }
         with self._lock:

@@ -14,7 +14,7 @@ from metafit.bundle import Bundle
 from metafit.errors import BackendError, InputError
 from metafit.images import Fit, ImageSource, garment_pixels, person_pixels
 from metafit.manifest import BackendName
-from metafit.runtime.backend import Backend, CudaArray, Tensors, open_backend
+from metafit.runtime.backend import Backend, CudaArray, Tensors, on_gpu, open_backend
 from metafit.runtime.probe import check_probe
 from metafit.runtime.values import Encoding, Photo, Role, Trace
 
@@ -171,7 +171,7 @@ class TryOn:
         return side
 
     def _usable_in_place(self, source: Source) -> bool:
-        if not isinstance(source, CudaArray):
+        if not on_gpu(source):
             return False
         height, width = self.size
         interface = source.__cuda_array_interface__
@@ -182,8 +182,8 @@ class TryOn:
         )
 
     def _on_host(self, source: Source) -> ImageSource:
-        return self.backend.to_host(source) if isinstance(source, CudaArray) else source
+        return self.backend.to_host(source) if on_gpu(source) else source
 
 
 def _shape(array: Any) -> Any:
-    return array.__cuda_array_interface__["shape"] if isinstance(array, CudaArray) else array.shape
+    return array.__cuda_array_interface__["shape"] if on_gpu(array) else array.shape

@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from metafit.runtime.backend import CudaArray, Tensors
+from metafit.runtime.backend import Tensors, on_gpu
 
 Role = Literal["person", "garment"]
 
@@ -25,7 +25,7 @@ class Photo:
         """A hash of the content; None for a device array, which is not read back for this."""
         digest = hashlib.sha256(self.role.encode())
         for array in self.tensors.values():
-            if isinstance(array, CudaArray):
+            if on_gpu(array):
                 return None
             digest.update(array.tobytes())
         return digest.digest()

@@ -1,0 +1,1 @@
+"""Timing a bundle, alone or beside what a user would otherwise run."""

@@ -1,0 +1,111 @@
+"""A bundle beside what a user would otherwise run, in one interleaved run."""
+
+import logging
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from metafit.bench import torch_peers
+from metafit.bench.benchmark import setting
+from metafit.bench.plain_export import PlainExport
+from metafit.bench.timing import Latency, interleaved, wall_clock
+from metafit.bench.workload import Workload
+from metafit.building.reference import network_inputs
+from metafit.errors import BackendError, BuildError, CheckpointError
+from metafit.export.pipeline import CPU_BACKENDS
+from metafit.models.checkpoint import load_checkpoint
+from metafit.plugins.torch_ops import correlation, plain_correlation
+from metafit.quality import psnr
+from metafit.runtime.probe import read_probe
+from metafit.runtime.tryon import TryOn
+
+log = logging.getLogger(__name__)
+
+OURS = "metafit"
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    psnr_db: float | None
+    """Against PyTorch in FP32 on the CPU; None if the result was not finite."""
+    latency: Latency
+
+
+@dataclass(frozen=True)
+class Comparison:
+    setting: dict[str, str]
+    entries: list[Entry]
+    """The first is this bundle on a new pair."""
+    not_run: dict[str, str]
+
+
+def compare(
+    model: TryOn,
+    checkpoint: Sequence[Path],
+    *,
+    batch: int = 1,
+    runs: int | None = None,
+    device: int = 0,
+    threads: int | None = None,
+) -> Comparison:
+    ours = {
+        OURS: Workload.of(model, batch, "none"),
+        f"{OURS}, both encodings reused": Workload.of(model, batch, "both"),
+    }
+    scores = {name: work.check() for name, work in ours.items()}
+    timers = {name: wall_clock(work) for name, work in ours.items()}
+    expected, not_run = read_probe(model.bundle)[1]["tryon"], {}
+    if threads:
+        torch.set_num_threads(threads)
+    with ExitStack() as resources:
+        for name, make in _peers(model, checkpoint, batch, device, threads, resources).items():
+            log.info("preparing %s", name)
+            try:
+                peer = make()
+            except (BackendError, BuildError) as error:
+                not_run[name] = str(error).partition("\n")[0]
+                continue
+            scores[name] = min(psnr(tryon, expected) for tryon in peer())
+            timers[name] = wall_clock(peer)
+        latencies = interleaved(timers, batch, runs)
+    finite = {name: score for name, score in scores.items() if score > -float("inf")}
+    entries = [Entry(name, finite.get(name), latencies[name]) for name in timers]
+    return Comparison(setting(model, batch) | {"torch": str(torch.__version__)}, entries, not_run)
+
+
+def _peers(
+    model: TryOn,
+    checkpoint: Sequence[Path],
+    batch: int,
+    device: int,
+    threads: int | None,
+    resources: ExitStack,
+) -> dict[str, Callable[[], torch_peers.Peer]]:
+    manifest, loaded = model.bundle.manifest, load_checkpoint(*checkpoint)
+    if loaded.sha256 != manifest.checkpoint_sha256:
+        raise CheckpointError(f"give --compare the checkpoint that {model.bundle.folder} came from")
+    network, pixels = loaded.network, dict(read_probe(model.bundle)[0])
+    inputs = [tensor.repeat(batch, 1, 1, 1) for tensor in network_inputs(pixels)]
+    plain = PlainExport(network, manifest, [pixels] * batch, device, threads, resources)
+    if manifest.backend in CPU_BACKENDS:
+        return {
+            "PyTorch, eager": partial(torch_peers.eager, network, plain_correlation, inputs, "cpu"),
+            "plain export, ONNX Runtime": partial(plain.on, "onnxruntime"),
+            "plain export, OpenVINO": partial(plain.on, "openvino"),
+        }
+    gpu = f"cuda:{device}"
+    graphed = partial(torch_peers.half_cuda_graph, network, inputs=inputs, device=gpu)
+    return {
+        "PyTorch, eager": partial(torch_peers.eager, network, plain_correlation, inputs, gpu),
+        "PyTorch, FP16, CUDA graph": partial(graphed, plain_correlation),
+        "PyTorch, FP16, CUDA graph, our correlation": partial(graphed, correlation),
+        "plain export, ONNX Runtime CUDA": partial(plain.on, "onnxruntime-cuda"),
+        "plain export, TensorRT": partial(
+            plain.on, "tensorrt-rtx" if manifest.backend == "tensorrt-rtx" else "tensorrt"
+        ),
+    }

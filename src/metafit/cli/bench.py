@@ -1,0 +1,115 @@
+"""metafit-bench: how fast a bundle is."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from metafit import records
+from metafit.cli.common import (
+    Parser,
+    add_common_options,
+    add_engine_options,
+    load_model,
+    positive,
+    run_command,
+)
+from metafit.errors import InputError
+from metafit.extras import needs_extra
+from metafit.files import write_atomically
+
+if TYPE_CHECKING:
+    from metafit.bench.benchmark import Benchmark
+    from metafit.bench.compare import Comparison
+    from metafit.bench.timing import Latency
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = Parser(prog="metafit-bench", description="Check a bundle, then time it.")
+    add_engine_options(parser, photos=False)
+    parser.add_argument("--batch", type=positive, default=1, metavar="N", help="default: 1")
+    parser.add_argument(
+        "--reuse",
+        choices=["none", "garment", "person", "both"],
+        default="none",
+        help="which encodings are already in hand (default: none)",
+    )
+    parser.add_argument("--runs", type=positive, metavar="N", help="default: 20, or 10 seconds")
+    parser.add_argument("--json", metavar="FILE", help="also write the figures; - prints only them")
+    parser.add_argument(
+        "--compare",
+        nargs="*",
+        type=Path,
+        metavar="CHECKPOINT",
+        help="time PyTorch and plain exports too: a folder, or the warp and generator files",
+    )
+    parser.add_argument("--chart", type=Path, metavar="FILE", help="with --compare: .png or .svg")
+    add_common_options(parser)
+    return run_command(_bench, parser.parse_args(argv))
+
+
+def _bench(args: argparse.Namespace) -> int:
+    if args.chart and (args.compare is None or args.chart.suffix not in (".png", ".svg")):
+        raise InputError("--chart takes a .png or .svg file, and goes with --compare")
+    result, table = _alone(args) if args.compare is None else _beside_peers(args)
+    if args.json == "-":
+        print(records.to_json(result).decode(), end="")
+        return 0
+    print(", ".join(f"{name}: {value}" for name, value in result.setting.items()), end="\n\n")
+    print("\n".join(table))
+    if args.json:
+        write_atomically(Path(args.json), records.to_json(result))
+    return 0
+
+
+def _alone(args: argparse.Namespace) -> "tuple[Benchmark, list[str]]":
+    from metafit.bench.benchmark import benchmark
+
+    with load_model(args) as model:
+        result = benchmark(model, args.batch, args.reuse, args.runs)
+    rows = {"end to end": result.end_to_end, "device only": result.device_only}
+    rows |= {f"  {name}": latency for name, latency in result.stages.items()}
+    peaks = {"host": result.peak_host_bytes, "device": result.peak_device_bytes}
+    memory = ", ".join(f"{peak / 1e6:.0f} MB {where}" for where, peak in peaks.items() if peak)
+    return result, [
+        f"{'':<12}{_HEADINGS}",
+        *(f"{name:<12}{_figures(latency)}" for name, latency in rows.items()),
+        "",
+        f"{result.end_to_end.runs} runs; {result.psnr_db:.1f} dB against PyTorch; "
+        f"peak memory {memory or 'unknown'}",
+    ]
+
+
+def _beside_peers(args: argparse.Namespace) -> "tuple[Comparison, list[str]]":
+    if len(args.compare) > 2 or args.reuse != "none":
+        raise InputError("--compare takes one checkpoint, and times with and without --reuse")
+    with needs_extra("export"):
+        from metafit.bench.chart import draw_chart
+        from metafit.bench.compare import compare
+    with load_model(args) as model:
+        result = compare(
+            model,
+            args.compare,
+            batch=args.batch,
+            runs=args.runs,
+            device=args.device,
+            threads=args.threads,
+        )
+    if args.chart:
+        write_atomically(args.chart, draw_chart(result, args.chart.suffix[1:]))
+    width, ours = max(len(entry.name) for entry in result.entries), result.entries[0].latency
+    table = [f"{'':<{width}}{_HEADINGS}{'× metafit':>11}{'PSNR dB':>12}"]
+    for entry in result.entries:
+        error = "not finite" if entry.psnr_db is None else f"{entry.psnr_db:.1f}"
+        ratio = entry.latency.p50_ms / ours.p50_ms
+        table.append(f"{entry.name:<{width}}{_figures(entry.latency)}{ratio:>11.2f}{error:>12}")
+    table += [f"{name}: not run ({why})" for name, why in result.not_run.items()]
+    return result, [*table, "", f"{ours.runs} interleaved runs"]
+
+
+_HEADINGS = f"{'p50 ms':>10}{'p90 ms':>10}{'p99 ms':>10}{'pictures/s':>12}"
+
+
+def _figures(latency: "Latency") -> str:
+    percentiles = (latency.p50_ms, latency.p90_ms, latency.p99_ms)
+    return "".join(f"{ms:>10.2f}" for ms in percentiles) + f"{latency.pictures_per_second:>12.2f}"
