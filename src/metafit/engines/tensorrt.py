@@ -1,18 +1,13 @@
 """ONNX to a strongly typed engine, on TensorRT 10 and 11 and on TensorRT-RTX."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 from metafit.engines.tensorrt_config import create_config
-from metafit.engines.tensorrt_network import (
-    CustomNode,
-    check_engine,
-    check_network,
-    custom_nodes,
-    parse,
-)
+from metafit.engines.tensorrt_network import Source
+from metafit.engines.tensorrt_strides import copy_strided_tensors
 from metafit.engines.tensorrt_target import choose_target
 from metafit.errors import BuildError, InputError
 from metafit.manifest import Precision
@@ -52,24 +47,28 @@ class EngineBuilder:
 
     def build(self, onnx_file: Path) -> bytes:
         """Every input's first axis is the batch: dynamic, unless the largest batch is 1."""
-        nodes = custom_nodes(onnx_file)
-        with self._builder() as builder, reporting(BuildError) as report, ExitStack() as stack:
-            network, _parser = parse(builder, onnx_file, report)
-            check_network(network, nodes)
-            config = create_config(builder, network, self._target, self._max_batch)
-            if self._native_plugins and nodes:
-                config.plugins_to_serialize = [str(self._native_plugins)]
-            if self._target.device and not library.is_rtx():  # RTX times nothing.
-                self._load_kernels(self._target.device, nodes)
-                stack.enter_context(timing_cache(config, self.gpu))
-            serialized = builder.build_serialized_network(network, config)
-            if serialized is None:
-                raise BuildError(f"TensorRT cannot build {onnx_file.name}:\n{report.cause}")
-            engine = bytes(serialized)
-        check_engine(engine, nodes)
+        source = Source(onnx_file)
+        engine, layers = self._build(source)
+        while copy_strided_tensors(source.custom_nodes, layers):
+            engine, layers = self._build(source)
+        source.check_engine(engine)
         if self._native_plugins:
             trust.note_built(engine)
         return engine
+
+    def _build(self, source: Source) -> tuple[bytes, str]:
+        with self._builder() as builder, reporting(BuildError) as report, ExitStack() as stack:
+            network, _parser = source.parse(builder, report)
+            config = create_config(builder, network, self._target, self._max_batch)
+            if self._native_plugins and source.custom_nodes:
+                config.plugins_to_serialize = [str(self._native_plugins)]
+            if self._target.device and not library.is_rtx():  # RTX times nothing.
+                self._load_kernels(self._target.device, source)
+                stack.enter_context(timing_cache(config, self.gpu))
+            serialized = builder.build_serialized_network(network, config)
+            if serialized is None or report.plugin_failures:
+                raise BuildError(f"TensorRT cannot build {source.file.name}:\n{report.cause}")
+            return bytes(serialized), report.layers
 
     @contextmanager
     def _builder(self) -> Iterator[Any]:
@@ -85,10 +84,10 @@ class EngineBuilder:
                 _use_library(builder.get_plugin_registry(), self._native_plugins)
             yield builder
 
-    def _load_kernels(self, device: Device, nodes: Sequence[CustomNode]) -> None:
+    def _load_kernels(self, device: Device, source: Source) -> None:
         """The builder runs the plugins; a missing NVRTC is better met here than in a callback."""
         if not self._native_plugins:
-            launcher(device).load(*{OPS[node.op].operation for node in nodes if node.op in OPS})
+            launcher(device).load(*{OPS[node.op_type].operation for node in source.custom_nodes})
 
 
 @contextmanager

@@ -9,6 +9,7 @@ import polygraphy.config
 from polygraphy.exception import PolygraphyException
 from polygraphy.logger import G_LOGGER
 
+from metafit.engines.tensorrt_network import inputs
 from metafit.engines.tensorrt_target import Target, rtx_sms
 from metafit.errors import BuildError
 from metafit.plugins.tensorrt import library
@@ -24,7 +25,7 @@ def create_config(builder: Any, network: Any, target: Target, max_batch: int) ->
         profiles = []
         for smallest, largest in _batch_ranges(network, max_batch):
             profiles.append(Profile())
-            for tensor in _inputs(network):
+            for tensor in inputs(network):
                 item = tuple(tensor.shape)[1:]
                 profiles[-1].add(tensor.name, (smallest, *item), (largest, *item), (largest, *item))
         if not library.is_rtx():
@@ -43,7 +44,7 @@ def create_config(builder: Any, network: Any, target: Target, max_batch: int) ->
 
 def _batch_ranges(network: Any, max_batch: int) -> list[tuple[int, int]]:
     """Batch 1 keeps a profile of its own, since a dynamic one can be far slower."""
-    for tensor in _inputs(network):
+    for tensor in inputs(network):
         batch, *item = tensor.shape
         if -1 in item or batch not in ((-1,) if max_batch > 1 else (-1, 1)):
             raise BuildError(
@@ -51,10 +52,6 @@ def _batch_ranges(network: Any, max_batch: int) -> list[tuple[int, int]]:
                 f"{max_batch} need its first axis, and no other, to be dynamic"
             )
     return [(1, 1)] if max_batch == 1 else [(1, 1), (1, max_batch)]
-
-
-def _inputs(network: Any) -> list[Any]:
-    return [network.get_input(index) for index in range(network.num_inputs)]
 
 
 @contextmanager

@@ -16,13 +16,12 @@ class Creator(trt.IPluginCreatorV3One):  # type: ignore[misc, name-defined]
         self.name = op.name
         self.plugin_version = VERSION
         self.plugin_namespace = NAMESPACE
-        self.field_names = self._fields = fields(op, 0)
         self._op = op
+        self._defaults = {attribute.name: attribute.default for attribute in op.attributes}
+        self._fields = fields(op, self._defaults)
+        self.field_names = self._collection = trt.PluginFieldCollection(self._fields)
 
     @reported
     def create_plugin(self, _name: str, given: Any, _phase: Any) -> Plugin:
-        attribute = self._op.attribute
-        if attribute is None:
-            return Plugin(self._op, 0)
-        values = [field.data.item() for field in given if field.name == attribute.name]
-        return Plugin(self._op, values[0] if values else attribute.default)
+        values = {field.name: field.data.item() for field in given if field.name in self._defaults}
+        return Plugin(self._op, self._defaults | values)

@@ -11,27 +11,34 @@ VERSION = "1"
 
 @dataclass(frozen=True)
 class Attribute:
-    """A node's one number, which the engine stores and the kernel gets as its option."""
+    """A number that a node may carry, and that its engine stores."""
 
     name: str
     dtype: Literal["float32", "int32"]
     default: float
 
 
+UNPADDED = Attribute("unpadded", "int32", 0)
+"""1 asks for the format HWC, not HWC8. TensorRT-RTX reaches the latter only by two copies."""
+
+
 @dataclass(frozen=True)
 class Op:
     name: str
     operation: Operation
-    attribute: Attribute | None
-    typed_by: int
-    """The input that may be FP16 or FP32."""
+    option: Attribute | None
+    """What the kernel gets as its option."""
+
+    @property
+    def attributes(self) -> tuple[Attribute, ...]:
+        return (self.option, UNPADDED) if self.option else (UNPADDED,)
 
 
 OPS = {
     op.name: op
     for op in [
-        Op("Correlation", Operation.CORRELATION, Attribute("negative_slope", "float32", 1), 0),
-        Op("Warp", Operation.WARP, Attribute("zero_padding", "int32", 0), 0),
-        Op("ComposeFlow", Operation.COMPOSE_FLOW, None, 1),
+        Op("Correlation", Operation.CORRELATION, Attribute("negative_slope", "float32", 1)),
+        Op("Warp", Operation.WARP, Attribute("zero_padding", "int32", 0)),
+        Op("ComposeFlow", Operation.COMPOSE_FLOW, None),
     ]
 }

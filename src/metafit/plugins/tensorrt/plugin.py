@@ -1,6 +1,6 @@
 """One `IPluginV3` class for every op. Import it after `library.load`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -9,7 +9,7 @@ from metafit.plugins.driver import current_device
 from metafit.plugins.launch import Launcher, launcher
 from metafit.plugins.tensorrt import library
 from metafit.plugins.tensorrt.formats import accepted_formats, pitch
-from metafit.plugins.tensorrt.ops import NAMESPACE, VERSION, Op
+from metafit.plugins.tensorrt.ops import NAMESPACE, UNPADDED, VERSION, Op
 from metafit.plugins.tensorrt.reports import reported
 from metafit.plugins.tensors import (
     DISPLACEMENTS,
@@ -24,38 +24,44 @@ trt = library.loaded()
 _DTYPES = {trt.float16: "float16", trt.float32: "float32"}
 
 
-def fields(op: Op, option: float) -> Any:
-    """The collection points into its arrays, so it must outlive TensorRT's use of it."""
-    if op.attribute is None:
-        return trt.PluginFieldCollection([])
-    kind = getattr(trt.PluginFieldType, op.attribute.dtype.upper())
-    value = np.array([option], op.attribute.dtype)
-    return trt.PluginFieldCollection([trt.PluginField(op.attribute.name, value, kind)])
+def fields(op: Op, values: Mapping[str, float]) -> list[Any]:
+    """TensorRT only points to them and their arrays, so they must outlive its use of them."""
+    return [
+        trt.PluginField(
+            attribute.name,
+            np.array([values[attribute.name]], attribute.dtype),
+            getattr(trt.PluginFieldType, attribute.dtype.upper()),
+        )
+        for attribute in op.attributes
+    ]
 
 
 class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPluginV3OneRuntime):  # type: ignore[misc, name-defined]
     _kernels: Launcher
 
-    def __init__(self, op: Op, option: float) -> None:
+    def __init__(self, op: Op, values: Mapping[str, float]) -> None:
         for interface in Plugin.__bases__:
             interface.__init__(self)  # type: ignore[misc]
         self.plugin_name = op.name
         self.plugin_version = VERSION
         self.plugin_namespace = NAMESPACE
         self.num_outputs = 1
-        self.timing_cache_id = op.name  # The option does not change the time.
         self._op = op
-        self._option = option
-        self._fields = fields(op, option)
+        self._values = values
+        self._option = float(values[op.option.name]) if op.option else 0.0
+        self._unpadded = bool(values[UNPADDED.name])
+        self._fields = fields(op, values)
+        self._collection = trt.PluginFieldCollection(self._fields)
+        self.timing_cache_id = f"{op.name} {self._unpadded}"  # The option takes no time.
 
     def get_capability_interface(self, _kind: Any) -> Self:
         return self
 
     def clone(self) -> "Plugin":
-        return Plugin(self._op, self._option)
+        return Plugin(self._op, self._values)
 
     def get_fields_to_serialize(self) -> Any:
-        return self._fields
+        return self._collection
 
     @reported
     def get_output_data_types(self, input_types: Sequence[Any]) -> list[Any]:
@@ -80,7 +86,7 @@ class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPl
         if all(types != allowed[: at + 1] for allowed in supported_types(self._op.operation)):
             return False
         offer = tensors[at].desc
-        formats = accepted_formats(_DTYPES[offer.type], offer.dims[1], library.is_rtx())
+        formats = accepted_formats(_DTYPES[offer.type], offer.dims[1], self._unpadded)
         return offer.format.name in formats
 
     @reported

@@ -23,6 +23,8 @@ class Report:
     errors: list[str] = field(default_factory=list)
     """TensorRT also logs errors that it recovers from, so these only explain a failure."""
     plugin_failures: list[str] = field(default_factory=list)
+    layers: str = ""
+    """The builder's list of what it made."""
 
     @property
     def cause(self) -> str:
@@ -71,6 +73,9 @@ def logger() -> Any:
             if int(severity) <= int(trt.ILogger.Severity.ERROR):
                 for report in _concerned():
                     report.errors.append(one_line(message))
+            elif message.startswith("Layers:"):
+                for report in _concerned():
+                    report.layers += message + "\n"
             warning = severity == trt.ILogger.Severity.WARNING
             log.log(logging.WARNING if warning else logging.DEBUG, "TensorRT: %s", message)
 

@@ -8,11 +8,12 @@ import numpy as np
 
 from metafit.bundle import Bundle
 from metafit.errors import BackendError, BundleError
-from metafit.manifest import Stage
+from metafit.manifest import Stage, TensorSpec
 from metafit.plugins.driver import Device, open_device
 from metafit.plugins.launch import launcher
 from metafit.plugins.tensorrt import library, register_plugins, trust
 from metafit.plugins.tensorrt.cache import CacheFile
+from metafit.plugins.tensorrt.formats import fits_hwc8
 from metafit.plugins.tensorrt.ops import OPS
 from metafit.plugins.tensorrt.reports import logger, reporting
 from metafit.runtime.backend import Backend
@@ -71,6 +72,15 @@ class _Engine:
         settings = self._rtx.config if self._rtx else _user_managed_memory()
         return self._engine.create_execution_context(settings)
 
+    def shape(self, spec: TensorSpec, batch: int) -> tuple[int, ...]:
+        """In the format HWC8, TensorRT calls our N × H × W × C tensor N × C × H × W."""
+        layout = self._engine.get_tensor_format(spec.name).name
+        if layout == "HWC8" and fits_hwc8(spec.dtype, spec.shape[-1]):
+            return (batch, spec.shape[-1], *spec.shape[:-1])
+        if layout != "LINEAR":
+            raise _mismatch(self.bundle, self.stage)
+        return (batch, *spec.shape)
+
     def keep_kernels(self) -> None:
         if self._rtx:
             self._rtx.save()
@@ -126,7 +136,7 @@ class _Context:
 
     def _configure(self, stream: int) -> bool:
         context, stage = self._context, self._engine.stage
-        shapes = {spec.name: (self._batch, *spec.shape) for spec in stage.inputs + stage.outputs}
+        shapes = {s.name: self._engine.shape(s, self._batch) for s in stage.inputs + stage.outputs}
         if self._batch > 1:  # Profile 0, which a new context has, is for batch 1 alone.
             try:
                 context.set_optimization_profile_async(1, stream)
