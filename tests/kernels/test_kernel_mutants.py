@@ -10,7 +10,8 @@ from kernel_emulator import SHIPPED, Order, build_object, link, stage
 # Which kernels to try, the file, an expression in it, and what takes that expression's place.
 MUTANTS = [
     ("correlation_mma_large", "correlation_mma.cu", "await_copies<Stages - 2>()", "void()"),
-    ("correlation_mma_medium", "correlation_mma.cu", "await_copies<Stages - 2>()", "await_copies<3>()"),
+    ("correlation_mma_medium", "correlation_mma.cu", "cp_async_wait<Pending>()",
+     "cp_async_wait<Pending + 1>()"),
     ("correlation_mma_large", "correlation_mma.cu", "cp_async_commit()", "void()"),
     ("correlation_mma_large", "correlation_mma.cu", "(column / 2 % kStepChunks)", "0"),
     ("correlation_mma_large", "correlation_mma.cu", "c + first_channel() < channels_", "true"),

@@ -59,9 +59,11 @@ struct Image {
 
   DEVICE long long row_stride() const { return static_cast<long long>(width) * pixel_stride; }
 
-  DEVICE T* at(int c, int y, int x) const {
-    return data + c * channel_stride + (static_cast<long long>(y) * width + x) * pixel_stride;
+  DEVICE long long offset(int y, int x) const {
+    return (static_cast<long long>(y) * width + x) * pixel_stride;
   }
+
+  DEVICE T* at(int c, int y, int x) const { return data + c * channel_stride + offset(y, x); }
 
   DEVICE float read_or_zero(int c, int y, int x) const {
     const T* const source = at(c, y, x);

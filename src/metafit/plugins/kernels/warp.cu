@@ -6,8 +6,9 @@ namespace {
 
 // The four pixels around a position. One outside the image is never read, and counts as zero.
 struct Taps {
-  int top, left;
+  long long offset[4];  // Of each pixel's first channel.
   float weight[4];
+  bool inside[4];
 
   template <class T>
   DEVICE Taps(const Image<T>& image, float y, float x, bool zero_padding) {
@@ -15,22 +16,28 @@ struct Taps {
     const float reach = zero_padding ? 1.0f : 0.0f;
     y = fminf(fmaxf(y, -reach), image.height - 1 + reach);
     x = fminf(fmaxf(x, -reach), image.width - 1 + reach);
-    top = static_cast<int>(floorf(y));
-    left = static_cast<int>(floorf(x));
+    const int top = static_cast<int>(floorf(y)), left = static_cast<int>(floorf(x));
     const float down = y - top, right = x - left;
+    const long long corner = image.offset(top, left);
 #pragma unroll
-    for (int i = 0; i < 4; ++i)
-      weight[i] = (i / 2 ? down : 1.0f - down) * (i % 2 ? right : 1.0f - right);
+    for (int tap = 0; tap < 4; ++tap) {
+      const int dy = tap / 2, dx = tap % 2;
+      offset[tap] = corner + dy * image.row_stride() + dx * image.pixel_stride;
+      weight[tap] = (dy ? down : 1.0f - down) * (dx ? right : 1.0f - right);
+      inside[tap] = image.contains(top + dy, left + dx);
+    }
   }
 
-  DEVICE int y(int tap) const { return top + tap / 2; }
-  DEVICE int x(int tap) const { return left + tap % 2; }
-
+  // Loads have predicates rather than branches, so that those of several channels overlap.
   template <class T>
   DEVICE float sample(const Image<T>& image, int c) const {
+    const T* const channel = image.at(c, 0, 0);
     float sum = 0.0f;
 #pragma unroll
-    for (int tap = 0; tap < 4; ++tap) sum += weight[tap] * image.read_or_zero(c, y(tap), x(tap));
+    for (int tap = 0; tap < 4; ++tap) {
+      const T* const source = channel + offset[tap];
+      sum += weight[tap] * to_float(inside[tap] && c < image.channels ? *source : T{});
+    }
     return sum;
   }
 };
@@ -68,9 +75,9 @@ DEVICE void warp_vectors(const Tensor& first, const Tensor& second, const Tensor
 #pragma unroll
     for (int tap = 0; tap < 4; ++tap) {
       const int c = first_channel + pack * kLine;
-      if (c < features.channels && features.contains(taps.y(tap), taps.x(tap)))
-        corners[pack][tap] =
-            *reinterpret_cast<const Vector*>(features.at(c, taps.y(tap), taps.x(tap)));
+      const T* const source = features.data + taps.offset[tap] + c;
+      if (taps.inside[tap] && c < features.channels)
+        corners[pack][tap] = *reinterpret_cast<const Vector*>(source);
     }
 #pragma unroll
   for (int pack = 0; pack < kPacksPerLane; ++pack) {
@@ -102,10 +109,9 @@ DEVICE void warp_scalars(const Tensor& first, const Tensor& second, const Tensor
   if (!warped.contains(y, x)) return;
   const Taps taps = follow_flow(features, Image<float>(second, origin.n), y, x, zero_padding);
 
-  float values[kScalarChannels] = {};
+  float values[kScalarChannels];
 #pragma unroll
-  for (int i = 0; i < kScalarChannels; ++i)
-    if (origin.c + i < features.channels) values[i] = taps.sample(features, origin.c + i);
+  for (int i = 0; i < kScalarChannels; ++i) values[i] = taps.sample(features, origin.c + i);
 #pragma unroll
   for (int i = 0; i < kScalarChannels; ++i) warped.write(origin.c + i, y, x, values[i]);
 }
