@@ -1,0 +1,74 @@
+// The custom ONNX nodes and their serialised fields, as in tensorrt/ops.py.
+#pragma once
+
+#include <NvInferRuntime.h>
+
+#include <cstdio>
+#include <cstring>
+
+#include "plan.h"
+
+namespace metafit {
+
+using namespace nvinfer1;
+
+inline constexpr const char* kNamespace = "metafit";
+inline constexpr const char* kVersion = "1";
+
+struct Op {
+  const char* name;
+  Operation operation;
+};
+
+// The fields of one node. `collection` points into this object.
+class Fields {
+ public:
+  explicit Fields(Operation operation) : operation_(operation) {}
+
+  const PluginFieldCollection* collection() {
+    int count = 0;
+    if (operation_ == Operation::kCorrelation)
+      fields_[count++] = {"negative_slope", &negative_slope_, PluginFieldType::kFLOAT32, 1};
+    if (operation_ == Operation::kWarp)
+      fields_[count++] = {"zero_padding", &zero_padding_, PluginFieldType::kINT32, 1};
+    fields_[count++] = {"unpadded", &unpadded_, PluginFieldType::kINT32, 1};
+    collection_ = {count, fields_};
+    return &collection_;
+  }
+
+  // False if `given` has one of our names, but not one number of its type.
+  bool read(const PluginField& given) {
+    const PluginFieldCollection* own = collection();
+    for (int at = 0; at < own->nbFields; ++at) {
+      const PluginField& field = own->fields[at];
+      if (std::strcmp(field.name, given.name) != 0) continue;
+      if (given.type != field.type || given.length != 1 || !given.data) return false;
+      std::memcpy(const_cast<void*>(field.data), given.data, 4);
+    }
+    return true;
+  }
+
+  float option() const { return operation_ == Operation::kWarp ? zero_padding_ : negative_slope_; }
+  bool unpadded() const { return unpadded_ != 0; }
+
+ private:
+  Operation operation_;
+  float negative_slope_ = 1;
+  int32_t zero_padding_ = 0, unpadded_ = 0;
+  PluginField fields_[2];
+  PluginFieldCollection collection_{};
+};
+
+inline ILoggerFinder* logger_finder = nullptr;
+
+// Tells TensorRT's logger, and returns what a plugin's method returns when it has failed.
+inline int32_t fail(const Op& op, const char* cause) {
+  if (ILogger* logger = logger_finder ? logger_finder->findLogger() : nullptr) {
+    char message[256];
+    std::snprintf(message, sizeof message, "%s::%s: %s", kNamespace, op.name, cause);
+    logger->log(ILogger::Severity::kERROR, message);
+  }
+  return -1;
+}
+
+}  // namespace metafit

@@ -1,0 +1,128 @@
+// One IPluginV3 class for every op: tensorrt/plugin.py and formats.py, in C++.
+#pragma once
+
+#include <new>
+
+#include "launch.h"
+#include "ops.h"
+
+namespace metafit {
+
+class Plugin final : public IPluginV3,
+                     public IPluginV3OneCore,
+                     public IPluginV3OneBuild,
+                     public IPluginV3OneRuntime {
+ public:
+  Plugin(const Op& op, const Fields& fields) : op_(op), fields_(fields) {}
+
+  IPluginCapability* getCapabilityInterface(PluginCapabilityType type) noexcept override {
+    if (type == PluginCapabilityType::kBUILD) return static_cast<IPluginV3OneBuild*>(this);
+    if (type == PluginCapabilityType::kRUNTIME) return static_cast<IPluginV3OneRuntime*>(this);
+    return static_cast<IPluginV3OneCore*>(this);
+  }
+
+  Plugin* clone() noexcept override { return new (std::nothrow) Plugin(op_, fields_); }
+  const char* getPluginName() const noexcept override { return op_.name; }
+  const char* getPluginVersion() const noexcept override { return kVersion; }
+  const char* getPluginNamespace() const noexcept override { return kNamespace; }
+  int32_t getNbOutputs() const noexcept override { return 1; }
+
+  // TensorRT adds the name, shapes and formats. The option takes no time.
+  const char* getTimingCacheID() noexcept override { return fields_.unpadded() ? "1" : "0"; }
+
+  const PluginFieldCollection* getFieldsToSerialize() noexcept override {
+    return fields_.collection();
+  }
+
+  int32_t getOutputDataTypes(DataType* outputs, int32_t, const DataType* inputs,
+                             int32_t count) const noexcept override {
+    if (count != 2 || !takes(0, inputs[0], inputs[0]) || !takes(1, inputs[1], inputs[0]))
+      return fail(op_, "takes two tensors, FP16 or FP32, and flows in FP32 only");
+    outputs[0] = inputs[0];
+    return 0;
+  }
+
+  int32_t getOutputShapes(const DimsExprs* inputs, int32_t count, const DimsExprs*, int32_t,
+                          DimsExprs* outputs, int32_t, IExprBuilder& builder) noexcept override {
+    if (count != 2 || inputs[0].nbDims != 4 || inputs[1].nbDims != 4)
+      return fail(op_, "takes two tensors of shape N x C x H x W");
+    outputs[0] = inputs[1];
+    outputs[0].d[0] = inputs[0].d[0];
+    outputs[0].d[1] = is(Operation::kCorrelation) ? builder.constant(kCosts) : inputs[0].d[1];
+    return 0;
+  }
+
+  bool supportsFormatCombination(int32_t at, const DynamicPluginTensorDesc* tensors, int32_t,
+                                 int32_t) noexcept override {
+    const PluginTensorDesc& offer = tensors[at].desc;
+    if (!takes(at, offer.type, tensors[0].desc.type)) return false;
+    const bool half = offer.type == DataType::kHALF, wide = offer.dims.d[1] >= 8;
+    if (fields_.unpadded() && (half || wide)) return offer.format == TensorFormat::kHWC;
+    if (half && offer.format == TensorFormat::kHWC8) return true;
+    return offer.format == TensorFormat::kLINEAR && !(half && wide);
+  }
+
+  int32_t configurePlugin(const DynamicPluginTensorDesc* inputs, int32_t,
+                          const DynamicPluginTensorDesc*, int32_t) noexcept override {
+    return fit(inputs[0].desc.dims, inputs[1].desc.dims) ? 0 : fail(op_, kMisfit);
+  }
+
+  Plugin* attachToContext(IPluginResourceContext*) noexcept override {
+    Plugin* attached = clone();
+    if (attached && check(attached->launcher_.load()) == 0) return attached;
+    delete attached;
+    return nullptr;
+  }
+
+  // The builder times plugins that it has attached to no context.
+  int32_t onShapeChange(const PluginTensorDesc*, int32_t, const PluginTensorDesc*,
+                        int32_t) noexcept override {
+    return check(launcher_.load());
+  }
+
+  int32_t enqueue(const PluginTensorDesc* in, const PluginTensorDesc* out, const void* const* inputs,
+                  void* const* outputs, void*, cudaStream_t stream) noexcept override {
+    const int64_t channels = is(Operation::kCorrelation) ? kCosts : in[0].dims.d[1];
+    if (!fit(in[0].dims, in[1].dims) || out[0].dims.d[1] != channels) return fail(op_, kMisfit);
+    return check(launcher_.launch(op_.operation, operand(in[0], inputs[0]),
+                                  operand(in[1], inputs[1]), operand(out[0], outputs[0]),
+                                  fields_.option(), stream));
+  }
+
+ private:
+  static constexpr int kCosts = 49;
+  static constexpr const char* kMisfit = "the shapes of its tensors do not fit together";
+
+  bool is(Operation operation) const { return op_.operation == operation; }
+
+  int32_t check(cudaError_t error) const {
+    return error ? fail(op_, cudaGetErrorString(error)) : 0;
+  }
+
+  // Whether tensor `at` (the result is 2) may have this type, given that of tensor 0.
+  bool takes(int at, DataType type, DataType first) const {
+    const bool flow = is(Operation::kWarp) ? at == 1 : is(Operation::kComposeFlow) && at != 1;
+    if (flow) return type == DataType::kFLOAT;
+    if (at == 0 || is(Operation::kComposeFlow))
+      return type == DataType::kFLOAT || type == DataType::kHALF;
+    return type == first;
+  }
+
+  bool fit(const Dims& a, const Dims& b) const {
+    if (a.d[0] != b.d[0] || (!is(Operation::kCorrelation) && b.d[1] != 2)) return false;
+    return is(Operation::kWarp) || (a.d[1] == b.d[1] && a.d[2] == b.d[2] && a.d[3] == b.d[3]);
+  }
+
+  static Operand operand(const PluginTensorDesc& tensor, const void* data) {
+    const auto extent = [&](int axis) { return static_cast<int>(tensor.dims.d[axis]); };
+    const int step = tensor.format == TensorFormat::kHWC8 ? 8 : 1;
+    const int pitch = tensor.format == TensorFormat::kLINEAR ? 0 : ceil_div(extent(1), step) * step;
+    return {data, extent(0), extent(1), extent(2), extent(3), pitch, tensor.type == DataType::kHALF};
+  }
+
+  Op op_;
+  Fields fields_;
+  Launcher launcher_;
+};
+
+}  // namespace metafit
