@@ -47,7 +47,8 @@ class EngineBuilder:
 
     def build(self, onnx_file: Path) -> bytes:
         """Every input's first axis is the batch: dynamic, unless the largest batch is 1."""
-        source = Source(onnx_file)
+        # Triton miscounts the bytes of an HWC8 input, so engines for other programs have none.
+        source = Source(onnx_file, linear_io=self._native_plugins is not None)
         engine, layers = self._build(source)
         while copy_strided_tensors(source.custom_nodes, layers):
             engine, layers = self._build(source)

@@ -16,14 +16,14 @@ from metafit.plugins.tensorrt.reports import Report, logger, one_line
 class Source:
     """An ONNX file on its way to an engine."""
 
-    def __init__(self, file: Path) -> None:
+    def __init__(self, file: Path, *, linear_io: bool = False) -> None:
         try:
             self._model = ir.load(file, "protobuf")
         except (OSError, DecodeError) as error:
             raise BuildError(f"cannot read {file} as ONNX: {one_line(str(error))}") from error
         self.file = file
         self.custom_nodes = [node for node in self._model.graph if node.domain == NAMESPACE]
-        self.channels_last = drop_boundary_transposes(self._model.graph)
+        self.channels_last = set() if linear_io else drop_boundary_transposes(self._model.graph)
         if library.is_rtx():
             for node in self.custom_nodes:
                 node.attributes.add(ir.AttrInt64(UNPADDED.name, 1))
