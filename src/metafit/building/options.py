@@ -3,6 +3,7 @@
 import shlex
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from metafit.errors import InputError
 from metafit.manifest import BackendName, Precision, TargetName
@@ -10,6 +11,11 @@ from metafit.manifest import BackendName, Precision, TargetName
 DEFAULT_SIZE = (256, 192)
 LONGEST_SIDE = 2048
 LARGEST_BATCH = 256
+
+RangeMethod = Literal["mse", "percentile", "max"]
+QUANTISED = ("int8", "fp8")
+DEFAULT_RANGE_METHOD: RangeMethod = "mse"
+DEFAULT_QUANTISED_DB = 40.0
 
 
 @dataclass(frozen=True)
@@ -28,13 +34,19 @@ class BuildOptions:
     dataroot: Path | None = None
     pairs: Path | None = None
     min_psnr: float | None = None
+    range_method: RangeMethod | None = None
+    ranges: Path | None = None
+    """Where activation ranges are kept, if not beside the bundle."""
 
     def __post_init__(self) -> None:
         check_size(self.size)
         if not 1 <= self.max_batch <= LARGEST_BATCH:
             raise InputError(f"--max-batch must be from 1 to {LARGEST_BATCH}")
-        if self.min_psnr is not None and not 0 < self.min_psnr < 200:
-            raise InputError("--min-psnr must be between 0 and 200 dB")
+        check_floor(self.min_psnr)
+        if (self.ranges or self.range_method) and self.precision not in QUANTISED:
+            raise InputError("--ranges and --range-method go with --precision int8 or fp8")
+        if self.ranges and self.ranges.resolve().is_relative_to(self.output.resolve()):
+            raise InputError(f"--ranges must be outside {self.output}, which the build replaces")
 
     def command(self, backend: BackendName, precision: Precision) -> str:
         """Builds this again from any folder, for the GPU of the machine that runs it."""
@@ -52,10 +64,17 @@ class BuildOptions:
             "--dataroot": self.dataroot,
             "--pairs": self.pairs,
             "--min-psnr": self.min_psnr,
+            "--range-method": self.range_method,
+            "--ranges": self.ranges,
             "-o": self.output,
         }
         words += [word for pair in flags.items() if pair[1] is not None for word in pair]
         return shlex.join(str(w.absolute() if isinstance(w, Path) else w) for w in words)
+
+
+def check_floor(decibels: float | None) -> None:
+    if decibels is not None and not 0 < decibels < 200:
+        raise InputError("--min-psnr must be between 0 and 200 dB")
 
 
 def check_size(size: tuple[int, int]) -> None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from metafit.building.options import QUANTISED
 from metafit.building.reference import Arrays, reference
 from metafit.errors import AccuracyError
 from metafit.manifest import Manifest, Precision
@@ -14,6 +15,9 @@ from metafit.runtime.backend import Backend, Tensors
 
 FLOORS_DB: Mapping[Precision, float] = {"fp32": 80, "fp16": 50, "int8": 20, "fp8": 20}
 """For every tensor. Quantised pictures are held to more, on photos, when they are calibrated."""
+
+PAIRS_COMPARED = 8
+"""Stage by stage, besides the probe."""
 
 
 @dataclass(frozen=True, order=True)
@@ -45,15 +49,18 @@ def compare_stages(
 
 def require_floor(scores: Iterable[Score], manifest: Manifest) -> None:
     """Blames the first stage that falls short: the later ones only inherit its error."""
+    floor = manifest.probe_floor_db
+    if manifest.precision in QUANTISED:  # there it is the probe's alone
+        floor = min(floor, FLOORS_DB[manifest.precision])
     for score in scores:
-        if score.db < manifest.probe_floor_db:
+        if score.db < floor:
             fault = (
                 "is not finite" if score.db == -np.inf else f"is {score.db:.1f} dB from PyTorch's"
             )
             advice = "; try --precision fp32" if manifest.precision == "fp16" else ""
             raise AccuracyError(
                 f"stage {score.stage}: {score.tensor} {fault}, and the floor for this "
-                f"{manifest.precision} bundle is {manifest.probe_floor_db:g} dB{advice}"
+                f"{manifest.precision} bundle is {floor:g} dB{advice}"
             )
 
 

@@ -1,25 +1,41 @@
 """`metafit-export verify` with a checkpoint."""
 
 from collections.abc import Sequence
-from itertools import chain
 from pathlib import Path
 
 from metafit.batch.pairs import Pair
-from metafit.building.parity import Score, compare_stages
-from metafit.building.reference import pair_pixels, probe_pixels
-from metafit.errors import CheckpointError
+from metafit.building.fidelity import COMPARED, Fidelity, PairFigures
+from metafit.building.parity import PAIRS_COMPARED, Score, compare_stages
+from metafit.building.reference import pair_pixels, probe_pixels, reference
+from metafit.errors import AccuracyError, CheckpointError
 from metafit.models.checkpoint import load_checkpoint
 from metafit.progress import progress
 from metafit.runtime.tryon import TryOn
 
 
-def verify(model: TryOn, checkpoint: Sequence[Path], pairs: Sequence[Pair]) -> list[Score]:
-    """Each stage's worst score against the checkpoint, on the probe and on `pairs`."""
+def verify(
+    model: TryOn, checkpoint: Sequence[Path], pairs: Sequence[Pair]
+) -> tuple[list[Score], Fidelity | None]:
+    """Each stage's worst score on the probe and the first pairs, and the figures of all pairs."""
     manifest, loaded = model.bundle.manifest, load_checkpoint(*checkpoint)
     if loaded.sha256 != manifest.checkpoint_sha256:
         given = "another checkpoint" if checkpoint else "a checkpoint; give it with --checkpoint"
         raise CheckpointError(f"{model.bundle.folder} was built from {given}")
-    photos = (pair_pixels(pair, model.size) for pair in progress(pairs, "comparing", len(pairs)))
-    return compare_stages(
-        model.backend, manifest, loaded.network, chain([probe_pixels(model.size)], photos)
-    )
+    samples = [probe_pixels(model.size)]
+    samples += [pair_pixels(pair, model.size) for pair in pairs[:PAIRS_COMPARED]]
+    counted = progress(samples, "comparing stages", len(samples))
+    scores = compare_stages(model.backend, manifest, loaded.network, counted)
+
+    figures = []
+    for pair in progress(pairs, "comparing pictures", len(pairs)):
+        pixels = pair_pixels(pair, model.size)
+        [result] = model.backend.run([pixels], COMPARED)
+        figures.append(PairFigures.of(pair, result, reference(loaded.network, pixels)))
+    return scores, Fidelity.of(figures) if figures else None
+
+
+def require_mean(fidelity: Fidelity, floor: float) -> None:
+    if not fidelity.mean.psnr_db >= floor:
+        raise AccuracyError(
+            f"the mean PSNR is {fidelity.mean.psnr_db:.1f} dB, under --min-psnr {floor:g}"
+        )

@@ -4,16 +4,20 @@ import argparse
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, get_args
+from typing import get_args
 
-from metafit.building.options import DEFAULT_SIZE, BuildOptions
+from metafit.building.options import (
+    DEFAULT_QUANTISED_DB,
+    DEFAULT_RANGE_METHOD,
+    DEFAULT_SIZE,
+    BuildOptions,
+    RangeMethod,
+    check_floor,
+)
 from metafit.cli.common import Parser, add_common_options, add_device_options, positive, run_command
 from metafit.errors import InputError
 from metafit.extras import needs_extra
 from metafit.manifest import BackendName, Precision, TargetName
-
-if TYPE_CHECKING:
-    from metafit.building.parity import Score
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -46,7 +50,18 @@ def _parser() -> Parser:
     )
     _add_photos(build, "photos to calibrate and verify on")
     build.add_argument(
-        "--min-psnr", type=float, metavar="DB", help="fail below this (default: by precision)"
+        "--min-psnr",
+        type=float,
+        metavar="DB",
+        help=f"fail below this (default: by precision; {DEFAULT_QUANTISED_DB:g} for int8 and fp8)",
+    )
+    build.add_argument(
+        "--range-method",
+        choices=get_args(RangeMethod),
+        help=f"how int8 ranges are chosen (default: {DEFAULT_RANGE_METHOD})",
+    )
+    build.add_argument(
+        "--ranges", type=Path, metavar="FILE", help="reuse or keep activation ranges in this file"
     )
 
     onnx = commands.add_parser("onnx", help="write the whole pipeline as one ONNX file")
@@ -63,6 +78,7 @@ def _parser() -> Parser:
     verify.add_argument("--checkpoint", type=Path, help="also compare each stage with PyTorch")
     _add_halves(verify)
     _add_photos(verify, "photos to compare on")
+    verify.add_argument("--min-psnr", type=float, metavar="DB", help="fail below this mean")
     add_device_options(verify)
 
     for command in commands.choices.values():
@@ -108,13 +124,17 @@ def _weights(args: argparse.Namespace) -> tuple[Path, ...]:
 
 
 def _build(args: argparse.Namespace) -> int:
-    fields = {name: getattr(args, name) for name in BuildOptions.__dataclass_fields__}
-    options = BuildOptions(**fields | {"checkpoint": _weights(args)})
+    args.checkpoint = _weights(args)
+    options = BuildOptions(**{name: getattr(args, name) for name in BuildOptions.__annotations__})
     with needs_extra("export"):
         from metafit.building.build import build_bundle
+        from metafit.building.sidecars import Sidecars
+        from metafit.cli.figures import print_report, print_scores
     built = build_bundle(options)
     manifest = built.bundle.manifest
-    _print_scores(built.scores)
+    print_scores(built.scores)
+    if built.report:
+        print_report(built.report, Sidecars.beside(args.output))
     print(
         f"wrote {args.output}: {manifest.architecture}, {manifest.precision}, {manifest.backend}"
         + (f" for {manifest.gpu}" if manifest.gpu else "")
@@ -147,6 +167,9 @@ def _verify(args: argparse.Namespace) -> int:
     from metafit.runtime.tryon import TryOn
 
     weights = _weights(args)
+    check_floor(args.min_psnr)
+    if args.min_psnr and not args.pairs:
+        raise InputError("--min-psnr is a mean over photos: give --dataroot and --pairs")
     with TryOn.load(
         args.bundle, backend=args.backend, device=args.device, threads=args.threads
     ) as model:
@@ -156,14 +179,12 @@ def _verify(args: argparse.Namespace) -> int:
             with needs_extra("export"):
                 from metafit.building.parity import require_floor
                 from metafit.building.reference import listed_pairs
-                from metafit.building.verify import verify
-            scores = verify(model, weights, listed_pairs(args.dataroot, args.pairs))
-            _print_scores(scores)
+                from metafit.building.verify import require_mean, verify
+                from metafit.cli.figures import print_fidelity, print_scores
+            scores, fidelity = verify(model, weights, listed_pairs(args.dataroot, args.pairs))
+            print_scores(scores)
+            if fidelity:
+                print_fidelity(fidelity)
+                require_mean(fidelity, args.min_psnr or 0)
             require_floor(scores, model.bundle.manifest)
     return 0
-
-
-def _print_scores(scores: "Sequence[Score]") -> None:
-    print("stage     PSNR against PyTorch  worst tensor")
-    for score in scores:
-        print(f"{score.stage:<9} {score.db:>17.1f} dB  {score.tensor}")

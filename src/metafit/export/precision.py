@@ -79,6 +79,8 @@ def emulate_half(model: ir.Model) -> None:
             node.attributes["to"] = ir.AttrInt64("to", FLOAT)
         for output in (value for value in node.outputs if value.dtype == HALF):
             output.type = ir.TensorType(FLOAT)
+            if node.op_type == "DequantizeLinear":  # its reader works on the 8 bits themselves
+                continue
             narrowed = editor.add("Cast", output, to=HALF)
             replace(output, editor.add("Cast", narrowed, to=FLOAT))
             narrowed.producer().replace_input_with(0, output)  # type: ignore[union-attr]

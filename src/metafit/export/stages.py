@@ -91,14 +91,24 @@ def _assign(graph: ir.Graph) -> dict[ir.Node | None, str]:
     stage_of: dict[ir.Node | None, str] = {}
     for node in reversed(graph):
         photos = sources[node.outputs[0]]
-        if node.op_type in ("QuantizeLinear", "DequantizeLinear") and photos:
-            # They fuse only with a reader in their own stage.
+        if photos and _follows_its_reader(node):
             stage_of[node] = min((stage_of[user] for user in node.successors()), key=STAGES.index)
         elif len(photos) == 1:
             [stage_of[node]] = photos
         elif photos:
             stage_of[node] = "warp" if node in warp else "generate"
     return stage_of
+
+
+def _follows_its_reader(node: ir.Node) -> bool:
+    """Q/DQ nodes fuse only with a reader in their own stage.
+
+    A CPU's unsigned bytes cross as they are: there the Q is part of the convolution before it.
+    """
+    [result, *_] = node.outputs
+    if node.op_type == "QuantizeLinear":
+        return result.dtype != ir.DataType.UINT8
+    return node.op_type == "DequantizeLinear" and not result.is_graph_output()
 
 
 def _flip_to_channels_last(model: ir.Model, names: set[str | None]) -> None:

@@ -1,0 +1,74 @@
+"""Dividing a user's pairs into those that calibrate and those that judge the result."""
+
+import hashlib
+import logging
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from metafit.batch.pairs import Pair
+from metafit.building.reference import Arrays, pair_pixels
+from metafit.errors import InputError
+from metafit.files import sha256
+from metafit.manifest import Precision
+
+log = logging.getLogger(__name__)
+
+FEWEST_PAIRS = 8
+MOST_CALIBRATING = 32
+MOST_HELD_OUT = 64
+
+
+@dataclass(frozen=True)
+class Photos:
+    calibrating: list[Arrays]
+    held_out: dict[Pair, Arrays]
+
+    @property
+    def calibrating_sha256(self) -> str:
+        arrays = (array for pixels in self.calibrating for array in pixels.values())
+        return hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()
+
+
+def divide_photos(pairs: Sequence[Pair], size: tuple[int, int], precision: Precision) -> Photos:
+    """No photo is used twice, so the held-out pairs are unseen and each is evidence of its own."""
+    if not pairs:
+        raise InputError(
+            f"{precision} is calibrated on your photos: give --dataroot DIR and --pairs FILE, "
+            "with a few dozen pairs"
+        )
+    chosen = _unrelated(pairs, MOST_CALIBRATING + MOST_HELD_OUT)
+    if len(chosen) < FEWEST_PAIRS:
+        raise InputError(
+            f"{precision} needs at least {FEWEST_PAIRS} pairs with no photo in common, and found "
+            f"{len(chosen)}; list a few dozen different people and garments"
+        )
+    split = min(len(chosen) // 2, MOST_CALIBRATING)
+    log.info(
+        "of %d pairs, %d calibrate and %d are held out", len(pairs), split, len(chosen) - split
+    )
+    return Photos(
+        [pair_pixels(pair, size) for pair in chosen[:split]],
+        {pair: pair_pixels(pair, size) for pair in chosen[split:]},
+    )
+
+
+def _unrelated(pairs: Sequence[Pair], most: int) -> list[Pair]:
+    """Drawn at random, since lists tend to be sorted by kind; the same ones in every build."""
+    identity = cache(_identity)
+    chosen: list[Pair] = []
+    used: set[str] = set()
+    for pair in random.Random(0).sample(sorted(pairs, key=str), len(pairs)):
+        if identity(pair.person) not in used and identity(pair.garment) not in used:
+            used |= {identity(pair.person), identity(pair.garment)}
+            chosen.append(pair)
+            if len(chosen) == most:
+                break
+    return chosen
+
+
+def _identity(photo: Path) -> str:
+    """A copy under another name is the same photo. Decoding will say what is wrong with a path."""
+    return sha256(photo) if photo.is_file() else str(photo)

@@ -1,0 +1,72 @@
+"""The file that keeps a checkpoint's ranges, for every method and every target."""
+
+import json
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+from metafit import records
+from metafit.calibration.ranges import Range
+from metafit.errors import InputError
+from metafit.files import write_atomically
+
+FORMAT = "metafit-ranges"
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What ranges depend on."""
+
+    checkpoint_sha256: str
+    size: tuple[int, int]
+    photos_sha256: str
+
+
+@dataclass(frozen=True)
+class _Content:
+    origin: Origin
+    tensors: dict[str, Range]
+
+
+def read_ranges(path: Path, origin: Origin) -> dict[str, Range]:
+    """Raises InputError unless the file is sound and was made from `origin`."""
+
+    def refused(reason: str) -> InputError:
+        return InputError(f"the ranges in {path} {reason}")
+
+    try:
+        parsed = json.loads(path.read_bytes())
+        if not isinstance(parsed, dict) or parsed.get("format") != FORMAT:
+            raise ValueError("metafit did not write this file")
+        if (version := parsed.get("format_version")) != FORMAT_VERSION:
+            raise ValueError(f"its format is {version}, and this metafit reads {FORMAT_VERSION}")
+        content = records.from_json(_Content, parsed)
+        for name, found in content.tensors.items():
+            _check(name, found)
+    except ValueError as error:
+        raise refused(f"cannot be read ({error})") from error
+    if content.origin.checkpoint_sha256 != origin.checkpoint_sha256:
+        raise refused("are those of another checkpoint")
+    if content.origin.size != origin.size:
+        raise refused("are for --size {}x{}".format(*content.origin.size))
+    if content.origin.photos_sha256 != origin.photos_sha256:
+        raise refused("come from other photos")
+    return content.tensors
+
+
+def write_ranges(path: Path, origin: Origin, ranges: dict[str, Range]) -> None:
+    """JSON with one line for each tensor."""
+    head = {"format": FORMAT, "format_version": FORMAT_VERSION, "origin": vars(origin)}
+    fields = [f"  {json.dumps(key)}: {json.dumps(value)}," for key, value in head.items()]
+    rows = [f"    {json.dumps(name)}: {json.dumps(vars(found))}" for name, found in ranges.items()]
+    lines = ["{", *fields, '  "tensors": {', ",\n".join(rows), "  }", "}\n"]
+    write_atomically(path, "\n".join(lines).encode())
+
+
+def _check(name: str, found: Range) -> None:
+    spans = (found.max, found.percentile, found.mse)
+    if not all(-math.inf < low <= 0 <= high < math.inf for low, high in spans):
+        raise ValueError(f"each range of {name} must be finite and include zero")
+    if not all(map(math.isfinite, found.channel_means)):
+        raise ValueError(f"the means of {name} must be finite")

@@ -1,0 +1,85 @@
+"""What quantising each layer does to the picture, for all layers from one backward pass.
+
+A small error e in some tensor moves the picture by J·e. With random signs r, the mean of (r·J·e)²
+is ‖J·e‖², and backpropagating r gives r·J at every tensor at once. The channels' errors are about
+independent, so squaring each channel's share apart averages over many draws in one pass.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import torch
+from torch import Tensor
+
+from metafit.calibration.dialects import Grid
+from metafit.calibration.executor import Inputs, apply, execute
+from metafit.calibration.plan import Plan
+
+
+def measure_damage(
+    graph: ir.Graph, plans: Sequence[Plan], samples: Iterable[Inputs]
+) -> dict[Plan, float]:
+    """The mean squared error of `tryon` that each layer alone would cause, to first order."""
+    meter, random = _Meter(plans), torch.Generator().manual_seed(0)
+    pairs = []
+    for inputs in samples:
+        watched = {name: tensor.detach().requires_grad_() for name, tensor in inputs.items()}
+        with torch.enable_grad():
+            tryon = execute(graph, watched, meter.step)["tryon"]
+            signs = torch.randint(2, tryon.shape, generator=random) * 2.0 - 1
+            torch.autograd.backward(tryon, signs / tryon.numel() ** 0.5)
+        pairs.append([meter.damage.pop(plan, 0.0) for plan in plans])
+    # The floor is a mean of decibels, in which a touchy pair counts no more than any other.
+    totals = np.sum(pairs, axis=1, keepdims=True) + np.finfo(float).tiny
+    typical = np.mean(pairs / totals, axis=0) * np.exp(np.log(totals).mean())
+    return dict(zip(plans, typical.tolist(), strict=True))
+
+
+class _Meter:
+    def __init__(self, plans: Sequence[Plan]) -> None:
+        self.damage: defaultdict[Plan, float] = defaultdict(float)
+        self._convolutions = {plan.layer.node: plan for plan in plans}
+        self._operands = {plan.layer.node: (plan, 0, plan.source) for plan in plans}
+        self._results = {plan.layer.result: (plan, plan.result) for plan in plans if plan.result}
+        for plan in plans:
+            if plan.residual and (skip := plan.layer.residual):
+                self._operands[skip[0]] = plan, skip[1], plan.residual
+
+    def step(self, node: ir.Node, given: Sequence[Any]) -> Tensor:
+        given = list(given)
+        if node in self._operands:
+            plan, index, grid = self._operands[node]
+            given[index] = self._watch_rounding(plan, given[index], grid)
+        result = apply(node, given)
+        if node in self._convolutions:
+            plan = self._convolutions[node]
+            self._watch(plan, result, partial(_weight_error, plan, given[0].detach()))
+        if node.outputs[0] in self._results:
+            plan, grid = self._results[node.outputs[0]]
+            result = self._watch_rounding(plan, result, grid)
+        return result
+
+    def _watch_rounding(self, plan: Plan, tensor: Tensor, grid: Grid) -> Tensor:
+        """An alias of `tensor`, whose gradient is that of its own readers alone."""
+        values, alias = tensor.detach().numpy(), tensor.view_as(tensor)
+        self._watch(plan, alias, lambda: torch.from_numpy(grid.rounded(values) - values))
+        return alias
+
+    def _watch(self, plan: Plan, tensor: Tensor, error: Callable[[], Tensor]) -> None:
+        """Each error is computed only when its gradient arrives, so none has to be kept."""
+
+        def record(gradient: Tensor) -> None:
+            self.damage[plan] += float((gradient * error()).sum((0, 2, 3)).square().sum())
+
+        tensor.register_hook(record)  # type: ignore[no-untyped-call]
+
+
+def _weight_error(plan: Plan, source: Tensor) -> Tensor:
+    layer = plan.layer
+    weight = torch.from_numpy(plan.weights.values - layer.weight)
+    bias = torch.from_numpy(plan.weights.bias - layer.bias)
+    return apply(layer.node, [source, weight.swapaxes(0, 1) if layer.transposed else weight, bias])

@@ -1,0 +1,136 @@
+"""The convolutions that may be quantised, and the tensors around them."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from metafit.export.graph import (
+    CONVOLUTIONS,
+    attribute,
+    constant,
+    made_by,
+    nodes_of,
+    only_feeds,
+    operands,
+    shape,
+)
+from metafit.export.precision import exact_nodes
+
+_FEWEST_CHANNELS = 8  # below it, 8-bit kernels mostly multiply padding
+_ACTIVATIONS = ("Relu", "LeakyRelu")
+
+
+@dataclass(frozen=True)
+class Layer:
+    name: str
+    node: ir.Node
+
+    @property
+    def transposed(self) -> bool:
+        return self.node.op_type == "ConvTranspose"
+
+    @property
+    def weight(self) -> NDArray[Any]:
+        """Outputs × inputs × height × width, for a transposed convolution too."""
+        weight = np.asarray(constant(self.node.inputs[1]))
+        return weight.swapaxes(0, 1) if self.transposed else weight
+
+    @property
+    def bias(self) -> NDArray[Any]:
+        given = [np.asarray(constant(value)) for value in operands(self.node)[2:]]
+        return given[0] if given else np.zeros(len(self.weight), np.float32)
+
+    @property
+    def source(self) -> ir.Value:
+        return operands(self.node)[0]
+
+    @property
+    def result(self) -> ir.Value:
+        """After the ReLU, if only one follows: an unsigned range does its work."""
+        output = self.node.outputs[0]
+        relu = _sole_reader(output, "Relu")
+        return relu.outputs[0] if relu else output
+
+    @property
+    def residual(self) -> tuple[ir.Node, int] | None:
+        """The addition and its other operand, where convolution, addition and activation can fuse.
+
+        Without an activation the sum is a float stream, which has to stay one.
+        """
+        output = self.node.outputs[0]
+        add = _sole_reader(output, "Add")
+        if add is None or _sole_reader(add.outputs[0], *_ACTIVATIONS) is None:
+            return None
+        index = 1 - operands(add).index(output)
+        other = operands(add)[index]
+        first_of_two = index == 1 or not made_by(other, "Conv")
+        return (add, index) if first_of_two and constant(other) is None else None
+
+
+def find_layers(model: ir.Model, traced: ir.Model) -> list[Layer]:
+    """Those of `model`, named after the weights in `traced`, of which it is a rewriting."""
+    exact = exact_nodes(model.graph)
+    original = {node.outputs[0].name: node for node in traced.graph}
+    nodes = nodes_of(model.graph, *CONVOLUTIONS)
+    names = [_origin(node, original) for node in nodes]
+    parts, seen = Counter(names), Counter[str]()
+    layers = []
+    for name, node in zip(names, nodes, strict=True):
+        seen[name] += 1
+        layer = Layer(f"{name}#{seen[name]}" if parts[name] > 1 else name, node)
+        if exact.isdisjoint(node.successors()) and _is_plain(layer):
+            layers.append(layer)
+    return layers
+
+
+def work(node: ir.Node) -> int:
+    """A convolution's multiplications for one pair."""
+    _, weight, *_ = operands(node)
+    height, width = shape(node.outputs[0] if node.op_type == "Conv" else operands(node)[0])[2:]
+    return int(np.prod(shape(weight))) * height * width
+
+
+def tensors_around(layers: list[Layer]) -> dict[str, ir.Value]:
+    """By name, every tensor that some target quantises."""
+    names: dict[ir.Value, str] = {}
+    for layer in layers:
+        names.setdefault(layer.source, f"{layer.name}:input")
+    for layer in layers:
+        names.setdefault(layer.result, f"{layer.name}:output")
+    for layer in layers:
+        if layer.residual:
+            add, index = layer.residual
+            names.setdefault(operands(add)[index], f"{layer.name}:residual")
+    return {name: value for value, name in names.items()}
+
+
+def _is_plain(layer: Layer) -> bool:
+    """Wide and ungrouped; if transposed, of the one kind that the rewrites make."""
+    node = layer.node
+    if any(constant(value) is None for value in operands(node)[1:]):
+        return False
+    doubles = (layer.weight.shape[2:], attribute(node, "strides", []), attribute(node, "pads", []))
+    return (
+        attribute(node, "group", 1) == 1
+        and min(layer.weight.shape[:2]) >= _FEWEST_CHANNELS
+        and (not layer.transposed or doubles == ((4, 4), [2, 2], [1, 1, 1, 1]))
+    )
+
+
+def _sole_reader(value: ir.Value, *op_types: str) -> ir.Node | None:
+    readers = (node for node in value.consumers() if node.op_type in op_types)
+    return next((node for node in readers if only_feeds(value, node)), None)
+
+
+def _origin(node: ir.Node, original: dict[str | None, ir.Node]) -> str:
+    """A rewrite replaces weights, but the value that it ends in keeps its name."""
+    while node.outputs[0].name not in original:
+        node = node.successors()[0]
+    node = original[node.outputs[0].name]
+    while node.op_type not in CONVOLUTIONS:
+        node = node.predecessors()[0]
+    return str(operands(node)[1].name).removesuffix(".weight")
