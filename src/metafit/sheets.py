@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
 if TYPE_CHECKING:
-    from metafit.runtime.tryon import Trace
+    from metafit.runtime.values import Trace
 
 Picture = Image.Image | NDArray[np.uint8]
 

@@ -47,6 +47,9 @@ def dataroot_pairs(dataroot: Path, pairs_file: Path) -> list[Pair]:
 
 def crossed_pairs(person: Path, garment: Path, mask: Path | None = None) -> list[Pair]:
     """Every person with every garment. Each argument is one picture or a folder of them."""
+    for role, path in (("person photo", person), ("garment photo", garment), ("mask", mask)):
+        if path is not None and not path.exists():
+            raise InputError(f"{role} {path}: No such file or directory")
     people, garments = _photos(person), _photos(garment)
     masks = [mask] * len(garments)
     if mask is not None and mask.is_dir():

@@ -35,14 +35,18 @@ def read_names(path: Path) -> Iterator[Names]:
     """Yield each line's person, garment and, if the header has such a column, mask."""
     columns, started = _Columns(), False
     for number, line in enumerate(_text(path).split("\n"), start=1):
-        if not line.strip().strip(",;|\t \"'") or re.match(r"\s*#+(\s|$)", line):
+        if not line.strip().strip(",;|\t \"'"):
             continue
-        if names := _names(line, columns):
+        if line.lstrip().startswith("#"):
+            header = _header(line.lstrip("# \t"))
+            if header and header.count == 2 and not started:  # as numpy.savetxt writes one
+                columns = header
+            elif re.match(r"\s*#+[^#\s]", line) and _names(line, columns):
+                logger.warning("%s, line %d is a comment; quote a name with a #", path, number)
+        elif names := _names(line, columns) or _names(line.partition(" # ")[0], columns):
             started = True
             yield names
-        elif line.lstrip().startswith("#"):
-            continue
-        elif header := _header(line):
+        elif (header := _header(line)) and not (started and re.search(r"\d", line)):
             columns = header
         elif not started and not _HOLDS_A_FILE_NAME.search(line):
             logger.info("%s, line %d names no photo; taking it for a heading", path, number)
@@ -71,7 +75,7 @@ def _text(path: Path) -> str:
 def _readings(line: str) -> Iterator[list[str]]:
     """The line's cells under each separator and style of quoting, the least ambiguous first."""
     for separator in "\t,;| ":
-        spaced = line.strip().replace("\t", " ") if separator == " " else line
+        spaced = re.sub("[\t\u00a0]", " ", line.strip()) if separator == " " else line
         for quote in "\"'":
             try:
                 reader = csv.reader(
@@ -102,9 +106,11 @@ def _header(line: str) -> _Columns | None:
     for cells in _readings(line.lower()):
         named = [cell for cell in cells if cell]
         roles = [_role(cell) for cell in (named if len(named) == 2 else cells)]
-        if len(named) == 2 and "garment" in roles and "mask" not in roles:
-            garment = roles.index("garment")
-            return _Columns(2, 1 - garment, garment)
+        if len(named) == 2:  # beside "cloth", the data sets call the person "image"
+            roles = [
+                role or ("person" if re.match(r"(image|img?)(\b|_)", cell) else None)
+                for role, cell in zip(roles, named, strict=True)
+            ]
         if roles.count("person") == roles.count("garment") == 1 and roles.count("mask") <= 1:
             mask = roles.index("mask") if "mask" in roles else None
             return _Columns(len(roles), roles.index("person"), roles.index("garment"), mask)

@@ -29,22 +29,8 @@ ImageSource: TypeAlias = str | os.PathLike[str] | bytes | Image.Image | Pixels
 PIXEL_LIMIT = 250_000_000
 
 PHOTO_SUFFIXES = frozenset(
-    f".{kind}"
-    for kind in [
-        "jpg",
-        "jpeg",
-        "jfif",
-        "png",
-        "webp",
-        "avif",
-        "heic",
-        "heif",
-        "hif",
-        "tif",
-        "tiff",
-        "bmp",
-        "gif",
-    ]
+    {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".heic", ".heif", ".hif"}
+    | {".tif", ".tiff", ".bmp", ".gif"}
 )
 
 _TURNS = {
@@ -136,8 +122,8 @@ def _heif(file: IO[bytes]) -> Image.Image:
         from pillow_heif import HeifImageFile
     except ImportError as error:
         raise InputError("reading HEIC needs `pip install pillow-heif`") from error
-    image: Image.Image = HeifImageFile(file)
-    return image
+    reader: Callable[[IO[bytes]], Image.Image] = HeifImageFile
+    return reader(file)
 
 
 def _from_array(array: Pixels) -> Image.Image:

@@ -30,7 +30,7 @@ def garment_pixels(
             grey = own_mask(garment, photo)
     if mask is not None:
         with blaming("mask", mask):
-            grey = given_mask(decode(mask, _detail(size)), garment.size)
+            grey = given_mask(decode(mask, _detail(size)), garment.size, photo)
 
     framing = Framing.of(garment.size, size[::-1], fit)
     silhouette = framing.mask(grey)

@@ -17,7 +17,7 @@ def own_mask(garment: Decoded, photo: Image.Image) -> Image.Image:
     return _cutout(garment) or find_silhouette(photo, garment.size)
 
 
-def given_mask(mask: Decoded, garment_size: tuple[int, int]) -> Image.Image:
+def given_mask(mask: Decoded, garment_size: tuple[int, int], photo: Image.Image) -> Image.Image:
     """Grey levels, 128 or more on the garment."""
     grey = _cutout(mask) or colour.grey_levels(mask)
     inside = np.asarray(grey) >= 128
@@ -31,7 +31,7 @@ def given_mask(mask: Decoded, garment_size: tuple[int, int]) -> Image.Image:
     (width, height), (photo_width, photo_height) = mask.size, garment_size
     rounding = 1 / min(*mask.size, *garment_size)
     same_shape = math.isclose(width / height, photo_width / photo_height, rel_tol=0.02 + rounding)
-    if not same_shape and not inside.all():
+    if not (same_shape or inside.all() or _lines_up(grey, photo, garment_size)):
         raise InputError(
             f"it is {width}×{height}, another shape than the garment photo's "
             f"{photo_width}×{photo_height}; was one of them cropped or turned?"
@@ -59,3 +59,13 @@ def _inverted(inside: NDArray[np.bool_]) -> bool:
     """Even a garment that overflows the frame covers less of the edge than of the whole."""
     edge = np.concatenate([inside[0], inside[-1], inside[:, 0], inside[:, -1]]).mean()
     return bool(edge > 0.6 and edge > inside.mean() + 0.02)
+
+
+def _lines_up(grey: Image.Image, photo: Image.Image, size: tuple[int, int]) -> bool:
+    """Whether a mask of another shape is the photo's own, squeezed as segmenters' outputs are."""
+    try:
+        silhouette = find_silhouette(photo, size)
+    except InputError:
+        return False
+    found, given = (np.asarray(mask) >= 128 for mask in (silhouette, grey.resize(silhouette.size)))
+    return bool((found & given).sum() > 0.9 * (found | given).sum())

@@ -1,0 +1,95 @@
+"""Measure `garment_mask` against a set's own masks, on its photos and on other backdrops.
+
+    python benchmarks/masks.py DATAROOT [--worst worst.png]
+
+DATAROOT holds test_clothes/ and test_edge/. Every other garment, from the first, is the half that
+the finder's constants were tuned on. A refusal counts as an IoU of 0.
+"""
+
+import argparse
+import io
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+from scipy import ndimage
+
+from metafit.errors import InputError
+from metafit.images import garment_mask
+from metafit.sheets import sheet
+
+Mask = NDArray[np.bool_]
+
+BACKDROPS = ("original", "white+shadow", "grey", "grey+shadow", "colour+shadow", "graded+shadow")
+
+
+def restaged(photo: Image.Image, truth: Mask, backdrop: str, seed: int) -> Image.Image:
+    """The garment on a random backdrop of that kind, with sensor noise, as a JPEG."""
+    if backdrop == "original":
+        return photo
+    random = np.random.default_rng([seed, BACKDROPS.index(backdrop)])
+    kind, _, shadow = backdrop.partition("+")
+    grey, colour = np.full(3, random.uniform(90, 240)), random.uniform(30, 250, 3)
+    scene = np.ones((*truth.shape, 3)) * {"white": np.full(3, 255.0), "colour": colour}.get(
+        kind, grey
+    )
+    if kind == "graded":
+        y, x = np.indices(truth.shape) / len(truth) - random.uniform(0.2, 0.6, (2, 1, 1))
+        angle = random.uniform(0, 2 * np.pi)
+        ramp = np.hypot(x, y) if random.random() < 0.4 else x * np.cos(angle) + y * np.sin(angle)
+        start = colour if random.random() < 0.5 else grey
+        end = start * random.uniform(0.6, 0.85) + random.uniform(-20, 20, 3)
+        scene = start + (end - start) * ((ramp - ramp.min()) / np.ptp(ramp))[..., None]
+    if shadow:
+        cast = ndimage.shift(truth * 1.0, (random.uniform(0, 10), random.uniform(-8, 8)), order=1)
+        cast = ndimage.gaussian_filter(cast, random.uniform(2, 8)) * random.uniform(0.1, 0.45)
+        scene *= 1 - cast[..., None]
+    opacity = ndimage.gaussian_filter(truth * 1.0, random.choice([0, 0.5, 0.8]))[..., None]
+    scene += (np.asarray(photo) - scene) * opacity
+    scene += random.normal(0, random.choice([0, 1.5, 3]), scene.shape)
+    file = io.BytesIO()
+    Image.fromarray(scene.round().clip(0, 255).astype(np.uint8)).save(
+        file, "JPEG", quality=int(random.integers(70, 96))
+    )
+    return Image.open(file)
+
+
+def cases(dataroot: Path, backdrop: str) -> Iterator[tuple[Image.Image, Mask]]:
+    for seed, path in enumerate(sorted((dataroot / "test_clothes").iterdir())):
+        truth = np.asarray(Image.open(dataroot / "test_edge" / path.name).convert("L")) >= 128
+        yield restaged(Image.open(path).convert("RGB"), truth, backdrop, seed), truth
+
+
+def measure(photo: Image.Image, truth: Mask) -> tuple[float, list[Image.Image]]:
+    """The IoU, and the photo beside its errors: red was missed and cyan is too much."""
+    try:
+        found = np.asarray(garment_mask(photo)) > 0
+    except InputError:
+        found = np.zeros_like(truth)
+    errors = Image.fromarray(np.dstack([truth, found, found]).astype(np.uint8) * 255)
+    return (found & truth).sum() / (found | truth).sum(), [photo, errors]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("dataroot", type=Path)
+    parser.add_argument("--worst", type=Path, help="write each backdrop's five worst cases here")
+    options = parser.parse_args()
+
+    print("| Backdrop | Tuning half | Other half | All | Lowest | Refused |\n" + "|---" * 6 + "|")
+    rows = []
+    for backdrop in BACKDROPS:
+        results = [measure(*case) for case in cases(options.dataroot, backdrop)]
+        scores = np.array([score for score, _ in results])
+        figures = scores[::2].mean(), scores[1::2].mean(), scores.mean(), scores.min()
+        cells = backdrop, *(f"{figure:.3f}" for figure in figures), str((scores == 0).sum())
+        print(f"| {' | '.join(cells)} |")
+        rows.append([picture for index in scores.argsort()[:5] for picture in results[index][1]])
+    if options.worst:
+        sheet(rows).save(options.worst)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,69 @@
+"""An order of pairs in which a small cache of encodings is enough.
+
+As in a blocked matrix product, a few photos of one side stay in the cache while every partner
+of theirs goes past once.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from metafit.batch.jobs import Job
+from metafit.manifest import Manifest
+
+_WIDEST = 16  # a passing photo then costs each pair 1/16 of an encoder; more saves little
+_PASSING = 3  # the last one is still among the recently used, and threads may be on the next two
+
+
+@dataclass(frozen=True)
+class Schedule:
+    jobs: list[Job]
+    cache_bytes: int
+    """What this order needs. More would only fill up with encodings that are never used again."""
+    encodings: int
+    """How many it takes, if the cache keeps what it is meant to."""
+
+
+def schedule(jobs: Sequence[Job], manifest: Manifest, cache_bytes: int) -> Schedule:
+    person, garment = (_encoding_bytes(manifest, role) for role in ("person", "garment"))
+    return min(
+        _blocked(jobs, [(job.garment, job.person) for job in jobs], garment, person, cache_bytes),
+        _blocked(jobs, [(job.person, job.garment) for job in jobs], person, garment, cache_bytes),
+        key=lambda option: (option.encodings, option.cache_bytes),
+    )
+
+
+def _blocked(
+    jobs: Sequence[Job],
+    sides: Sequence[tuple[str, str]],
+    kept_bytes: int,
+    passing_bytes: int,
+    cache_bytes: int,
+) -> Schedule:
+    width = max(1, min(_WIDEST, (cache_bytes - _PASSING * passing_bytes) // kept_bytes))
+    rank: dict[str, int] = {}
+    partners: dict[str, list[tuple[int, Job]]] = defaultdict(list)
+    for job, (kept, passing) in zip(jobs, sides, strict=True):
+        partners[kept].append((rank.setdefault(passing, len(rank)), job))
+    # Photos with a partner in common share a block.
+    rows = sorted(partners.values(), key=lambda row: min(partner for partner, _ in row))
+
+    ordered: list[Job] = []
+    encodings = len(rows)
+    for start in range(0, len(rows), width):
+        columns: dict[int, list[Job]] = defaultdict(list)
+        for row in rows[start : start + width]:
+            for partner, job in row:
+                columns[partner].append(job)
+        ordered.extend(job for column in columns.values() for job in column)
+        encodings += len(columns)
+    needed = min(width, len(rows)) * kept_bytes + _PASSING * passing_bytes
+    return Schedule(ordered, min(needed, cache_bytes), encodings)
+
+
+def _encoding_bytes(manifest: Manifest, role: str) -> int:
+    outputs = manifest.stage(role).outputs
+    return sum(math.prod(spec.shape) * np.dtype(spec.dtype).itemsize for spec in outputs)

@@ -1,0 +1,184 @@
+"""metafit-run: try garments on people."""
+
+import argparse
+import os
+import sys
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from metafit.cli.common import (
+    Parser,
+    add_common_options,
+    add_engine_options,
+    load_model,
+    positive,
+    run_command,
+)
+from metafit.errors import InputError
+from metafit.extras import needs_extra
+
+if TYPE_CHECKING:
+    from metafit.batch.outputs import Outputs
+    from metafit.batch.run import Renderer, Report
+
+_EXAMPLES = """examples:
+  metafit-run --engine bundle --person me.jpg --garment shirt.jpg -o out.png
+  metafit-run --engine bundle --person people/ --garment shirts/ -o results/ --sheet
+  metafit-run --engine bundle --dataroot dataset/ --pairs pairs.txt -o results/"""
+_CAUSES_SHOWN = 20
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    args = parser.parse_args(argv)
+    photos, listed = (args.person, args.garment), (args.dataroot, args.pairs)
+    if not ((all(photos) and not any(listed)) or (all(listed) and not any(photos))):
+        parser.error("give either --person and --garment, or --dataroot and --pairs")
+    if args.mask and args.dataroot:
+        parser.error("--mask goes with --garment; a dataroot's masks are in test_edge/")
+    if args.workers and not args.ray:
+        parser.error("--workers goes with --ray")
+    if args.ray and args.device:
+        parser.error("Ray hands out the GPUs; limit them with CUDA_VISIBLE_DEVICES, not --device")
+    return run_command(_run, args)
+
+
+def _parser() -> Parser:
+    parser = Parser(
+        prog="metafit-run",
+        description="Try garments on people: one pair, all combinations, or a list of pairs.",
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add_engine_options(parser)
+    add_common_options(parser)
+
+    add = parser.add_argument_group("photos").add_argument
+    add("--person", type=Path, metavar="PATH", help="a photo, or a folder of them")
+    add("--garment", type=Path, metavar="PATH", help="a photo, or a folder of them")
+    add(
+        "--mask", type=Path, metavar="PATH", help="the garment's mask, or a folder (default: found)"
+    )
+    add("--dataroot", type=Path, metavar="DIR", help="holds test_img/, test_clothes/[, test_edge/]")
+    add("--pairs", type=Path, metavar="FILE", help="a `person garment` line for each picture")
+
+    add = parser.add_argument_group("results").add_argument
+    add("-o", "--output", required=True, metavar="PATH", help="a picture, or a folder for many")
+    add(
+        "--sheet",
+        type=Path,
+        nargs="?",
+        const=True,
+        metavar="FILE",
+        help="also write person | garment | result side by side (default: beside the output)",
+    )
+    add(
+        "--save-stages",
+        type=Path,
+        metavar="DIR",
+        help="also write the mask, warped garment, blend mask and flow",
+    )
+    add("--force", action="store_true", help="render again what is already up to date")
+
+    add = parser.add_argument_group("large runs").add_argument
+    add("--cache-mb", type=positive, metavar="N", help="the most that kept encodings may take")
+    add(
+        "--ray",
+        nargs="?",
+        const="local",
+        metavar="ADDRESS",
+        help="run on a Ray cluster (default: start one on this machine)",
+    )
+    add("--workers", type=positive, metavar="N", help="with --ray (default: as many as fit)")
+    return parser
+
+
+def _run(args: argparse.Namespace) -> int:
+    from metafit.batch.run import run_batch
+    from metafit.runtime.cache import DEFAULT_CACHE_BYTES
+
+    outputs = _outputs(args)
+    single = outputs.failure_list is None
+    with ExitStack() as stack:
+        report = run_batch(
+            _renderer(args, stack),
+            outputs,
+            resume=not (single or args.force),
+            cache_bytes=args.cache_mb * 2**20 if args.cache_mb else DEFAULT_CACHE_BYTES,
+        )
+    if not single:
+        _print_report(report, outputs, args)
+    elif report.failures:
+        raise InputError(*report.failures.values())
+    elif not args.quiet:
+        print(f"wrote {outputs.targets[0].picture}")
+    if outputs.sheets and report.written + report.kept and not args.quiet:
+        print(f"side by side: {outputs.sheets[0]}")
+    return 1 if report.failures else 0
+
+
+def _outputs(args: argparse.Namespace) -> "Outputs":
+    from metafit.batch.outputs import FORMATS, Outputs
+    from metafit.batch.pairs import crossed_pairs, dataroot_pairs
+
+    output = Path(args.output)
+    if args.ray:  # its workers have another working directory
+        output = output.absolute()
+        for option in ("person", "garment", "mask", "dataroot", "save_stages"):
+            if path := getattr(args, option):
+                setattr(args, option, path.absolute())
+    inputs = [path for path in (args.person, args.garment, args.mask, args.pairs) if path]
+    if args.dataroot:
+        pairs = dataroot_pairs(args.dataroot, args.pairs)
+    else:
+        pairs = crossed_pairs(args.person, args.garment, args.mask)
+
+    many = args.dataroot or args.person.is_dir() or args.garment.is_dir()
+    is_folder = output.is_dir() or args.output.endswith(("/", os.sep)) or not output.suffix
+    if not many and not is_folder:
+        sheet = output.with_name(f"{output.stem}_sheet.png") if args.sheet is True else args.sheet
+        return Outputs.of_one(pairs[0], output, sheet, args.save_stages, inputs)
+    if not is_folder and output.suffix.lower() in FORMATS:
+        raise InputError(f"a batch writes a picture for each pair; give -o a folder, not {output}")
+    sheet = output / "sheet.png" if args.sheet is True else args.sheet
+    return Outputs.in_folder(pairs, output, sheet, args.save_stages, inputs)
+
+
+def _renderer(args: argparse.Namespace, stack: ExitStack) -> "Renderer":
+    from metafit.batch.run import local_renderer
+    from metafit.bundle import Bundle
+
+    if not args.ray:
+        return local_renderer(stack.enter_context(load_model(args)))
+    with needs_extra("ray"):
+        from metafit.batch.ray_render import ray_renderer
+    return ray_renderer(
+        Bundle.open(args.engine),
+        args.ray,
+        backend=args.backend,
+        threads=args.threads,
+        fit=args.fit,
+        workers=args.workers,
+    )
+
+
+def _print_report(report: "Report", outputs: "Outputs", args: argparse.Namespace) -> None:
+    if not args.quiet:
+        kept = f", kept {report.kept} that are up to date" if report.kept else ""
+        print(f"wrote {_count(report.written, 'picture')} to {args.output}{kept}")
+    if not report.failures:
+        return
+    for cause, pairs in Counter(report.failures.values()).most_common(_CAUSES_SHOWN):
+        print(f"failed ({_count(pairs, 'pair')}): {cause}", file=sys.stderr)
+    print(
+        f"error: {len(report.failures)} of {_count(len(outputs.targets), 'pair')} failed; "
+        f"all are listed in {outputs.failure_list}",
+        file=sys.stderr,
+    )
+
+
+def _count(number: int, thing: str) -> str:
+    return f"{number} {thing}{'s' * (number != 1)}"

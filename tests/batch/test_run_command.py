@@ -1,0 +1,219 @@
+import csv
+import os
+import signal
+import subprocess
+import sys
+import threading
+import weakref
+from contextlib import ExitStack, nullcontext
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import pytest
+from drawn_photos import scene, shirt_mask
+from PIL import Image
+from shop import FOLDERS, inodes, pictures, stock
+
+from metafit import TryOn
+from metafit.batch import render
+from metafit.batch.outputs import Outputs
+from metafit.batch.pairs import crossed_pairs
+from metafit.batch.run import local_renderer, run_batch
+from metafit.cli.run import main
+from metafit.sheets import STAGES
+
+ONE = ["--person", "test_img/p0.jpg", "--garment", "test_clothes/g0.jpg"]
+OUT = Path("out")
+
+
+@pytest.fixture(scope="module")
+def load():
+    """Loading is most of a small run's time, so the runs here share their models."""
+    with ExitStack() as stack:
+        yield cache(lambda path, fit: stack.enter_context(TryOn.load(path, threads=1, fit=fit)))
+
+
+@pytest.fixture
+def model(load, bundle):
+    return load(bundle, "pad")
+
+
+@pytest.fixture
+def run(bundle, load, tmp_path, monkeypatch):
+    stock(tmp_path, people=3, garments=2)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(
+        "metafit.cli.run.load_model", lambda args: nullcontext(load(args.engine, args.fit))
+    )
+    return lambda *options: main(["--engine", str(bundle), *options])
+
+
+def expected(model, person, garment, masked=True):
+    mask = f"test_edge/{garment}.png" if masked else None
+    return model(f"test_img/{person}.jpg", f"test_clothes/{garment}.jpg", mask).tobytes()
+
+
+def test_one_pair_with_its_sheet_and_stages(run, model):
+    assert run(*ONE, "-o", "new/me.png", "--sheet", "--save-stages", "stages") == 0
+    result = Image.open("new/me.png")
+    assert result.tobytes() == expected(model, "p0", "g0", masked=False)
+    assert set(pictures(Path("stages"))) == {f"{stage}.png" for stage in STAGES}
+    page = np.asarray(Image.open("new/me_sheet.png"))
+    assert (page[-4 - result.height : -4, -4 - result.width : -4] == np.asarray(result)).all()
+    assert run(*ONE, "-o", "me.jpg") == 0
+    assert Image.open("me.jpg").format == "JPEG"
+
+
+def test_folders_and_a_pairs_file_give_the_models_own_pictures(run, model):
+    pairs = [(f"p{person}", f"g{garment}") for person in range(3) for garment in range(2)]
+    Path("pairs.txt").write_text("".join(f"{p}.jpg {g}.jpg\n" for p, g in pairs * 2))
+    assert run(*FOLDERS, "-o", "out") == 0
+    assert run("--dataroot", ".", "--pairs", "pairs.txt", "-o", "listed") == 0
+    wanted = {f"{p}__{g}.png": expected(model, p, g) for p, g in pairs}
+    assert len(set(wanted.values())) == 6
+    assert pictures(OUT) == pictures(Path("listed")) == wanted
+
+
+def test_a_bad_photo_costs_only_its_own_pairs(run, capsys):
+    Path("test_img/p1.jpg").write_bytes(b"")
+    Path("test_img/p3.jpg").write_bytes(b"")
+    assert run(*FOLDERS, "-o", "out", "--sheet", "sheet.png") == 1
+    assert set(pictures(OUT)) == {f"p{p}__g{g}.png" for p in (0, 2) for g in (0, 1)}
+    errors = capsys.readouterr().err
+    assert "failed (2 pairs): person photo test_img/p3.jpg: the file is empty" in errors
+    listed = list(csv.DictReader((OUT / "metafit-failures.csv").read_text().splitlines()))
+    assert [Path(row["person"]).stem for row in listed] == ["p1", "p1", "p3", "p3"]
+    assert all(Path(row["person"]).name in row["error"] for row in listed)
+
+    scene(1).save("test_img/p1.jpg")
+    Path("test_img/p3.jpg").unlink()
+    assert run(*FOLDERS, "-o", "out") == 0
+    assert len(list(OUT.iterdir())) == 6
+
+
+def test_resuming_renders_exactly_what_changed(run, build):
+    def renewed(*options):
+        before = inodes(OUT)
+        assert run(*FOLDERS, "-o", "out", *options) == 0
+        return {name[:-4] for name, inode in inodes(OUT).items() if before.get(name) != inode}
+
+    everything = renewed()
+    assert len(everything) == 6
+    os.utime("test_img/p0.jpg")
+    assert renewed() == set()
+    scene(9).save("test_img/p0.jpg")
+    assert renewed() == {"p0__g0", "p0__g1"}
+    shirt_mask().rotate(5).save("test_edge/g1.png")
+    assert renewed() == {"p0__g1", "p1__g1", "p2__g1"}
+    os.truncate(OUT / "p1__g0.png", 500)
+    assert renewed() == {"p1__g0"}
+    options = []
+    for more in (["--fit", "crop"], ["--engine", str(build("pfafn-lite"))], ["--save-stages", "s"]):
+        options += more
+        assert renewed(*options) == everything
+    assert renewed(*options) == set()
+    assert renewed(*options, "--force") == everything
+
+
+def test_a_result_whose_photo_went_bad_is_set_aside(run):
+    run(*FOLDERS, "-o", "out")
+    Path("test_clothes/g0.jpg").write_text("no photo")
+    assert run(*FOLDERS, "-o", "out") == 1
+    assert {path.name for path in OUT.glob("p0*")} == {"p0__g0.png.stale", "p0__g1.png"}
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ([*ONE, "-o", "test_img/p0.jpg"], "would overwrite the input"),
+        ([*ONE, "-o", "new/../test_img/p0.jpg"], "would overwrite the input"),
+        ([*ONE, "-o", "linked/p0.jpg"], "would overwrite the input"),
+        ([*ONE, "-o", "soft.jpg"], "would overwrite the input"),
+        ([*ONE, "-o", "hard.jpg"], "would overwrite the input"),
+        ([*ONE, "-o", "a.png", "--sheet", "test_clothes/g0.jpg"], "would overwrite the input"),
+        ([*ONE, "--mask", "mask.png", "-o", "a.png", "--save-stages", "."], "would overwrite"),
+        (["--dataroot", ".", "--pairs", "pairs.txt", "-o", "linked"], "would overwrite"),
+        ([*FOLDERS, "-o", "linked"], "is an input"),
+        ([*ONE, "-o", "a.png", "--sheet", "./A.png"], "share the name"),
+        ([*ONE, "-o", "s/flow.png", "--save-stages", "s"], "share the name"),
+        ([*FOLDERS, "-o", "out", "--sheet", "out/p0__g0.png"], "share the name"),
+        ([*FOLDERS, "-o", "all.png"], "give -o a folder"),
+        ([*FOLDERS, "-o", "pairs.txt"], "is a file"),
+        ([*ONE, "-o", "a.txt"], "end its name with"),
+        ([*ONE, "--mask", "absent.png", "-o", "a.png"], "mask absent.png: No such file"),
+        (["--person", "absent", "--garment", "test_clothes", "-o", "out"], "absent"),
+    ],
+)
+def test_refusals_leave_every_file_as_it_was(run, options, message, capsys):
+    Path("linked").symlink_to("test_img")
+    Path("soft.jpg").symlink_to("test_img/p0.jpg")
+    Path("hard.jpg").hardlink_to("test_img/p0.jpg")
+    shirt_mask().save("mask.png")
+    scene().save("test_img/p0__g0.png")
+    Path("pairs.txt").write_text("p0.jpg g0.jpg\np0__g0.png g1.jpg")
+
+    def files():
+        return {path: path.is_file() and path.read_bytes() for path in Path().rglob("*")}
+
+    before = files()
+    assert run(*options) == 1
+    assert message in capsys.readouterr().err
+    assert files() == before
+
+
+def test_ctrl_c_leaves_whole_pictures_and_the_next_run_finishes(run, monkeypatch):
+    for number in range(3, 60):
+        scene(number).save(f"test_img/p{number}.jpg")
+    save, first = render.save_picture, threading.Lock()
+
+    def save_and_interrupt(*arguments):
+        save(*arguments)
+        if first.acquire(blocking=False):
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    monkeypatch.setattr(render, "save_picture", save_and_interrupt)
+    assert run(*FOLDERS, "-o", "out") == 130
+    done = inodes(OUT)
+    assert 0 < len(done) == len(list(OUT.iterdir())) < 120
+    assert run(*FOLDERS, "-o", "out", "--sheet", "sheets/all.jpg") == 0
+    assert len(inodes(OUT)) == 120
+    assert done.items() < inodes(OUT).items()
+    assert len(list(Path("sheets").iterdir())) == 5
+
+
+def test_each_photo_is_decoded_and_encoded_once_and_few_are_held(tmp_path, model, monkeypatch):
+    stock(tmp_path, people=100, garments=2)
+    monkeypatch.setattr(render, "_LOOK_AHEAD", 8)
+    encode, prepare = model.encode, model.prepare_person
+    decoded, encoded, held, alive = [], [], [], weakref.WeakSet()
+
+    def counting(photos):
+        encodings = encode(photos)
+        encoded.extend(photo.key for photo in photos)
+        alive.update([*photos, *encodings])
+        held.append(len(alive))
+        return encodings
+
+    monkeypatch.setattr(model, "encode", counting)
+    monkeypatch.setattr(model, "prepare_person", lambda path: decoded.append(path) or prepare(path))
+    pairs = crossed_pairs(tmp_path / "test_img", tmp_path / "test_clothes")
+    report = run_batch(local_renderer(model), Outputs.in_folder(pairs, tmp_path / "out"))
+    assert (report.written, len(decoded), len(encoded)) == (200, 100, 102)
+    assert max(held) < 30
+
+
+def test_batches_give_each_pair_its_own_picture_around_a_failure(run, build):
+    Path("test_img/p1.jpg").write_bytes(b"")
+    run(*FOLDERS, "-o", "out")
+    assert run(*FOLDERS, "-o", "four", "--engine", str(build(max_batch=4))) == 1
+    alone, batched = pictures(OUT), pictures(Path("four"))
+    assert alone.keys() == batched.keys()
+    for name in alone:
+        a, b = (np.frombuffer(run[name], np.uint8).astype(int) for run in (alone, batched))
+        assert abs(a - b).max() <= 1
+
+
+def test_help_imports_nothing_heavy():
+    script = "import sys, metafit.cli.run; assert not {'numpy', 'PIL', 'ray'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", script], check=True)
