@@ -80,8 +80,9 @@ class Plugin final : public IPluginV3,
     return check(launcher_.load());
   }
 
-  int32_t enqueue(const PluginTensorDesc* in, const PluginTensorDesc* out, const void* const* inputs,
-                  void* const* outputs, void*, cudaStream_t stream) noexcept override {
+  int32_t enqueue(const PluginTensorDesc* in, const PluginTensorDesc* out,
+                  const void* const* inputs, void* const* outputs, void*,
+                  cudaStream_t stream) noexcept override {
     const int64_t channels = is(Operation::kCorrelation) ? kCosts : in[0].dims.d[1];
     if (!fit(in[0].dims, in[1].dims) || out[0].dims.d[1] != channels) return fail(op_, kMisfit);
     return check(launcher_.launch(op_.operation, operand(in[0], inputs[0]),
@@ -117,7 +118,8 @@ class Plugin final : public IPluginV3,
     const auto extent = [&](int axis) { return static_cast<int>(tensor.dims.d[axis]); };
     const int step = tensor.format == TensorFormat::kHWC8 ? 8 : 1;
     const int pitch = tensor.format == TensorFormat::kLINEAR ? 0 : ceil_div(extent(1), step) * step;
-    return {data, extent(0), extent(1), extent(2), extent(3), pitch, tensor.type == DataType::kHALF};
+    const bool half = tensor.type == DataType::kHALF;
+    return {data, extent(0), extent(1), extent(2), extent(3), pitch, half};
   }
 
   Op op_;

@@ -17,6 +17,8 @@ log = logging.getLogger(__name__)
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
+_HARMLESS = re.compile(r"Converting conv \w+ scales to fp32")  # Twice for each quantised layer.
+
 
 @dataclass
 class Report:
@@ -76,7 +78,7 @@ def logger() -> Any:
             elif message.startswith("Layers:"):
                 for report in _concerned():
                     report.layers += message + "\n"
-            warning = severity == trt.ILogger.Severity.WARNING
+            warning = severity == trt.ILogger.Severity.WARNING and not _HARMLESS.search(message)
             log.log(logging.WARNING if warning else logging.DEBUG, "TensorRT: %s", message)
 
     return Logger()

@@ -1,0 +1,67 @@
+"""Small ONNX graphs around the custom nodes."""
+
+import logging
+import re
+from contextlib import contextmanager
+
+import numpy as np
+import onnx
+import onnx.parser
+
+PLUGIN = 'plugin_namespace="metafit", plugin_version="1"'
+
+
+def save(folder, text, **weights):
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 18, "metafit": 1]>{text}')
+    rng = np.random.default_rng(0)
+    for name, shape in weights.items():
+        values = rng.normal(size=shape).astype(np.float16)
+        model.graph.initializer.append(onnx.numpy_helper.from_array(values, name))
+    onnx.save(model, folder / "graph.onnx")
+    return folder / "graph.onnx"
+
+
+def one_layer(folder, op, dtype="float16", batch=1):
+    first, second, result = {
+        "Correlation": ("{t}[{n},16,9,7]", "{t}[{n},16,9,7]", "{t}[{n},49,9,7]"),
+        "Warp": ("{t}[{n},16,9,7]", "float[{n},2,5,6]", "{t}[{n},16,5,6]"),
+        "ComposeFlow": ("float[{n},2,9,7]", "{t}[{n},2,9,7]", "float[{n},2,9,7]"),
+    }[op]
+    attribute = {"Correlation": ", negative_slope=0.25", "Warp": ", zero_padding=1"}.get(op, "")
+    signature = f"({first} a, {second} b) => ({result} c)".format(t=dtype, n=batch)
+    return save(folder, f"g {signature} {{ [only] c = metafit.{op}<{PLUGIN}{attribute}>(a, b) }}")
+
+
+def between_convolutions(folder):
+    """A flow level in small, channels-last at both ends, with convolutions beside the plugin."""
+    text = f"""g (float16[1,32,24,16] x) => (float16[1,32,24,16] y) {{
+        planar = Transpose<perm=[0,3,1,2]>(x)
+        a = Conv<pads=[1,1,1,1]>(planar, w1)
+        [match] costs = metafit.Correlation<{PLUGIN}, negative_slope=0.1>(a, planar)
+        head = Conv<pads=[1,1,1,1]>(costs, w2)
+        y = Transpose<perm=[0,2,3,1]>(head)
+    }}"""
+    return save(folder, text, w1=(16, 16, 3, 3), w2=(16, 49, 3, 3))
+
+
+def into_a_concatenation(folder):
+    """As in pfafn-lite. TensorRT-RTX would have the plugin write straight into the joined map."""
+    text = f"""g (float16[1,16,8,6] x) => (float16[1,16,8,6] y) {{
+        a = Conv<pads=[1,1,1,1]>(x, w1)
+        extra = Conv<pads=[1,1,1,1]>(a, w3)
+        [match] costs = metafit.Correlation<{PLUGIN}, negative_slope=0.1>(a, x)
+        joined = Concat<axis=1>(costs, extra)
+        y = Conv<pads=[1,1,1,1]>(joined, w2)
+    }}"""
+    return save(folder, text, w1=(16, 16, 3, 3), w2=(16, 51, 3, 3), w3=(2, 16, 3, 3))
+
+
+@contextmanager
+def built_layers(caplog):
+    """Afterwards, the (type, description) of each layer in TensorRT-RTX's last engine."""
+    layers = []
+    caplog.clear()
+    with caplog.at_level(logging.DEBUG, "metafit.plugins.tensorrt"):
+        yield layers
+    listing = caplog.text.rpartition("Layers:")[2]
+    layers += re.findall(r"^Name: .*?, LayerType: (\w+), (.*)", listing, re.MULTILINE)
