@@ -1,5 +1,6 @@
 """What a bundle says of itself, in `manifest.json`."""
 
+import math
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Literal
@@ -19,6 +20,10 @@ class TensorSpec:
     """Of one item: the batch axis comes before it."""
     channels_last: bool = False
     """A feature map stored H × W × C, where PyTorch has C × H × W."""
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * {"float32": 4, "float16": 2}.get(self.dtype, 1)
 
 
 @dataclass(frozen=True)
@@ -58,6 +63,10 @@ class Manifest:
 
     def stage(self, name: str) -> Stage:
         return next(stage for stage in self.stages if stage.name == name)
+
+    def output_bytes(self, stage: str) -> int:
+        """The size of what a stage makes of one item."""
+        return sum(spec.nbytes for spec in self.stage(stage).outputs)
 
     def plan(self, given: Collection[str], wanted: Collection[str]) -> tuple[Stage, ...]:
         """The stages that must run, in order, to get `wanted` from `given`."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 import types
 from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
@@ -30,8 +31,9 @@ def _convert(kind: Any, value: Any, where: str) -> Any:
             return tuple(_convert(arguments[0], item, where) for item in value)
     elif origin is dict and isinstance(value, dict):
         return {key: _convert(arguments[1], item, f"{where}.{key}") for key, item in value.items()}
+    elif kind is float:
+        if type(value) in (int, float) and math.isfinite(value):
+            return float(value)
     elif (origin is Literal and value in arguments) or type(value) is kind:
         return value
-    elif kind is float and type(value) is int:
-        return float(value)
     raise ValueError(f"{where} is missing" if value is None else f"{where} has a wrong value")

@@ -50,7 +50,12 @@ def crossed_pairs(person: Path, garment: Path, mask: Path | None = None) -> list
     for role, path in (("person photo", person), ("garment photo", garment), ("mask", mask)):
         if path is not None and not path.exists():
             raise InputError(f"{role} {path}: No such file or directory")
-    people, garments = _photos(person), _photos(garment)
+    people, outfits = _photos(person), garments_with_masks(garment, mask)
+    return [Pair(path, *outfit) for path in people for outfit in outfits]
+
+
+def garments_with_masks(garment: Path, mask: Path | None) -> list[tuple[Path, Path | None]]:
+    garments = _photos(garment)
     masks = [mask] * len(garments)
     if mask is not None and mask.is_dir():
         folder = _MaskFolder(mask, garment if garment.is_dir() else garment.parent)
@@ -69,7 +74,7 @@ def crossed_pairs(person: Path, garment: Path, mask: Path | None = None) -> list
     if garment.is_dir():
         for found in filter(None, masks):
             worn.pop(garment / found.name if found.parent.samefile(garment) else found, None)
-    return [Pair(path, *outfit) for path in people for outfit in worn.items()]
+    return list(worn.items())
 
 
 def _photos(path: Path) -> list[Path]:

@@ -28,7 +28,7 @@ from metafit.runtime.backend import Tensors, open_backend
 
 @dataclasses.dataclass
 class PlainExport:
-    """Runs as a bundle of one stage, so that a peer gets the same buffers and CUDA graphs as we do."""
+    """Runs as a bundle of one stage, so that peers get our buffers and CUDA graphs too."""
 
     network: TryOnNetwork
     like: Manifest

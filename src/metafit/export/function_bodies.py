@@ -4,19 +4,21 @@ These are ONNX Script: each Python function is compiled to an ONNX function, nev
 work for any size; a runtime folds their index arithmetic once it knows the shapes.
 """
 
+from typing import Any
+
 from onnx import TensorProto
-from onnxscript import opset18 as op
-from onnxscript import script
+from onnxscript import opset18, script
 from onnxscript.values import Opset
 
 from metafit.export.graph import DOMAIN
 
+op: Any = opset18  # its stubs do not describe what a script may write
 _METAFIT = Opset(DOMAIN, 1)
 _FLOAT, _INT32 = TensorProto.FLOAT, TensorProto.INT32
 
 
 @script(_METAFIT, default_opset=op)
-def Correlation(a, b, negative_slope: float):
+def Correlation(a: Any, b: Any, negative_slope: float) -> Any:
     """One matrix product for each 8×8 tile of `a` and the 14×14 window of `b` around it.
 
     That is four times the multiplications of 49 shifted products, at many times their speed.
@@ -61,7 +63,7 @@ def Correlation(a, b, negative_slope: float):
 
 
 @script(_METAFIT, default_opset=op)
-def Warp(features, flow, zero_padding: int):
+def Warp(features: Any, flow: Any, zero_padding: int) -> Any:
     """Bilinear sampling as four gathers of whole pixels, which suits wide channels-last maps."""
     channels = op.Shape(features, start=1, end=2)
     height = op.Shape(features, start=2, end=3)
@@ -99,7 +101,7 @@ def Warp(features, flow, zero_padding: int):
 
 
 @script(_METAFIT, default_opset=op)
-def ComposeFlow(flow, offset):
+def ComposeFlow(flow: Any, offset: Any) -> Any:
     height = op.Shape(flow, start=2, end=3)
     width = op.Shape(flow, start=3, end=4)
     size = op.Concat(height, width, [1], axis=0)

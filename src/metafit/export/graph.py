@@ -100,7 +100,7 @@ class Editor:
         while f"{name}_{suffix}" in self._graph.initializers:
             suffix += 1
         tensor = ir.Tensor(np.asarray(array, order="C"), name=f"{name}_{suffix}")
-        value = ir.val(tensor.name, tensor.dtype, tensor.shape.dims, const_value=tensor)
+        value = ir.val(tensor.name, tensor.dtype, array.shape, const_value=tensor)
         self._graph.register_initializer(value)
         return value
 

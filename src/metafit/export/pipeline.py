@@ -31,6 +31,12 @@ REWRITES: dict[BackendName, tuple[Rewrite, ...]] = {
 }
 """benchmarks/rewrites.py measures what each one is worth to each back end."""
 
+STAGE_REWRITES: dict[BackendName, tuple[Rewrite, ...]] = {
+    "onnxruntime": (use_winograd,),
+    "openvino": (use_winograd,),
+}
+"""For FP32 stages. They come after calibration, which needs to see convolutions as such."""
+
 CPU_BACKENDS = ("onnxruntime", "openvino")
 
 
@@ -54,8 +60,8 @@ def stage_graphs(
     use_pixels(model)
     stages = cut_into_stages(model, channels_last=True)
     for stage in stages:
-        if backend in CPU_BACKENDS and not half:
-            use_winograd(stage.model)
+        for rewrite in () if half else STAGE_REWRITES.get(backend, ()):
+            rewrite(stage.model)
         if dynamic_batch:
             with_dynamic_batch(stage.model)
         if backend == "openvino":  # it does not run functions

@@ -77,7 +77,8 @@ def _load_released(files: Sequence[Path], states: Sequence[State]) -> TryOnNetwo
         ("warp network", dict(released_keys.warp_layers())),
         ("generator", dict(released_keys.generator_layers())),
     )
-    renamed, their_names = {}, {}
+    renamed: dict[str, Tensor] = {}
+    their_names: dict[str, str] = {}
     for file, state, (half, our_names) in zip(files, states, halves, strict=True):
         split_keys = {key: key.rpartition(".") for key in state if key != _LOSS_FILTER}
         unknown = [key for key, (layer, _, _) in split_keys.items() if layer not in our_names]

@@ -20,11 +20,8 @@ class TryOnNetwork(nn.Module):
     """
 
     architecture: ClassVar[str]
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.correlate: Correlate = correlation
-        """Benchmarks put the plain PyTorch definition here, to time the network without us."""
+    correlate: Correlate = correlation
+    """Benchmarks put the plain PyTorch definition here, to time the network without us."""
 
     @classmethod
     def shaped_like(cls, state: Mapping[str, Tensor]) -> Self:

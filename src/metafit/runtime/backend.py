@@ -1,7 +1,7 @@
 """What every back end offers, and the one factory that picks among them."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol, TypeGuard
+from typing import TYPE_CHECKING, Any, Protocol
 
 from numpy.typing import NDArray
 
@@ -10,13 +10,16 @@ from metafit.errors import BackendError, InputError
 from metafit.extras import needs_extra
 from metafit.manifest import BackendName
 
+if TYPE_CHECKING:
+    from typing_extensions import TypeIs
+
 
 class CudaArray(Protocol):
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]: ...
 
 
-def on_gpu(array: object) -> TypeGuard[CudaArray]:
+def on_gpu(array: object) -> "TypeIs[CudaArray]":
     return hasattr(array, "__cuda_array_interface__")
 
 

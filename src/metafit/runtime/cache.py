@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from metafit.runtime.tryon import TryOn
 from metafit.runtime.values import Encoding, Photo
 
-DEFAULT_CACHE_BYTES = 384 * 2**20
+DEFAULT_CACHE_BYTES = 400_000_000
 
 
 class EncodingCache:
@@ -17,16 +17,14 @@ class EncodingCache:
         self.max_bytes = max_bytes
         self.bytes = self.hits = self.misses = 0
         self._model = model
-        self._entries: OrderedDict[bytes, Encoding] = OrderedDict()
+        self._entries: OrderedDict[bytes | Photo, Encoding] = OrderedDict()
         self._lock = threading.Lock()
 
     def encode(self, photos: Sequence[Photo]) -> list[Encoding]:
         keys = [photo.key or photo for photo in photos]
         # Held while encoding, so that two threads that want one photo encode it once.
         with self._lock:
-            found: dict[bytes | Photo, Encoding] = {
-                key: self._entries[key] for key in keys if key in self._entries
-            }
+            found = {key: self._entries[key] for key in keys if key in self._entries}
             missing = {key: p for key, p in zip(keys, photos, strict=True) if key not in found}
             found.update(zip(missing, self._model.encode(list(missing.values())), strict=True))
             self.misses += len(missing)

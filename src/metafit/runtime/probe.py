@@ -19,8 +19,12 @@ def read_probe(bundle: Bundle) -> tuple[Tensors, Tensors]:
 def check_probe(bundle: Bundle, backend: Backend) -> float:
     """The lowest PSNR among the probe's outputs; an error if it is below the bundle's floor."""
     inputs, expected = read_probe(bundle)
-    [result] = backend.run([inputs], list(expected))
-    score, name = min((psnr(result[name], expected[name]), name) for name in expected)
+    results = backend.run([inputs], list(expected))
+    if bundle.manifest.gpu and bundle.manifest.max_batch > 1:  # engines run batches another way
+        results += backend.run([inputs, inputs], list(expected))
+    score, name = min(
+        (psnr(result[name], expected[name]), name) for result in results for name in expected
+    )
     floor = bundle.manifest.probe_floor_db
     if score < floor:
         reason = f"on this machine its {name} is {score:.1f} dB from PyTorch's, under {floor:g} dB"

@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-import math
 from collections.abc import Sequence
 from os import PathLike
 from typing import Any, Self, get_args
@@ -120,8 +119,7 @@ class TryOn:
 
     def encoding_bytes(self, role: Role) -> int:
         """What one encoding takes of the device's memory."""
-        outputs = self.bundle.manifest.stage(role).outputs
-        return sum(math.prod(spec.shape) * np.dtype(spec.dtype).itemsize for spec in outputs)
+        return self.bundle.manifest.output_bytes(role)
 
     def close(self) -> None:
         backend, self._backend = self._backend, None

@@ -37,6 +37,8 @@ def fold_batch_norm(model: ir.Model) -> None:
             # Variance and epsilon add up to exactly 1, in FP16 too.
             epsilon = 2.0**-10
             reduced = [scale, shift, np.zeros_like(scale), np.full_like(scale, 1 - epsilon)]
-            folded = editor.add("BatchNormalization", source, *np.float32(reduced), epsilon=epsilon)
+            folded = editor.add(
+                "BatchNormalization", source, *np.array(reduced, np.float32), epsilon=epsilon
+            )
         replace(node.outputs[0], folded)
     tidy(model)

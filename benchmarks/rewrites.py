@@ -1,0 +1,96 @@
+"""What each graph rewrite is worth: the pipeline with all of them, and with each left out.
+
+    python -m benchmarks.rewrites CHECKPOINT --backend openvino
+
+A CPU back end is timed, in one interleaved run. For a GPU back end, which may not be at hand,
+it counts the FP16 graph's multiply-adds, bytes and nodes instead.
+"""
+
+import argparse
+import math
+from pathlib import Path
+from unittest import mock
+
+from metafit.bench.timing import interleaved, wall_clock
+from metafit.building.options import DEFAULT_SIZE
+from metafit.building.reference import probe_pixels
+from metafit.export import pipeline
+from metafit.export.graph import CONVOLUTIONS, operands, serialise, shape
+from metafit.export.trace import trace
+from metafit.models.checkpoint import load_checkpoint
+from metafit.runtime.onnxruntime_cpu import load_graph
+from metafit.runtime.openvino_cpu import CompiledGraph
+
+# Fused into a convolution, or a mere change of view, in any engine.
+FREE = ("Relu", "LeakyRelu", "Transpose")
+
+
+def without(rewrite, traced, backend):
+    """The stages with every rewrite that the back end gets, but for one."""
+
+    def kept(table):
+        return {backend: tuple(step for step in table.get(backend, ()) if step is not rewrite)}
+
+    with (
+        mock.patch.dict(pipeline.REWRITES, kept(pipeline.REWRITES)),
+        mock.patch.dict(pipeline.STAGE_REWRITES, kept(pipeline.STAGE_REWRITES)),
+    ):
+        half = backend not in pipeline.CPU_BACKENDS
+        return pipeline.stage_graphs(pipeline.optimised(traced, backend), backend, half=half)
+
+
+def timers(name, stages, backend):
+    load = CompiledGraph if backend == "openvino" else load_graph
+    loaded = [(stage, load(serialise(stage.model))) for stage in stages]
+    tensors = {key: pixels[None] for key, pixels in probe_pixels(DEFAULT_SIZE).items()}
+
+    def run(part):
+        for stage, graph in part:
+            tensors.update(graph({spec.name: tensors[spec.name] for spec in stage.inputs}))
+
+    return {
+        f"{name}: encoders": wall_clock(lambda: run(loaded[:2])),
+        f"{name}: rest": wall_clock(lambda: run(loaded[2:])),
+    }
+
+
+def counts(stages):
+    multiply_adds = traffic = nodes = 0
+    for node in (node for stage in stages for node in stage.model.graph):
+        if node.op_type in CONVOLUTIONS:
+            positions = node.outputs[0] if node.op_type == "Conv" else node.inputs[0]
+            multiply_adds += math.prod(shape(node.inputs[1])) * math.prod(shape(positions)[2:])
+        if node.op_type not in FREE:
+            nodes += 1
+            values = (*operands(node), *node.outputs)
+            traffic += sum(math.prod(shape(value)) * value.dtype.itemsize for value in values)
+    return f"{multiply_adds / 1e9:5.1f} G, {traffic / 1e6:4.0f} MB, {nodes:3} nodes"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("checkpoint", type=Path)
+    parser.add_argument("--backend", choices=list(pipeline.REWRITES), default="openvino")
+    parser.add_argument("--runs", type=int, default=11)
+    args = parser.parse_args()
+    traced = trace(load_checkpoint(args.checkpoint).network, DEFAULT_SIZE)
+    rewrites = (*pipeline.REWRITES[args.backend], *pipeline.STAGE_REWRITES.get(args.backend, ()))
+    variants = {"all": None} | {f"without {rewrite.__name__}": rewrite for rewrite in rewrites}
+
+    print(f"{'':<32}{'a new pair':<32}both encodings reused")
+    if args.backend not in pipeline.CPU_BACKENDS:
+        for name, rewrite in variants.items():
+            stages = without(rewrite, traced, args.backend)
+            print(f"{name:<32}{counts(stages):<32}{counts(stages[2:])}")
+        return
+    all_timers = {}
+    for name, rewrite in variants.items():
+        all_timers |= timers(name, without(rewrite, traced, args.backend), args.backend)
+    latencies = interleaved(all_timers, 1, args.runs)
+    for name in variants:
+        encoders, rest = (latencies[f"{name}: {part}"].p50_ms for part in ("encoders", "rest"))
+        print(f"{name:<32}{f'{encoders + rest:.0f} ms':<32}{rest:.0f} ms")
+
+
+if __name__ == "__main__":
+    main()

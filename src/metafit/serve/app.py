@@ -1,0 +1,117 @@
+"""The routes."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Annotated, Any
+from urllib.parse import quote
+
+import prometheus_client
+from fastapi import FastAPI, Query, Request, Response
+from fastapi.responses import FileResponse, JSONResponse
+from fastapi.staticfiles import StaticFiles
+from fastapi_offline import FastAPIOffline
+from PIL import Image
+
+from metafit import __version__
+from metafit.runtime.tryon import TryOn
+from metafit.serve.pictures import MEDIA_TYPES, data_url, encode
+from metafit.serve.service import Dressed, Limits, Service
+from metafit.serve.uploads import OPENAPI_BODY
+from metafit.sheets import stage_pictures
+
+_PAGE = Path(__file__).with_name("page")
+_PAGE_POLICY = "default-src 'self'; img-src 'self' data: blob:; frame-ancestors 'none'"
+_REFUSALS: dict[int | str, dict[str, Any]] = {
+    400: {"description": "The form cannot be read."},
+    404: {"description": "The catalogue has no such garment."},
+    408: {"description": "The upload was too slow."},
+    413: {"description": "The upload is too large."},
+    415: {"description": "The body is not a multipart form."},
+    422: {"description": "A field or photo cannot be used; `detail` says why."},
+    503: {"description": "The queue is full."},
+}
+
+
+def create_app(model: TryOn, catalog: Path | None = None, limits: Limits | None = None) -> FastAPI:
+    service = Service(model, catalog, limits or Limits())
+
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        yield
+        service.close()
+
+    # FastAPI's own /docs would load its scripts from a CDN.
+    app = FastAPIOffline(title="metafit", version=__version__, redoc_url=None, lifespan=lifespan)
+    app.mount("/page", StaticFiles(directory=_PAGE))
+
+    @app.post(
+        "/tryon",
+        openapi_extra=OPENAPI_BODY,
+        response_class=Response,
+        responses={200: {"content": {kind: {} for kind in MEDIA_TYPES.values()}}, **_REFUSALS},
+    )
+    async def try_on(request: Request) -> Response:
+        """The person wearing the garment: PNG, unless `format` or Accept asks for another."""
+        dressed = await service.dress(request)
+        picture = Image.fromarray(dressed.answer.result)
+        body = await asyncio.to_thread(encode, picture, dressed.image_format)
+        return Response(body, 200, _headers(dressed), MEDIA_TYPES[dressed.image_format])
+
+    @app.post("/trace", openapi_extra=OPENAPI_BODY, responses=_REFUSALS)
+    async def trace(request: Request) -> JSONResponse:
+        """The result and each stage's picture as data URLs, with the network's time."""
+        dressed = await service.dress(request, traced=True)
+        return JSONResponse(await asyncio.to_thread(_traced, dressed), 200, _headers(dressed))
+
+    @app.get("/garments")
+    async def garments(
+        offset: Annotated[int, Query(ge=0)] = 0, limit: Annotated[int, Query(ge=1, le=1000)] = 1000
+    ) -> dict[str, Any]:
+        """The catalogue. Each `picture` is a URL relative to the server's root."""
+        ids = service.catalog.ids
+        page = ids[offset : offset + limit]
+        listed = [{"id": name, "picture": f"garments/{quote(name, safe='')}"} for name in page]
+        return {"total": len(ids), "garments": listed}
+
+    @app.get("/garments/{garment_id}", response_class=Response)
+    async def garment_picture(garment_id: str) -> Response:
+        """A catalogue garment as the network sees it."""
+        photo = await service.decoding(lambda: service.listed(garment_id))
+        body = encode(Image.fromarray(photo.tensors["garment_pixels"]), "jpeg")
+        return Response(body, media_type=MEDIA_TYPES["jpeg"])
+
+    @app.get("/healthz")
+    async def health() -> dict[str, Any]:
+        """Answers once the bundle has loaded and passed its probe."""
+        manifest = model.bundle.manifest
+        facts = ("architecture", "precision", "size", "max_batch")
+        return {"status": "ok"} | {fact: getattr(manifest, fact) for fact in facts}
+
+    @app.get("/metrics", response_class=Response)
+    async def metrics() -> Response:
+        """In Prometheus's text format."""
+        body = prometheus_client.generate_latest(service.metrics.registry)
+        return Response(body, media_type=prometheus_client.CONTENT_TYPE_LATEST)
+
+    @app.get("/", include_in_schema=False)
+    async def page() -> FileResponse:
+        return FileResponse(_PAGE / "index.html", headers={"Content-Security-Policy": _PAGE_POLICY})
+
+    return app
+
+
+def _headers(dressed: Dressed) -> dict[str, str]:
+    milliseconds = dressed.answer.seconds * 1000
+    return {"Cache-Control": "no-store", "Server-Timing": f"network;dur={milliseconds:.1f}"}
+
+
+def _traced(dressed: Dressed) -> dict[str, Any]:
+    trace, image_format = dressed.answer.result, dressed.image_format
+    stages = stage_pictures(trace, dressed.garment.tensors["mask_pixels"])
+    return {
+        "picture": data_url(Image.fromarray(trace.picture), image_format),
+        "stages": {name: data_url(picture, image_format) for name, picture in stages.items()},
+        "network_ms": dressed.answer.seconds * 1000,
+    }

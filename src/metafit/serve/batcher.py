@@ -1,0 +1,93 @@
+"""Gathering concurrent requests into batches."""
+
+import queue
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from metafit.runtime.cache import EncodingCache
+from metafit.runtime.tryon import TryOn
+from metafit.runtime.values import Photo
+
+
+@dataclass(frozen=True)
+class Answer:
+    result: Any
+    """The picture's pixels, or a `Trace`."""
+    seconds: float
+
+
+@dataclass(frozen=True)
+class _Job:
+    person: Photo
+    garment: Photo
+    traced: bool
+    future: Future[Answer] = field(default_factory=Future)
+
+
+class Batcher:
+    """A free worker takes whatever is waiting, so batching never delays a lone request."""
+
+    def __init__(
+        self, model: TryOn, cache: EncodingCache, on_batch: Callable[[int, float], None]
+    ) -> None:
+        self._model, self._cache, self._on_batch = model, cache, on_batch
+        self._waiting: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
+        self._workers = [
+            threading.Thread(target=self._work, name="metafit-batcher", daemon=True)
+            for _ in range(model.concurrency)
+        ]
+        for worker in self._workers:
+            worker.start()
+
+    def submit(self, person: Photo, garment: Photo, *, traced: bool = False) -> Future[Answer]:
+        job = _Job(person, garment, traced)
+        self._waiting.put(job)
+        return job.future
+
+    def close(self) -> None:
+        """Finish what has been submitted, then stop."""
+        self._waiting.put(None)
+        for worker in self._workers:
+            worker.join()
+
+    def _work(self) -> None:
+        while True:
+            taken = [self._waiting.get()]
+            with suppress(queue.Empty):
+                while len(taken) < self._model.max_batch:
+                    taken.append(self._waiting.get_nowait())
+            jobs = [job for job in taken if job and job.future.set_running_or_notify_cancel()]
+            if plain := [job for job in jobs if not job.traced]:
+                self._settle(plain)
+            for job in jobs:
+                if job.traced:
+                    self._settle([job])
+            if None in taken:
+                self._waiting.put(None)  # for the next worker
+                return
+
+    def _settle(self, jobs: list[_Job]) -> None:
+        start = time.perf_counter()
+        try:
+            results = self._run(jobs)
+        except Exception as error:
+            if len(jobs) == 1:
+                jobs[0].future.set_exception(error)
+            else:  # so that only the job at fault fails
+                for job in jobs:
+                    self._settle([job])
+            return
+        seconds = time.perf_counter() - start
+        self._on_batch(len(jobs), seconds)
+        for job, result in zip(jobs, results, strict=True):
+            job.future.set_result(Answer(result, seconds))
+
+    def _run(self, jobs: list[_Job]) -> list[Any]:
+        encodings = self._cache.encode([side for job in jobs for side in (job.person, job.garment)])
+        pairs = list(zip(encodings[::2], encodings[1::2], strict=True))
+        return [self._model.trace(*pairs[0])] if jobs[0].traced else self._model.batch(pairs)

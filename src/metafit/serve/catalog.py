@@ -1,0 +1,57 @@
+"""The garments that a request may name."""
+
+import functools
+from collections import Counter
+from pathlib import Path
+
+from metafit.batch.pairs import garments_with_masks
+from metafit.errors import InputError
+from metafit.runtime.tryon import TryOn
+from metafit.runtime.values import Photo
+
+_DECODED_GARMENTS = 256  # 50 MB at 256 × 192
+
+
+class Catalog:
+    """Listed once, at start-up. An id is only ever a key here, never part of a path."""
+
+    def __init__(self, model: TryOn, folder: Path | None) -> None:
+        self._model = model
+        self._files = _listing(folder) if folder else {}
+        self.photo = functools.lru_cache(_DECODED_GARMENTS)(self._decode)
+
+    @property
+    def ids(self) -> list[str]:
+        return list(self._files)
+
+    def __contains__(self, garment_id: str) -> bool:
+        return garment_id in self._files
+
+    def _decode(self, garment_id: str) -> Photo:
+        garment, mask = self._files[garment_id]
+        try:
+            # As bytes, so that a complaint names no path of the server's.
+            return self._model.prepare_garment(garment.read_bytes(), mask and mask.read_bytes())
+        except OSError as error:
+            raise InputError(f"catalogue garment {garment_id}: {error.strerror}") from error
+        except InputError as error:
+            raise InputError(f"catalogue garment {garment_id}: {error}") from error
+
+
+def _listing(folder: Path) -> dict[str, tuple[Path, Path | None]]:
+    if not folder.is_dir():
+        raise InputError(f"--catalog {folder} is not a folder")
+    garments, masks = folder, folder if any(folder.glob("[!.]*_mask.*")) else None
+    if (folder / "test_clothes").is_dir():
+        garments, edges = folder / "test_clothes", folder / "test_edge"
+        masks = edges if edges.is_dir() else None
+    files = garments_with_masks(garments, masks)
+    stems = Counter(garment.stem for garment, _ in files)
+    names = {garment.name for garment, _ in files}
+    return {
+        garment.stem if stems[garment.stem] == 1 and garment.stem not in names else garment.name: (
+            garment,
+            mask,
+        )
+        for garment, mask in files
+    }

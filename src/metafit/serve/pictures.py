@@ -1,0 +1,30 @@
+"""Pictures as HTTP bodies."""
+
+import base64
+import io
+
+from fastapi import HTTPException
+from PIL import Image
+
+MEDIA_TYPES = {"png": "image/png", "jpeg": "image/jpeg", "webp": "image/webp"}
+
+
+def choose_format(named: str | None, accept: str) -> str:
+    """The format that was named; else lossless PNG, unless Accept lists only the others."""
+    if named:
+        chosen = "jpeg" if named.lower() == "jpg" else named.lower()
+        if chosen not in MEDIA_TYPES:
+            raise HTTPException(422, f"format must be one of {', '.join(MEDIA_TYPES)}")
+        return chosen
+    return next((name for name, media_type in MEDIA_TYPES.items() if media_type in accept), "png")
+
+
+def encode(picture: Image.Image, image_format: str) -> bytes:
+    body = io.BytesIO()
+    picture.save(body, image_format, compress_level=1, quality=92)
+    return body.getvalue()
+
+
+def data_url(picture: Image.Image, image_format: str) -> str:
+    body = base64.b64encode(encode(picture, image_format)).decode()
+    return f"data:{MEDIA_TYPES[image_format]};base64,{body}"

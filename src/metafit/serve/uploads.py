@@ -1,0 +1,101 @@
+"""Reading a try-on request, in memory only."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from dataclasses import dataclass
+
+from fastapi import HTTPException, Request
+from starlette.datastructures import FormData
+from starlette.formparsers import MultiPartException, MultiPartParser
+from starlette.requests import ClientDisconnect
+
+UPLOAD_SECONDS = 60
+
+_FILE = {"type": "string", "format": "binary"}
+FIELDS = {
+    "person": _FILE | {"description": "A photo of the person."},
+    "garment": _FILE | {"description": "A photo of the garment. Give this or `garment_id`."},
+    "mask": _FILE | {"description": "The garment's silhouette; found if left out."},
+    "garment_id": {"type": "string", "description": "An id from `/garments`."},
+    "format": {"type": "string", "enum": ["png", "jpeg", "webp"]},
+}
+OPENAPI_BODY = {
+    "requestBody": {
+        "required": True,
+        "content": {
+            "multipart/form-data": {
+                "schema": {"type": "object", "required": ["person"], "properties": FIELDS}
+            }
+        },
+    }
+}
+
+
+@dataclass(frozen=True)
+class Upload:
+    person: bytes
+    garment: bytes | str
+    """A photo, or a catalogue id."""
+    mask: bytes | None
+    format: str | None
+
+
+async def read_upload(request: Request, max_bytes: int) -> Upload:
+    files: dict[str, bytes] = {}
+    texts: dict[str, str] = {}
+    form = await _parse(request, max_bytes)
+    try:
+        for name, value in form.multi_items():
+            # A misspelt `mask` must not quietly give a picture made without it.
+            if name not in FIELDS:
+                raise HTTPException(422, f"unknown field {name[:40]!r}; use {', '.join(FIELDS)}")
+            if name in files or name in texts:
+                raise HTTPException(422, f"{name} was given twice")
+            # Browsers send a field that was left blank as empty text or a nameless empty file.
+            if isinstance(value, str):
+                texts |= {name: value} if value else {}
+            elif value.filename or value.size:
+                files[name] = await value.read()
+    finally:
+        await form.close()
+
+    for name in texts.keys() & {"person", "garment", "mask"}:
+        raise HTTPException(422, f"{name} must be an uploaded file; paths and URLs are not read")
+    for name in files.keys() & {"garment_id", "format"}:
+        raise HTTPException(422, f"{name} must be text, not a file")
+    if "person" not in files:
+        raise HTTPException(422, "person is missing")
+    if ("garment" in files) == ("garment_id" in texts):
+        raise HTTPException(422, "give either garment or garment_id")
+    if "garment_id" in texts and "mask" in files:
+        raise HTTPException(422, "a catalogue garment has its own mask")
+    garment = files["garment"] if "garment" in files else texts["garment_id"]
+    return Upload(files["person"], garment, files.get("mask"), texts.get("format"))
+
+
+async def _parse(request: Request, max_bytes: int) -> FormData:
+    if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
+        raise HTTPException(415, "send the photos as multipart/form-data")
+    too_large = HTTPException(413, f"the upload is over this server's {max_bytes / 1e6:g} MB")
+    if int(request.headers.get("content-length", 0)) > max_bytes:
+        raise too_large
+
+    async def limited() -> AsyncGenerator[bytes, None]:
+        received = 0
+        async for chunk in request.stream():
+            if (received := received + len(chunk)) > max_bytes:
+                raise too_large
+            yield chunk
+
+    parser = MultiPartParser(request.headers, limited(), max_files=8, max_fields=8)
+    parser.spool_max_size = max_bytes  # by default, a file over 1 MB goes to disk
+    parser.max_part_size = max_bytes
+    try:
+        async with asyncio.timeout(UPLOAD_SECONDS):
+            return await parser.parse()
+    except MultiPartException as error:
+        raise HTTPException(400, f"the form cannot be read: {error.message}") from error
+    except ClientDisconnect as error:
+        raise HTTPException(400, "the upload was cut short") from error
+    except TimeoutError as error:
+        raise HTTPException(408, f"the upload took over {UPLOAD_SECONDS} seconds") from error

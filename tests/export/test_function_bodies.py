@@ -1,0 +1,76 @@
+"""The custom nodes' standard-op functions, on each CPU runtime, against PyTorch in float64."""
+
+import numpy as np
+import onnx_ir as ir
+import pytest
+import torch
+from graphs import Draft, run
+
+from metafit.export.functions import inline_functions
+from metafit.export.graph import DOMAIN, serialise
+from metafit.models.sampling import offset_to_flow, sample
+from metafit.plugins.torch_ops import plain_correlation
+from metafit.runtime.openvino_cpu import CompiledGraph
+
+
+def on_onnxruntime(model, inputs):
+    return run(model, inputs)
+
+
+def on_openvino(model, inputs):
+    inline_functions(model)
+    return CompiledGraph(serialise(model), threads=1)(inputs)
+
+
+@pytest.fixture(params=[(on_onnxruntime, 3), (on_openvino, 1)], ids=["onnxruntime", "openvino"])
+def runtime(request):
+    return request.param
+
+
+def check(execute, op_type, arrays, expected, tolerance=1e-5, **attributes):
+    draft = Draft(0)
+    inputs = {f"x{index}": array for index, array in enumerate(arrays)}
+    values = [
+        draft.input(name, *array.shape, dtype=ir.DataType.from_numpy(array.dtype))
+        for name, array in inputs.items()
+    ]
+    like = ir.val("like", values[0].dtype, expected.shape)
+    result = draft.editor.add_like(like, op_type, *values, domain=DOMAIN, **attributes)
+    got = execute(draft.model(result), inputs)[result.name]
+    assert got.dtype == arrays[0].dtype
+    np.testing.assert_allclose(got, expected.numpy(), rtol=tolerance, atol=tolerance)
+
+
+def wide(*arrays):
+    return [torch.tensor(array, dtype=torch.float64) for array in arrays]
+
+
+@pytest.mark.parametrize("size", [(1, 1), (2, 3), (8, 8), (9, 7), (16, 25)])
+def test_correlation(runtime, size):
+    (execute, batch), draft = runtime, Draft(size)
+    a, b = draft.normal(2, batch, *draft.sizes(1), *size)
+    expected = torch.nn.functional.leaky_relu(plain_correlation(*wide(a, b)), 0.25)
+    check(execute, "Correlation", [a, b], expected, negative_slope=0.25)
+
+
+def test_half_correlation_sums_in_fp32():
+    a = np.full((1, 256, 4, 4), 30, np.float16)  # the sum is 230,400, and FP16 ends at 65,504
+    check(on_onnxruntime, "Correlation", [a, a], plain_correlation(*wide(a, a)))
+
+
+@pytest.mark.parametrize("padding", ["border", "zeros"])
+@pytest.mark.parametrize("seed", range(3))
+def test_warp(runtime, padding, seed):
+    (execute, batch), draft = runtime, Draft(seed)
+    features, flow = draft.normal(batch, *draft.sizes(3)), draft.normal(batch, 2, 9, 11)
+    flow[..., 0, :4] = [-1, 1, -1e6, 1e6]
+    expected = sample(*wide(features, flow), padding)
+    check(execute, "Warp", [features, flow], expected, zero_padding=int(padding == "zeros"))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_compose_flow(runtime, seed):
+    (execute, batch), draft = runtime, Draft(seed)
+    arrays = draft.normal(2, batch, 2, *draft.sizes(2, low=2))
+    flow, offset = wide(*arrays)
+    check(execute, "ComposeFlow", list(arrays), sample(flow, offset_to_flow(offset)))

@@ -1,0 +1,190 @@
+import argparse
+import random
+import shutil
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+from networks import narrow_network, released_states, save_checkpoint
+
+from metafit.errors import CheckpointError
+from metafit.models.checkpoint import load_checkpoint
+from metafit.models.pfafn import Pfafn
+
+
+@pytest.fixture(scope="module")
+def network():
+    return narrow_network()
+
+
+@pytest.fixture
+def states(network):
+    return released_states(network)
+
+
+def saved(folder, states, name="{}_model_final.pth", save=torch.save):
+    for half, state in zip(("warp", "gen"), states, strict=True):
+        save(state, folder / name.format(half))
+    return folder
+
+
+def assert_same_weights(loaded, network, rounded=lambda tensor: tensor):
+    assert not loaded.training
+    for name, tensor in network.state_dict().items():
+        if tensor.is_floating_point():
+            assert torch.equal(loaded.state_dict()[name], rounded(tensor)), name
+
+
+def test_widths_and_weights_come_from_the_checkpoint(architecture, checkpoint_of):
+    loaded = load_checkpoint(checkpoint_of(architecture)).network
+    assert loaded.architecture == architecture
+    assert_same_weights(loaded, narrow_network(architecture))
+
+
+def test_default_widths_have_the_published_parameter_counts():
+    with torch.device("meta"):
+        network = Pfafn()
+    generator = sum(p.numel() for p in network.generator.parameters())
+    assert generator == 43_899_968
+    assert sum(p.numel() for p in network.parameters()) - generator == 29_304_416
+
+
+def test_keys_and_shapes_are_the_published_ones(reference_data):
+    with torch.device("meta"):
+        states = released_states(Pfafn())
+    for half, state in zip(("warp", "gen"), states, strict=True):
+        lines = (reference_data / f"pfafn/{half}_keys.tsv").read_text().splitlines()
+        shapes = {key: "x".join(map(str, value.shape)) or "scalar" for key, value in state.items()}
+        assert shapes == dict(line.split("\t") for line in lines)
+
+
+RESAVED = {
+    "as it is": lambda state: state,
+    "module prefix": lambda state: {f"module.{key}": value for key, value in state.items()},
+    "under model": lambda state: {"model": state, "epoch": 3, "opt": argparse.Namespace(lr=1)},
+    "under state_dict": lambda state: {"state_dict": state, "optimizer": {"state": {}}},
+    "no batch counts": lambda state: {k: v for k, v in state.items() if "num_batches" not in k},
+    "double": lambda state: {key: value.double() for key, value in state.items()},
+}
+
+
+@pytest.mark.parametrize("form", RESAVED)
+def test_resaved_checkpoints_load_and_keep_their_hash(form, tmp_path, states, checkpoint_of):
+    loaded = load_checkpoint(saved(tmp_path, map(RESAVED[form], states)))
+    assert loaded.sha256 == load_checkpoint(checkpoint_of("pfafn")).sha256
+
+
+def test_other_weights_have_another_hash(tmp_path, checkpoint_of):
+    other = load_checkpoint(save_checkpoint(narrow_network(seed=1), tmp_path))
+    assert other.sha256 != load_checkpoint(checkpoint_of("pfafn")).sha256
+
+
+@pytest.mark.parametrize("name", ["{}.safetensors", "{}_model_final.pth"])
+def test_half_precision_safetensors(name, tmp_path, states, network):
+    halves = [{key: value.half() for key, value in state.items()} for state in states]
+    folder = saved(tmp_path, halves, name, safetensors.torch.save_file)
+    assert_same_weights(load_checkpoint(folder).network, network, lambda t: t.half().float())
+
+
+def test_tensors_tagged_for_a_gpu(tmp_path, states, network, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.serialization, "location_tag", lambda _: "cuda:3")
+        saved(tmp_path, states)
+    assert b"cuda:3" in (tmp_path / "gen_model_final.pth").read_bytes()
+    assert_same_weights(load_checkpoint(tmp_path).network, network)
+
+
+def test_a_training_folder_gives_its_newest_complete_student(tmp_path, states, network, caplog):
+    states[0]["aflow_net.weight"] = torch.ones(4, 1, 3, 3)
+    older = released_states(narrow_network(seed=1))
+    saved(tmp_path, older, "PFAFN_{}_epoch_99.pth")
+    saved(tmp_path, states, "PFAFN_{}_epoch_101.pth")
+    saved(tmp_path, older, "PBAFN_{}_epoch_201.pth")
+    torch.save(older[0], tmp_path / "PFAFN_warp_epoch_121.pth")
+    assert_same_weights(load_checkpoint(tmp_path).network, network)
+    assert "PFAFN_warp_epoch_101.pth and PFAFN_gen_epoch_101.pth" in caplog.text
+
+
+def test_files_that_may_not_belong_together_are_not_guessed_at(tmp_path, states):
+    torch.save(states[0], tmp_path / "PFAFN_warp_epoch_001.pth")
+    torch.save(states[1], tmp_path / "PFAFN_gen_epoch_002.pth")
+    with pytest.raises(CheckpointError, match="--warp and --gen"):
+        load_checkpoint(tmp_path)
+    with pytest.raises(CheckpointError, match="--warp and --gen"):
+        load_checkpoint(saved(tmp_path, states))
+
+
+CHANGED = [
+    (0, "cond_features.encoders.0.0.block.2.weight", torch.ones(8, 45, 3, 3), "teacher.*PBAFN"),
+    (1, "model.model.0.weight", torch.ones(8, 8, 3, 3), "teacher.*PBAFN"),
+    (0, "aflow_net.netStyle.0.weight", torch.ones(1), "Flow-Style-VTON"),
+    (0, "image_mobile.0.weight", torch.ones(1), "DM-VTON"),
+    (0, "aflow_net.netMain.2.4.bias", torch.full([8], torch.nan), r"netMain\.2\.4\.bias has NaN"),
+    (1, "model.model.2.block.1.running_var", -torch.ones(8), "negative variance"),
+    (0, "aflow_net.netRefine.4.6.bias", None, r"netRefine\.4\.6\.bias is missing"),
+    (1, "model.model.0.weight", None, r"model\.model\.0\.weight is missing"),
+    (0, "cond_FPN.smooth.3.bias", torch.ones(5), r"smooth\.3\.bias has shape \[5\], not \[32\]"),
+    (1, "model.model.6.bias", torch.ones(4), r"model\.model\.6\.bias does not belong"),
+    (1, "model.extra.weight", torch.ones(4), r"has model\.extra\.weight"),
+]
+
+
+@pytest.mark.parametrize(("half", "key", "value", "message"), CHANGED)
+def test_other_or_broken_networks_are_refused(half, key, value, message, tmp_path, states):
+    states[half][key] = value
+    with pytest.raises(CheckpointError, match=message):
+        load_checkpoint(saved(tmp_path, states))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "is empty"),
+        (b"\n<!DOCTYPE html><html>Quota exceeded", "HTML page"),
+        (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "Git LFS pointer"),
+        (b"Not Found", "not a checkpoint"),
+    ],
+)
+def test_what_a_failed_download_leaves_is_named(content, message, tmp_path, states):
+    (saved(tmp_path, states) / "gen_model_final.pth").write_bytes(content)
+    with pytest.raises(CheckpointError, match=rf"gen_model_final\.pth.*{message}"):
+        load_checkpoint(tmp_path)
+
+
+def test_a_file_cut_anywhere_is_refused(architecture, checkpoint_of, tmp_path):
+    folder = shutil.copytree(checkpoint_of(architecture), tmp_path / "cut")
+    file = min(folder.iterdir())
+    whole = file.read_bytes()
+    for length in [len(whole) - 1, *random.Random(0).sample(range(1, len(whole)), 12)]:
+        file.write_bytes(whole[:length])
+        with pytest.raises(CheckpointError, match="cut short"):
+            load_checkpoint(folder)
+
+
+def test_missing_swapped_and_lone_files(tmp_path, states):
+    warp, gen = (saved(tmp_path, states) / f"{half}_model_final.pth" for half in ("warp", "gen"))
+    with pytest.raises(CheckpointError, match="wrong way round"):
+        load_checkpoint(gen, warp)
+    with pytest.raises(CheckpointError, match="one half"):
+        load_checkpoint(warp)
+    with pytest.raises(CheckpointError, match="nowhere is missing"):
+        load_checkpoint(tmp_path / "nowhere")
+    gen.unlink()
+    with pytest.raises(CheckpointError, match=r"no gen_model_final\.pth"):
+        load_checkpoint(tmp_path)
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_loading_runs_no_code_from_the_file(zipped, tmp_path, states):
+    class Touches:
+        def __reduce__(self):
+            return Path.touch, (tmp_path / "ran",)
+
+    file = saved(tmp_path, states) / "warp_model_final.pth"
+    torch.save({"model": states[0], "x": Touches()}, file, _use_new_zipfile_serialization=zipped)
+    with pytest.raises(CheckpointError, match="needs Python code"):
+        load_checkpoint(tmp_path)
+    assert not (tmp_path / "ran").exists()
+    torch.load(file, weights_only=False)
+    assert (tmp_path / "ran").exists()

@@ -1,0 +1,153 @@
+"""A bundle proves itself, and a build either finishes or changes nothing."""
+
+import json
+import random
+import shlex
+import shutil
+
+import numpy as np
+import pytest
+from networks import SIZE
+
+from metafit import TryOn
+from metafit.building.build import build_bundle
+from metafit.building.options import BuildOptions
+from metafit.bundle import Bundle
+from metafit.cli.export import main
+from metafit.errors import AccuracyError, BundleError, InputError
+from metafit.export import pipeline
+from metafit.export.graph import nodes_of
+from metafit.files import replacing_folder, sha256
+from metafit.quality import psnr
+
+pytestmark = pytest.mark.usefixtures("quick_traces")
+
+
+@pytest.fixture
+def copy(bundle, tmp_path):
+    return shutil.copytree(bundle, tmp_path / "my bundle")
+
+
+def edit_manifest(folder, change):
+    manifest = json.loads((folder / "manifest.json").read_text())
+    change(manifest)
+    (folder / "manifest.json").write_text(json.dumps(manifest))
+
+
+def contents(folder):
+    return {file.name: sha256(file) for file in folder.iterdir()}
+
+
+def test_the_person_only_work_is_in_the_person_stage(bundle):
+    manifest = Bundle.open(bundle).manifest
+    assert [stage.name for stage in manifest.stages] == ["person", "garment", "warp", "generate"]
+    widths = [spec.shape[-1] for spec in manifest.stage("person").outputs if spec.channels_last]
+    assert sorted(widths) == [16] * 5 + [32] * 5  # each level's refinement half, and its features
+    assert manifest.executed_at_build
+
+
+def test_a_damaged_file_names_the_command_that_mends_it(copy):
+    (copy / "warp.onnx").write_bytes((copy / "warp.onnx").read_bytes()[:-1])
+    with pytest.raises(BundleError, match=r"warp\.onnx is damaged") as caught:
+        TryOn.load(copy)
+    program, *arguments = shlex.split(str(caught.value).partition("Rebuild it with: ")[2])
+    assert program == "metafit-export"
+    assert main(arguments) == 0
+    TryOn.load(copy).close()
+    assert [entry.name for entry in copy.parent.iterdir()] == [copy.name]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda m: m.update(format_version=2, stages="new"), "format is 2.*upgrade metafit"),
+        (lambda m: m.pop("probe_floor_db"), "probe_floor_db is missing"),
+        (lambda m: m.update(probe_floor_db=float("nan")), "probe_floor_db has a wrong value"),
+        (lambda m: m.update(size=[1]), "size has a wrong value"),
+        (lambda m: m["files"].pop("warp.onnx"), "damaged at the entry for warp.onnx"),
+        (lambda m: m["files"].update({"../secret": ""}), "damaged at the entry for ../secret"),
+        (lambda m: m["files"].update({"gone.onnx": ""}), "gone.onnx is missing"),
+    ],
+)
+def test_a_manifest_that_cannot_be_used(copy, change, message):
+    edit_manifest(copy, change)
+    with pytest.raises(BundleError, match=f"{message}.*\nRebuild it with: metafit-export build"):
+        TryOn.load(copy)
+
+
+def test_any_damage_to_the_manifest_is_a_plain_error_or_harmless(copy):
+    whole, choices, refused = (copy / "manifest.json").read_bytes(), random.Random(0), 0
+    original = Bundle.open(copy).manifest
+    for _ in range(200):
+        at = choices.randrange(len(whole))
+        (copy / "manifest.json").write_bytes(whole[:at] + choices.randbytes(1) + whole[at + 1 :])
+        try:
+            assert Bundle.open(copy).manifest.files == original.files
+        except BundleError:
+            refused += 1
+    assert refused > 150
+
+
+def test_what_is_not_a_bundle(tmp_path):
+    with pytest.raises(BundleError, match=r"no manifest\.json"):
+        TryOn.load(tmp_path)
+    with pytest.raises(BundleError, match="no such folder"):
+        TryOn.load(tmp_path / "typo")
+
+
+@pytest.mark.parametrize("error", [0.01, np.nan])
+def test_a_bundle_that_misses_its_probe_gives_no_picture(copy, error):
+    probe = dict(np.load(copy / "probe.npz"))
+    np.savez(copy / "probe.npz", **probe | {"tryon": probe["tryon"] + error})
+    edit_manifest(copy, lambda m: m["files"].update({"probe.npz": sha256(copy / "probe.npz")}))
+    with pytest.raises(AccuracyError, match=r"its tryon is .* under 80 dB"):
+        TryOn.load(copy)
+
+
+def test_a_wrong_graph_fails_the_build_and_keeps_the_old_bundle(copy, checkpoint_of, monkeypatch):
+    def swap_correlation_inputs(model):
+        for node in nodes_of(model.graph, "Correlation"):
+            for index, value in enumerate(node.inputs[::-1]):
+                node.replace_input_with(index, value)
+
+    before = contents(copy)
+    monkeypatch.setitem(pipeline.REWRITES, "onnxruntime", (swap_correlation_inputs,))
+    with pytest.raises(AccuracyError, match="stage warp"):
+        build_bundle(
+            BuildOptions(copy, (checkpoint_of("pfafn"),), backend="onnxruntime", size=SIZE)
+        )
+    assert contents(copy) == before
+    assert list(copy.parent.iterdir()) == [copy]
+
+
+def test_an_interrupted_swap_puts_the_old_folder_back(tmp_path):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out/old").touch()
+    with pytest.raises(FileNotFoundError), replacing_folder(tmp_path / "out") as draft:
+        draft.rmdir()
+    assert [path.name for path in tmp_path.rglob("*")] == ["out", "old"]
+
+
+@pytest.mark.parametrize("name", ["notes.txt", "manifest.json", "warp.onnx"])
+def test_a_build_never_replaces_someone_elses_files(tmp_path, name):
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(InputError, match=f"holds {name}"):
+        build_bundle(BuildOptions(tmp_path, target="cpu"))
+
+
+def test_nor_files_put_into_a_bundle(copy):
+    (copy / "warp_model_final.pth").touch()
+    with pytest.raises(InputError, match="would be lost"):
+        build_bundle(BuildOptions(copy, target="cpu"))
+
+
+def test_an_fp16_bundle_on_the_cpu_shows_real_rounding(build, architecture):
+    with TryOn.load(build(architecture, precision="fp16")) as model:
+        assert 60 < model.probe_db < 100
+
+
+def test_psnr():
+    assert psnr([0.02], [0]) == pytest.approx(40)
+    assert psnr([np.nan], [np.nan]) == psnr([np.inf], [0]) == -np.inf
+    with pytest.raises(ValueError, match="shape"):
+        psnr([0, 0], [0])

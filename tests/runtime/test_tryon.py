@@ -1,0 +1,143 @@
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from drawn_photos import scene, shirt, shirt_mask
+from networks import SIZE, narrow_network
+from PIL import Image
+
+from metafit import EncodingCache, TryOn
+from metafit.building.reference import reference
+from metafit.errors import BackendError, InputError
+from metafit.quality import psnr
+
+BUNDLES = {"openvino": {}, "onnxruntime": {"backend": "onnxruntime", "max_batch": 3}}
+
+
+@pytest.fixture(scope="module", params=BUNDLES)
+def model(request, build):
+    with TryOn.load(build("pfafn", **BUNDLES[request.param])) as model:
+        assert request.param in model.backend.describe()
+        yield model
+
+
+@pytest.mark.parametrize("backend", BUNDLES)
+def test_trace_is_what_pytorch_gives(build, architecture, backend):
+    with TryOn.load(build(architecture, **BUNDLES[backend])) as model:
+        person, garment = model.prepare_person(scene()), model.prepare_garment(shirt())
+        trace = model.trace(person, garment)
+    expected = reference(narrow_network(architecture), {**person.tensors, **garment.tensors})
+    for name in ("tryon", "flow", "warped_garment", "warped_mask", "blend_mask"):
+        assert getattr(trace, name).dtype == np.float32
+        assert psnr(getattr(trace, name), expected[name]) > 90, name
+    levels = np.round((trace.tryon + 1) * 127.5).clip(0, 255)
+    assert np.array_equal(trace.picture, np.moveaxis(levels, 0, -1))
+
+
+def test_every_way_in_gives_the_same_picture(model, tmp_path):
+    person, garment, mask = scene(), shirt(), shirt_mask()
+    for name, picture in (("p", person), ("g", garment), ("m", mask)):
+        picture.save(tmp_path / f"{name}.png")
+    expected = model(person, garment, mask)
+    assert isinstance(expected, Image.Image)
+    assert expected.size == SIZE[::-1]
+    encoded = model.encode_person(person), model.encode_garment(garment, mask=mask)
+    model(scene(1), shirt((0, 90, 0)))  # must not disturb the encodings
+    assert model(*encoded) == expected
+    assert model(encoded[0], garment, mask) == expected
+    assert model(person, encoded[1]) == expected
+    assert model(*map(np.asarray, (person, garment, mask))) == expected
+    assert model(str(tmp_path / "p.png"), tmp_path / "g.png", mask=tmp_path / "m.png") == expected
+
+
+def test_a_mixed_batch_keeps_its_order(model):
+    people, garment = [scene(seed) for seed in range(5)], model.encode_garment(shirt())
+    sides = [model.encode_person(p) if index % 2 else p for index, p in enumerate(people)]
+    pictures = model.batch([(side, garment) for side in sides])
+    assert np.array_equal(pictures, [model(person, garment) for person in people])
+    assert len({picture.tobytes() for picture in pictures}) == 5
+
+
+def test_threads_each_get_their_own_picture(model):
+    garment = model.prepare_garment(shirt())
+    people = [scene(seed) for seed in range(6)]
+    with ThreadPoolExecutor(6) as pool:
+        together = list(pool.map(lambda person: model(person, garment), people * 4))
+    assert together == [model(person, garment) for person in people] * 4
+
+
+def test_misuse_is_named(model, bundle):
+    person, garment = model.encode_person(scene()), model.encode_garment(shirt())
+    with pytest.raises(InputError, match="person comes first"):
+        model(garment, person)
+    with pytest.raises(InputError, match="already has its mask"):
+        model(person, garment, shirt_mask())
+    with TryOn.load(bundle) as other, pytest.raises(InputError, match="another model"):
+        other(person, garment)
+    with pytest.raises(BackendError, match="closed"):
+        other(scene(), shirt())
+
+
+@pytest.mark.parametrize("shape", [(*SIZE, 3), (10, 10, 3)])
+def test_a_device_array_is_refused_on_the_cpu(model, shape):
+    class OnGpu:
+        __cuda_array_interface__ = {"shape": shape, "typestr": "|u1"}  # noqa: RUF012
+
+    with pytest.raises(InputError, match="runs on the CPU"):
+        model(OnGpu(), shirt())
+
+
+def test_the_cache_keys_by_content_and_drops_the_least_recently_used(model):
+    def photo(seed):
+        return model.prepare_person(scene(seed))
+
+    cache = EncodingCache(model, max_bytes=2 * model.encoding_bytes("person"))
+    first, twin, second = cache.encode([photo(0), photo(0), photo(1)])
+    assert first is twin
+    assert sum(array.nbytes for array in first.tensors.values()) == cache.bytes / 2
+    assert cache.encode([photo(0), photo(2)])[0] is first
+    assert cache.encode([photo(1)])[0] is not second
+    assert (cache.hits, cache.misses, cache.bytes) == (2, 4, cache.max_bytes)
+
+
+def test_the_cache_tells_masks_apart_and_may_be_too_small_for_anything(model):
+    cache = EncodingCache(model, max_bytes=1)
+    masks = (shirt_mask(), Image.new("L", (192, 256), 255))
+    one, other = cache.encode([model.prepare_garment(shirt(), mask) for mask in masks])
+    assert model(scene(), one) != model(scene(), other)
+    assert cache.bytes == 0
+
+
+def test_the_thread_count_is_passed_on(bundle):
+    for backend in BUNDLES:
+        with TryOn.load(bundle, backend=backend, threads=1) as model:
+            assert model.backend.describe()["threads"] == "1"
+
+
+def test_a_back_end_that_is_not_there_is_an_error(bundle, monkeypatch):
+    with pytest.raises(BackendError, match="was built for openvino"):
+        TryOn.load(bundle, backend="tensorrt")
+    monkeypatch.setitem(sys.modules, "openvino", None)
+    monkeypatch.delitem(sys.modules, "metafit.runtime.openvino_cpu", raising=False)
+    with pytest.raises(
+        BackendError, match="openvino is not installed; install metafit's cpu extra"
+    ):
+        TryOn.load(bundle)
+
+
+def test_running_imports_no_pytorch_and_no_telemetry(bundle, tmp_path):
+    program = f"""
+import sys
+from metafit import TryOn
+for backend in ("openvino", "onnxruntime"):
+    TryOn.load({str(bundle)!r}, backend=backend).close()
+print(*sorted({{"torch", "onnx", "openvino_telemetry"}} & set(sys.modules)))
+"""
+    # Either library, left to itself, stores an identifier under the home folder.
+    environment = {"PATH": os.environ["PATH"], "HOME": str(tmp_path)}
+    output = subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)
+    assert output.split() == []
+    assert list(tmp_path.iterdir()) == []

@@ -1,0 +1,169 @@
+import io
+import tempfile
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from drawn_photos import encoded, scene, shirt, shirt_mask
+from fastapi.testclient import TestClient
+from PIL import Image
+from prometheus_client.parser import text_string_to_metric_families
+from serving import HOSTILE_ID, make_catalog
+
+from metafit import EncodingCache, TryOn
+from metafit.cli.run import main as run
+from metafit.runtime.values import Photo
+from metafit.serve.app import create_app
+from metafit.serve.batcher import Batcher
+from metafit.serve.service import Limits
+
+PHOTOS = {"person": encoded(scene(), "JPEG"), "garment": encoded(shirt())}
+
+
+@pytest.fixture(scope="module")
+def model(build):
+    with TryOn.load(build("pfafn", backend="onnxruntime", max_batch=3)) as model:
+        yield model
+
+
+@pytest.fixture
+def client(model, tmp_path_factory):
+    catalog = make_catalog(tmp_path_factory.mktemp("catalog"))
+    with TestClient(create_app(model, catalog, Limits(upload_bytes=4_000_000))) as client:
+        yield client
+
+
+def picture(response):
+    assert response.status_code == 200, response.text
+    return Image.open(io.BytesIO(response.content))
+
+
+def metrics(client):
+    families = text_string_to_metric_families(client.get("/metrics").text)
+    return {(s.name, *s.labels.values()): s.value for family in families for s in family.samples}
+
+
+def test_the_pixels_are_those_of_metafit_run(client, model, tmp_path):
+    files = PHOTOS | {"mask": encoded(shirt_mask().rotate(5))}
+    for name, content in files.items():
+        (tmp_path / name).write_bytes(content)
+    flags = [f"--{name}={tmp_path / name}" for name in files]
+    assert run([f"--engine={model.bundle.folder}", *flags, f"-o{tmp_path / 'out.png'}"]) == 0
+    served = picture(client.post("/tryon", files=files))
+    assert np.array_equal(served, Image.open(tmp_path / "out.png"))
+    assert not np.array_equal(served, picture(client.post("/tryon", files=PHOTOS)))
+
+
+@pytest.mark.parametrize(
+    ("request_options", "expected"),
+    [
+        ({}, "PNG"),
+        ({"data": {"format": "JPG"}}, "JPEG"),
+        ({"params": {"format": "webp"}}, "WEBP"),
+        ({"headers": {"Accept": "image/jpeg"}}, "JPEG"),
+    ],
+)
+def test_formats(client, request_options, expected):
+    response = client.post("/tryon", files=PHOTOS, **request_options)
+    assert picture(response).format == expected
+    assert response.headers["content-type"] == f"image/{expected.lower()}"
+
+
+def test_the_catalogue_is_listed_shown_and_worn(client, model):
+    listed = client.get("/garments").json()["garments"]
+    assert [garment["id"] for garment in listed] == [HOSTILE_ID, "blue", "torn"]
+    assert picture(client.get(listed[0]["picture"])).format == "JPEG"
+    assert client.get("/garments?offset=1&limit=1").json() == {"total": 3, "garments": listed[1:2]}
+    worn = client.post("/tryon", files={"person": PHOTOS["person"]}, data={"garment_id": "blue"})
+    expected = model(PHOTOS["person"], shirt((20, 60, 160)), shirt_mask())
+    assert np.array_equal(picture(worn), expected)
+
+
+PERSON = {"person": PHOTOS["person"]}
+MULTIPART = {"content-type": "multipart/form-data; boundary=b"}
+REFUSED = [
+    ({"files": PHOTOS | {"person": b"text"}}, 422, "person photo"),
+    ({"files": PHOTOS | {"garment": PHOTOS["garment"][:200]}}, 422, "garment photo"),
+    ({"files": PHOTOS | {"mask": b""}}, 422, "mask"),
+    ({"files": PERSON}, 422, "either garment or garment_id"),
+    ({"files": PHOTOS, "data": {"garment_id": "blue"}}, 422, "either garment or garment_id"),
+    ({"files": {"garment": PHOTOS["garment"]}}, 422, "person is missing"),
+    ({"files": PHOTOS | {"edge": b"x"}}, 422, "unknown field 'edge'"),
+    ({"files": [*PHOTOS.items(), ("person", b"x")]}, 422, "person was given twice"),
+    ({"files": PHOTOS, "data": {"format": "gif"}}, 422, "format must be"),
+    ({"files": PERSON, "data": {"garment": "blue.png"}}, 422, "paths and URLs are not read"),
+    ({"files": PERSON, "data": {"garment_id": "../catalog0/blue.png"}}, 404, "no garment"),
+    ({"files": PERSON, "data": {"garment_id": "torn"}}, 422, "catalogue garment torn"),
+    ({"files": PHOTOS | {"person": bytes(4_000_000)}}, 413, "over this server's 4 MB"),
+    ({"content": iter([bytes(4_000_001)]), "headers": MULTIPART}, 413, "4 MB"),
+    ({"content": b"nonsense", "headers": MULTIPART}, 400, "cannot be read"),
+    ({"json": {"person": "me.jpg"}}, 415, "multipart/form-data"),
+]
+
+
+@pytest.mark.parametrize(("request_options", "status", "cause"), REFUSED)
+def test_a_bad_request_is_told_why(client, request_options, status, cause, tmp_path_factory):
+    response = client.post("/tryon", **request_options)
+    assert response.status_code == status
+    assert cause in response.json()["detail"]
+    assert str(tmp_path_factory.getbasetemp()) not in response.text
+    assert metrics(client)["metafit_requests_total", str(status)] == 1
+    assert metrics(client)["metafit_in_flight",] == 0
+
+
+def test_a_large_photo_never_touches_the_disk(client, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", "/no/such/folder")
+    noise = np.random.default_rng(0).integers(0, 256, (1024, 768, 3), np.uint8)
+    photo = encoded(Image.fromarray(noise), compress_level=0)
+    assert len(photo) > 2**21
+    assert picture(client.post("/tryon", files=PHOTOS | {"person": photo}))
+
+
+def test_encodings_are_reused(client):
+    for seed in (0, 1, 0):
+        picture(client.post("/tryon", files=PHOTOS | {"person": encoded(scene(seed))}))
+    counts = metrics(client)
+    assert (counts["metafit_cache_hits_total",], counts["metafit_cache_misses_total",]) == (3, 3)
+
+
+def test_concurrent_good_and_bad_requests_each_get_their_own_answer(client, model):
+    people = [b"broken" if seed % 3 == 0 else encoded(scene(seed)) for seed in range(24)]
+    with ThreadPoolExecutor(8) as pool:
+        responses = pool.map(lambda p: client.post("/tryon", files=PHOTOS | {"person": p}), people)
+    for person, response in zip(people, responses, strict=True):
+        if person == b"broken":
+            assert response.status_code == 422
+        else:
+            assert np.array_equal(picture(response), model(person, PHOTOS["garment"]))
+
+
+def test_waiting_jobs_form_batches_and_a_failing_one_fails_alone(model):
+    sizes, busy, release = [], threading.Event(), threading.Event()
+
+    def on_batch(size, _):
+        sizes.append(size)
+        busy.set()
+        release.wait()
+
+    batcher = Batcher(model, EncodingCache(model), on_batch)
+    garment = model.prepare_garment(shirt())
+    people = [model.prepare_person(scene(seed)) for seed in range(7)]
+    people[5] = Photo("person", {"person_pixels": np.zeros((8, 8, 3), np.uint8)})
+    futures = [batcher.submit(people[0], garment)]
+    busy.wait()
+    futures += [batcher.submit(person, garment) for person in people[1:]]
+    release.set()
+    batcher.close()
+    assert sizes == [1, 3, 1, 1]
+    assert [index for index, future in enumerate(futures) if future.exception()] == [5]
+    assert np.array_equal(futures[6].result().result, model(people[6], garment))
+
+
+def test_health_and_documentation(client):
+    assert client.get("/healthz").json()["max_batch"] == 3
+    body = client.get("/openapi.json").json()["paths"]["/tryon"]["post"]["requestBody"]
+    assert "mask" in body["content"]["multipart/form-data"]["schema"]["properties"]
+    documentation = client.get("/docs").text
+    assert "swagger" in documentation
+    assert "https://" not in documentation
