@@ -1,0 +1,15 @@
+# Serves the bundle mounted at /bundle. There is no PyTorch in it. See docs/deployment.md.
+FROM python:3.12-slim
+
+# cpu, tensorrt or tensorrt-rtx: the one that the bundle was built for.
+ARG BACKEND=cpu
+COPY pyproject.toml README.md LICENSE /metafit/
+COPY src /metafit/src
+RUN pip install --no-cache-dir "/metafit[serve,${BACKEND}]" \
+    && useradd --create-home --uid 10001 metafit
+
+USER 10001
+EXPOSE 8000
+HEALTHCHECK --start-period=60s \
+    CMD ["python", "-c", "import urllib.request as r; r.urlopen('http://127.0.0.1:8000/healthz')"]
+ENTRYPOINT ["metafit-serve", "--engine", "/bundle", "--host", "0.0.0.0"]

@@ -1,0 +1,33 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint install-check gpu-report
+
+demo: $(VENV)/.demo
+	$(BIN)/metafit-export build -o out/bundle
+	$(BIN)/python -m tools.demo out
+
+test: $(VENV)/.dev
+	$(BIN)/python -m pytest
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Installs the last commit outside the checkout, as a user would, and runs the main job.
+install-check:
+	PYTHON=$(PYTHON) bash tools/check_install.sh
+
+# In the environment that you deploy with: it tests whatever is installed there.
+gpu-report:
+	$(PYTHON) -m tools.gpu_report
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --editable '.[$*]'
+	touch $@

@@ -1,0 +1,33 @@
+#!/usr/bin/env bash
+# Builds a bundle with metafit installed from a git URL, then runs it from a wheel with no PyTorch.
+set -euo pipefail
+checkout=$(git rev-parse --show-toplevel)
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+cd "$scratch"
+
+"${PYTHON:-python3}" -m venv builder
+builder/bin/pip install -q torch==2.13.0 "metafit[export,cpu,tensorrt-rtx] @ git+file://$checkout"
+builder/bin/metafit-export build --target cpu -o bundle
+builder/bin/metafit-export build --target tensorrt --gpu sm_89 -o engines
+
+"${PYTHON:-python3}" -m venv runner
+runner/bin/pip wheel -q --no-deps "git+file://$checkout"
+runner/bin/pip install -q "$(echo metafit-*.whl)[cpu]"
+runner/bin/python - <<'PYTHON'
+import importlib.resources
+import importlib.util
+
+import numpy as np
+from PIL import Image
+
+assert importlib.util.find_spec("torch") is None
+for shipped in ("serve/page/index.html", "plugins/kernels/warp.cu", "py.typed"):
+    assert importlib.resources.files("metafit").joinpath(shipped).is_file(), shipped
+with np.load("bundle/probe.npz") as probe:
+    for role in ("person", "garment"):
+        Image.fromarray(probe[f"{role}_pixels"]).save(f"{role}.png")
+PYTHON
+runner/bin/metafit-run --engine bundle --person person.png --garment garment.png -o tryon.png
+runner/bin/metafit-export verify bundle
+runner/bin/metafit-bench --engine bundle --runs 3
