@@ -1,0 +1,151 @@
+"""Rendering on Ray Data: one long-lived model for each GPU or group of cores."""
+
+import logging
+import math
+import pickle
+from collections.abc import Generator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import ray
+import ray.data
+from ray.data.exceptions import ExecutionTimeoutError
+
+from metafit.batch.jobs import Job
+from metafit.batch.order import Schedule
+from metafit.batch.ray_cluster import ray_cluster
+from metafit.batch.render import Outcome, render
+from metafit.batch.run import Renderer
+from metafit.bundle import Bundle
+from metafit.errors import BackendError, MetafitError
+from metafit.images import Fit
+from metafit.manifest import BackendName
+from metafit.runtime.cache import EncodingCache
+from metafit.runtime.tryon import TryOn
+
+log = logging.getLogger(__name__)
+
+_CORES = 4
+# Pairs in a shard, which is what Ray renders again when a worker is lost. One must end well
+# within the half hour after which Ray Data takes a run for stuck.
+_GPU_SHARD, _CPU_SHARD = 1024, 128
+
+
+@dataclass(frozen=True)
+class _Model:
+    """What a worker loads."""
+
+    folder: Path
+    fingerprint: str
+    backend: BackendName | None
+    threads: int | None
+    fit: Fit
+
+
+def ray_renderer(
+    bundle: Bundle,
+    address: str = "local",
+    *,
+    backend: BackendName | None = None,
+    threads: int | None = None,
+    fit: Fit = "pad",
+    workers: int | None = None,
+) -> Renderer:
+    """Every machine must see the bundle, photos and outputs at the same absolute paths."""
+
+    def render_there(plan: Schedule) -> Generator[Outcome, None, None]:
+        on_gpu = (backend or bundle.manifest.backend) not in ("onnxruntime", "openvino")
+        with ray_cluster(address) as machines:
+            count, cores = size_pool(machines, on_gpu, workers, threads)
+            model = _Model(bundle.folder.absolute(), bundle.fingerprint, backend, cores, fit)
+            yield from _render(plan, model, count, on_gpu)
+
+    return Renderer(bundle, fit, render_there)
+
+
+def size_pool(
+    machines: list[dict[str, float]], on_gpu: bool, workers: int | None, threads: int | None
+) -> tuple[int, int]:
+    """How many workers, and the cores of each. A worker cannot span machines."""
+    cores = [int(machine.get("CPU", 0)) for machine in machines]
+    if on_gpu:
+        threads = threads or 1
+        gpus = [int(machine.get("GPU", 0)) for machine in machines]
+        room = sum(min(gpu, cpu // threads) for gpu, cpu in zip(gpus, cores, strict=True))
+    else:
+        sizes = range(max(cores) if workers else _CORES, 0, -1)
+        fitting = (size for size in sizes if sum(n // size for n in cores) >= (workers or 1))
+        threads = threads or next(fitting, 1)
+        room = sum(count // threads for count in cores)
+    if room < (workers or 1):
+        raise BackendError(
+            f"the Ray cluster has room for {room} workers of {threads} cores"
+            f"{' and a GPU' * on_gpu} each, not for {workers or 1}"
+        )
+    return workers or room, threads
+
+
+def _render(
+    plan: Schedule, model: _Model, workers: int, on_gpu: bool
+) -> Generator[Outcome, None, None]:
+    # Consecutive pairs share photos; four shards a worker let all finish at about the same time.
+    size = min(_GPU_SHARD if on_gpu else _CPU_SHARD, math.ceil(len(plan.jobs) / (4 * workers)))
+    shards = [plan.jobs[start : start + size] for start in range(0, len(plan.jobs), size)]
+    workers = min(workers, len(shards))
+    log.info("rendering on %d Ray workers", workers)
+
+    context = ray.data.DataContext.get_current()
+    context.enable_progress_bars = False
+    logging.getLogger("ray.data").setLevel(logging.CRITICAL)
+    rows = [{"number": number, "jobs": pickle.dumps(jobs)} for number, jobs in enumerate(shards)]
+    results = ray.data.from_items(rows, override_num_blocks=len(rows)).map(
+        _Worker,
+        fn_constructor_args=(model, plan.cache_bytes),
+        compute=ray.data.ActorPoolStrategy(size=workers, max_tasks_in_flight_per_actor=2),
+        num_cpus=model.threads,
+        num_gpus=int(on_gpu),
+    )
+    try:
+        for result in results.iter_rows():
+            yield from _outcomes(shards[result["number"]], pickle.loads(result["errors"]))
+    except (ray.exceptions.RayError, ExecutionTimeoutError) as error:
+        cause = str(error).strip().splitlines()[-1]
+        raise BackendError(f"Ray gave up: {cause}\nRun again to resume.") from error
+
+
+def _outcomes(jobs: list[Job], errors: dict[Path, str | None] | Exception) -> list[Outcome]:
+    if isinstance(errors, Exception):
+        raise errors
+    outcomes = [Outcome(job, errors[job.target.picture]) for job in jobs]
+    for job, error in outcomes:
+        if error is None and not job.target.picture.exists():
+            raise BackendError(
+                f"a worker wrote {job.target.picture}, but it is not here; "
+                "the output folder must be on storage that all machines share"
+            )
+    return outcomes
+
+
+class _Worker:
+    def __init__(self, model: _Model, cache_bytes: int) -> None:
+        self._spec, self._cache_bytes = model, cache_bytes
+
+    @cached_property
+    def _loaded(self) -> tuple[TryOn, EncodingCache]:
+        """On first use, so that a failure reaches the user as itself and not as a dead actor."""
+        spec = self._spec
+        model = TryOn.load(spec.folder, backend=spec.backend, threads=spec.threads, fit=spec.fit)
+        if model.bundle.fingerprint != spec.fingerprint:
+            raise BackendError(f"a worker has another bundle at {spec.folder} than this machine")
+        return model, EncodingCache(model, self._cache_bytes)
+
+    def __call__(self, row: dict[str, Any]) -> dict[str, Any]:
+        errors: dict[Path, str | None] | Exception
+        try:
+            outcomes = render(*self._loaded, pickle.loads(row["jobs"]))
+            errors = {job.target.picture: error for job, error in outcomes}
+        except (MetafitError, OSError) as error:
+            errors = error
+        return {"number": row["number"], "errors": pickle.dumps(errors)}
