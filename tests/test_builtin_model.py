@@ -1,0 +1,34 @@
+import numpy as np
+import pytest
+import torch
+
+from metafit.models.checkpoint import BUILT_IN, load_checkpoint
+from tools import evaluate
+from tools.drawing.sample import draw_sample
+from tools.training import data
+
+
+@pytest.fixture(scope="module")
+def network():
+    return load_checkpoint(BUILT_IN).network
+
+
+def test_the_weights_fit_in_five_megabytes():
+    assert BUILT_IN.stat().st_size <= 5_000_000
+
+
+@torch.no_grad()
+def test_it_dresses_figures_that_it_has_not_seen(network):
+    samples = [draw_sample(0, 8, number) for number in range(8)]
+    person, garment, target = (
+        data.pictures([getattr(sample, name) for sample in samples])
+        for name in ("person", "garment", "target")
+    )
+    tryon = network(person, garment, data.masks([sample.mask for sample in samples]))["tryon"]
+    error, to_change = (tryon - target).abs().mean(1), (person - target).abs().mean(1)
+    assert error[to_change > 0.2].mean() < to_change[to_change > 0.2].mean() / 2
+    assert error[to_change == 0].mean() * 127.5 < 4
+
+
+def test_the_warped_mask_overlaps_real_worn_tops(network, reference_data):
+    assert np.mean(evaluate.overlaps(network, reference_data / "viton")) >= 0.70
