@@ -26,7 +26,8 @@ def running_server(bundle, *flags):
         try:
             printed = ""
             while "serving on " not in printed:
-                assert (line := process.stderr.readline()), printed
+                line = process.stderr.readline()
+                assert line, printed
                 printed += line
             yield process, printed.split()[-1]
         finally:
