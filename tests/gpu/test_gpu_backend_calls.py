@@ -83,6 +83,12 @@ def test_the_fake_shows_a_missing_wait(fake, monkeypatch, method):
     assert not np.array_equal(result["result"], expected(item(0)))
 
 
+def test_a_refused_call_leaves_no_copy_queued(fake, backend):
+    with pytest.raises(InputError):
+        backend.run([item(0), item(1) | {"y": np.zeros(3)}], ["result"])
+    assert all(queue.done == len(queue.work) for queue in fake.streams.values())
+
+
 def test_the_timer_leaves_transfers_out(backend):
     assert backend.timer([item(0)], ["result"])() == 0.001
 

@@ -2,6 +2,8 @@
 
 import re
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from unittest.mock import Mock
 
 import numpy as np
 import onnx_ir as ir
@@ -197,6 +199,22 @@ def test_an_impossible_target_fails_at_once(
     with_gpu(monkeypatch, here, rtx)
     with pytest.raises(error, match=message):
         builder(**options)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_the_steps_for_full_tensorrt_work_on_rtx_too(builder, tmp_path, monkeypatch, caplog):
+    graph, launcher = one_layer(tmp_path, "Correlation"), Mock()
+    builder().build(graph)  # Polygraphy keeps the library that it sees first.
+    with_gpu(monkeypatch, 90, rtx=False)
+    monkeypatch.setattr("metafit.plugins.driver.Device.current", lambda _: nullcontext())
+    monkeypatch.setattr("metafit.engines.tensorrt.launcher", launcher)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    with built_layers(caplog) as layers:
+        builder(gpu=None).build(graph)
+    [plugin] = [text for kind, text in layers if kind == "custom_layer"]
+    assert "Dimensions: [1,56,9,7]" in plugin  # HWC8
+    launcher().load.assert_called_once_with("correlation")
+    assert len(list(tmp_path.glob("metafit/tensorrt/timings-*"))) == 1
 
 
 def test_polygraphy_may_not_install_and_fp32_is_not_tf32(builder, trt, tmp_path, monkeypatch):

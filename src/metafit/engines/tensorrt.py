@@ -1,7 +1,7 @@
 """ONNX to a strongly typed engine, on TensorRT 10 and 11 and on TensorRT-RTX."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -39,26 +39,29 @@ class EngineBuilder:
         self._max_batch = max_batch
         self._native_plugins = native_plugins.resolve() if native_plugins else None
         self.gpu = str(self._target)
-        self.libraries = {backend: str(self._trt.__version__)}
+        self.libraries: dict[str, str] = {backend: str(self._trt.__version__)}
         self.can_run_here = self._target.device is not None
+        self._on_device = self._target.device.current if self._target.device else nullcontext
         if self._native_plugins:
-            with self._builder():
-                pass  # Proves the library.
+            with self._on_device():
+                self._new_builder()  # Proves the library.
 
     def build(self, onnx_file: Path) -> bytes:
         """Every input's first axis is the batch: dynamic, unless the largest batch is 1."""
         # Triton miscounts the bytes of an HWC8 input, so engines for other programs have none.
         source = Source(onnx_file, linear_io=self._native_plugins is not None)
-        engine, layers = self._build(source)
-        while copy_strided_tensors(source.custom_nodes, layers):
+        with self._on_device():
             engine, layers = self._build(source)
+            while copy_strided_tensors(source.custom_nodes, layers):
+                engine, layers = self._build(source)
         source.check_engine(engine)
         if self._native_plugins:
             trust.note_built(engine)
         return engine
 
     def _build(self, source: Source) -> tuple[bytes, str]:
-        with self._builder() as builder, reporting(BuildError) as report, ExitStack() as stack:
+        builder = self._new_builder()
+        with reporting(BuildError) as report, ExitStack() as stack:
             network, _parser = source.parse(builder, report)
             config = create_config(builder, network, self._target, self._max_batch)
             if self._native_plugins and source.custom_nodes:
@@ -71,19 +74,15 @@ class EngineBuilder:
                 raise BuildError(f"TensorRT cannot build {source.file.name}:\n{report.cause}")
             return bytes(serialized), report.layers
 
-    @contextmanager
-    def _builder(self) -> Iterator[Any]:
-        with ExitStack() as stack:
-            if self._target.device:
-                stack.enter_context(self._target.device.current())
-            with reporting(BuildError) as report:
-                try:
-                    builder = self._trt.Builder(logger())
-                except TypeError as error:  # The bindings' word for a null pointer.
-                    raise BuildError(f"TensorRT cannot start:\n{report.cause}") from error
-            if self._native_plugins:
-                _use_library(builder.get_plugin_registry(), self._native_plugins)
-            yield builder
+    def _new_builder(self) -> Any:
+        with reporting() as report:
+            try:
+                builder = self._trt.Builder(logger())
+            except TypeError as error:  # The bindings' word for a null pointer.
+                raise BuildError(f"TensorRT cannot start:\n{report.cause}") from error
+        if self._native_plugins:
+            _use_library(builder.get_plugin_registry(), self._native_plugins)
+        return builder
 
     def _load_kernels(self, device: Device, source: Source) -> None:
         """The builder runs the plugins; a missing NVRTC is better met here than in a callback."""

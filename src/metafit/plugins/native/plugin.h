@@ -64,7 +64,7 @@ class Plugin final : public IPluginV3,
 
   int32_t configurePlugin(const DynamicPluginTensorDesc* inputs, int32_t,
                           const DynamicPluginTensorDesc*, int32_t) noexcept override {
-    return fit(inputs[0].desc.dims, inputs[1].desc.dims) ? 0 : fail(op_, kMisfit);
+    return fit(inputs[0].max, inputs[1].max) ? 0 : fail(op_, kMisfit);
   }
 
   Plugin* attachToContext(IPluginResourceContext*) noexcept override {

@@ -41,7 +41,7 @@ class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPl
 
     def __init__(self, op: Op, values: Mapping[str, float]) -> None:
         for interface in Plugin.__bases__:
-            interface.__init__(self)  # type: ignore[misc]
+            interface.__init__(self)
         self.plugin_name = op.name
         self.plugin_version = VERSION
         self.plugin_namespace = NAMESPACE
@@ -91,7 +91,7 @@ class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPl
 
     @reported
     def configure_plugin(self, inputs: Sequence[Any], _outputs: Sequence[Any]) -> None:
-        result_shape(self._op.operation, *(tuple(tensor.desc.dims) for tensor in inputs))
+        result_shape(self._op.operation, *(tuple(tensor.max) for tensor in inputs))
 
     def set_tactic(self, _tactic: int) -> None:
         """There is one: the launcher picks the kernel by the shapes."""

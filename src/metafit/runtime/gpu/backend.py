@@ -1,5 +1,6 @@
 """The `Backend` over any `Executor`: it lends each call a lane, on the primary context."""
 
+import atexit
 import itertools
 import threading
 import weakref
@@ -47,6 +48,7 @@ class GpuBackend:
                 self._idle.append(lane)
             self._release = weakref.finalize(self, _release, device, owner.pop_all())
             self._release.atexit = False
+        _open_backends.add(self)
 
     def run(
         self, items: Sequence[Tensors], wanted: Sequence[str], *, on_device: bool = False
@@ -127,6 +129,16 @@ class GpuBackend:
             with self._lanes_changed:
                 self._idle.append(lane)
                 self._lanes_changed.notify_all()
+
+
+_open_backends: weakref.WeakSet[GpuBackend] = weakref.WeakSet()
+
+
+@atexit.register
+def _close_all() -> None:
+    """TensorRT's objects must go in order, and before the Python plugins that they call."""
+    for backend in list(_open_backends):
+        backend.close()
 
 
 def _usual_plans(stages: Sequence[Stage]) -> Iterator[list[Stage]]:
