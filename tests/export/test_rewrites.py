@@ -13,7 +13,7 @@ from metafit.export.rewrites.constants import fold_constants
 from metafit.export.rewrites.custom_nodes import fuse_flow_composition, fuse_leaky_relu, fuse_warps
 from metafit.export.rewrites.pyramid import compose_pyramid
 from metafit.export.rewrites.split_conv import split_by_photo
-from metafit.export.rewrites.upsampled_conv import fuse_upsampling
+from metafit.export.rewrites.upsampled_conv import fuse_upsampling, widen_narrow_upsampling
 from metafit.export.rewrites.winograd import use_winograd
 from metafit.export.sources import photo_sources
 
@@ -48,6 +48,13 @@ def test_batch_norm_stays_where_the_convolution_has_another_reader(draft):
 def test_upsampling_fuses_with_its_convolution(draft):
     x = draft.doubled(draft.input("x", 2, *draft.sizes(3)))
     assert assert_exact(fuse_upsampling, draft.model(draft.conv(x, 3))) == {"ConvTranspose": 1}
+
+
+@pytest.mark.parametrize(("outputs", "left"), [(3, "Conv DepthToSpace"), (5, "ConvTranspose")])
+def test_only_a_narrow_upsampling_is_widened(draft, outputs, left):
+    model = draft.model(draft.conv(draft.doubled(draft.input("x", 2, *draft.sizes(3))), outputs))
+    fuse_upsampling(model)
+    assert list(assert_exact(widen_narrow_upsampling, model)) == left.split()
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ These are ONNX Script: each Python function is compiled to an ONNX function, nev
 work for any size; a runtime folds their index arithmetic once it knows the shapes.
 """
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from onnx import TensorProto
 from onnxscript import opset18, script
@@ -12,13 +12,19 @@ from onnxscript.values import Opset
 
 from metafit.export.graph import DOMAIN
 
-op: Any = opset18  # its stubs do not describe what a script may write
+# The library's types do not describe what a script may write.
+op: Any = opset18
+if TYPE_CHECKING:
+    Tensor = Any
+else:
+    from onnxscript.onnx_types import TensorType as Tensor
+
 _METAFIT = Opset(DOMAIN, 1)
 _FLOAT, _INT32 = TensorProto.FLOAT, TensorProto.INT32
 
 
 @script(_METAFIT, default_opset=op)
-def Correlation(a: Any, b: Any, negative_slope: float) -> Any:
+def Correlation(a: Tensor, b: Tensor, negative_slope: float) -> Tensor:
     """One matrix product for each 8×8 tile of `a` and the 14×14 window of `b` around it.
 
     That is four times the multiplications of 49 shifted products, at many times their speed.
@@ -42,7 +48,7 @@ def Correlation(a: Any, b: Any, negative_slope: float) -> Any:
     window_x = op.Max(op.Min(lefts + window, width - 1), 0)
     tiles = op.Gather(a_rows, op.Reshape(tile_y * width + tile_x, [-1, 64]), axis=1)
     windows = op.Gather(b_rows, op.Reshape(window_y * width + window_x, [-1, 196]), axis=1)
-    products = op.MatMul(tiles, op.Transpose(windows, perm=[0, 1, 3, 2]))
+    products = op.MatMul(windows, op.Transpose(tiles, perm=[0, 1, 3, 2]))
 
     # Where each result stands among the products, y × x × dy × dx.
     y = op.Reshape(op.Range(0, height, 1), [-1, 1, 1, 1])
@@ -51,8 +57,9 @@ def Correlation(a: Any, b: Any, negative_slope: float) -> Any:
     dy = op.Unsqueeze(dx, [1])
     y_in_tile = op.Mod(y, 8)
     x_in_tile = op.Mod(x, 8)
-    product_row = (y / 8 * ((width + 7) / 8) + x / 8) * 64 + y_in_tile * 8 + x_in_tile
-    place = product_row * 196 + (y_in_tile + dy) * 14 + x_in_tile + dx
+    tile_number = y / 8 * ((width + 7) / 8) + x / 8
+    in_window = (y_in_tile + dy) * 14 + x_in_tile + dx
+    place = (tile_number * 196 + in_window) * 64 + y_in_tile * 8 + x_in_tile
     inside = op.And(
         op.And(y + dy >= 3, y + dy < height + 3), op.And(x + dx >= 3, x + dx < width + 3)
     )
@@ -63,7 +70,7 @@ def Correlation(a: Any, b: Any, negative_slope: float) -> Any:
 
 
 @script(_METAFIT, default_opset=op)
-def Warp(features: Any, flow: Any, zero_padding: int) -> Any:
+def Warp(features: Tensor, flow: Tensor, zero_padding: int) -> Tensor:
     """Bilinear sampling as four gathers of whole pixels, which suits wide channels-last maps."""
     channels = op.Shape(features, start=1, end=2)
     height = op.Shape(features, start=2, end=3)
@@ -101,7 +108,7 @@ def Warp(features: Any, flow: Any, zero_padding: int) -> Any:
 
 
 @script(_METAFIT, default_opset=op)
-def ComposeFlow(flow: Any, offset: Any) -> Any:
+def ComposeFlow(flow: Tensor, offset: Tensor) -> Tensor:
     height = op.Shape(flow, start=2, end=3)
     width = op.Shape(flow, start=3, end=4)
     size = op.Concat(height, width, [1], axis=0)

@@ -12,7 +12,7 @@ from metafit.export.rewrites.batch_norm import fold_batch_norm
 from metafit.export.rewrites.custom_nodes import fuse_flow_composition, fuse_leaky_relu, fuse_warps
 from metafit.export.rewrites.pyramid import compose_pyramid
 from metafit.export.rewrites.split_conv import split_by_photo
-from metafit.export.rewrites.upsampled_conv import fuse_upsampling
+from metafit.export.rewrites.upsampled_conv import fuse_upsampling, widen_narrow_upsampling
 from metafit.export.rewrites.winograd import use_winograd
 from metafit.export.stages import StageGraph, cut_into_stages, with_dynamic_batch
 from metafit.manifest import BackendName
@@ -32,8 +32,8 @@ REWRITES: dict[BackendName, tuple[Rewrite, ...]] = {
 """benchmarks/rewrites.py measures what each one is worth to each back end."""
 
 STAGE_REWRITES: dict[BackendName, tuple[Rewrite, ...]] = {
-    "onnxruntime": (use_winograd,),
-    "openvino": (use_winograd,),
+    "onnxruntime": (use_winograd, widen_narrow_upsampling),
+    "openvino": (use_winograd, widen_narrow_upsampling),
 }
 """For FP32 stages. They come after calibration, which needs to see convolutions as such."""
 
