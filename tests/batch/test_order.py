@@ -8,9 +8,7 @@ from metafit.batch.jobs import Job
 from metafit.batch.order import schedule
 
 BYTES = {"person": 20, "garment": 10}
-MANIFEST = SimpleNamespace(
-    stage=lambda role: SimpleNamespace(outputs=[SimpleNamespace(shape=[BYTES[role]], dtype="u1")])
-)
+MANIFEST = SimpleNamespace(output_bytes=BYTES.get)
 
 
 def encodings(pairs, cache_bytes):

@@ -2,6 +2,7 @@
 
 import ipaddress
 import os
+import socket
 import subprocess
 import sys
 import time
@@ -51,16 +52,15 @@ def test_two_workers_match_a_local_run_though_one_is_killed(bundle, tmp_path, mo
             cluster = driver.children(recursive=True)
             workers = [process for process in cluster if "_Worker" in "".join(process.cmdline())]
             assert len(workers) == 2
-            # The one that is rendering has the more threads, should the other still be loading.
-            max(workers, key=psutil.Process.num_threads).kill()
+            max(workers, key=lambda worker: worker.cpu_times().user).kill()  # surely at work
             assert len(inodes(out)) < 228, "the run was over before the kill"
 
             alive = [process for process in (driver, *cluster) if process not in workers]
-            sockets = [socket for process in alive for socket in process.net_connections()]
+            sockets = [each for process in alive for each in process.net_connections()]
             assert sockets
-            for socket in sockets:
-                address = ipaddress.ip_address(socket.laddr.ip.removeprefix("::ffff:"))
-                assert address.is_loopback, socket
+            for each in sockets:
+                address = ipaddress.ip_address(each.laddr.ip.removeprefix("::ffff:"))
+                assert address.is_loopback, each
             assert not any("dashboard.py" in "".join(process.cmdline()) for process in alive)
             errors = driver.communicate(timeout=600)[1].decode()
         finally:
@@ -74,6 +74,18 @@ def test_two_workers_match_a_local_run_though_one_is_killed(bundle, tmp_path, mo
     assert inodes(out)["p0__g0.png"] == inodes(Path("local"))["p0__g0.png"]
     here, there = (Path(folder, "metafit-failures.csv").read_text() for folder in ("local", "out"))
     assert there.replace(f"photo {Path.cwd()}/", "photo ") == here
+
+
+def test_a_wrong_address_is_named(bundle, tmp_path, monkeypatch, capsys):
+    stock(tmp_path, people=1, garments=1)
+    monkeypatch.chdir(tmp_path)
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{deaf.getsockname()[1]}"
+        assert main(command(bundle, "-o", "out", "--ray", address)) == 1
+        assert f"no Ray cluster answers at {address}" in capsys.readouterr().err
+        assert main(command(bundle, "-o", "out", "--ray", f"ray://{address}")) == 1
+        assert "HOST:PORT" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

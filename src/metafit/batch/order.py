@@ -4,12 +4,9 @@ As in a blocked matrix product, a few photos of one side stay in the cache while
 of theirs goes past once.
 """
 
-import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-
-import numpy as np
 
 from metafit.batch.jobs import Job
 from metafit.manifest import Manifest
@@ -28,7 +25,7 @@ class Schedule:
 
 
 def schedule(jobs: Sequence[Job], manifest: Manifest, cache_bytes: int) -> Schedule:
-    person, garment = (_encoding_bytes(manifest, role) for role in ("person", "garment"))
+    person, garment = manifest.output_bytes("person"), manifest.output_bytes("garment")
     return min(
         _blocked(jobs, [(job.garment, job.person) for job in jobs], garment, person, cache_bytes),
         _blocked(jobs, [(job.person, job.garment) for job in jobs], person, garment, cache_bytes),
@@ -62,8 +59,3 @@ def _blocked(
         encodings += len(columns)
     needed = min(width, len(rows)) * kept_bytes + _PASSING * passing_bytes
     return Schedule(ordered, min(needed, cache_bytes), encodings)
-
-
-def _encoding_bytes(manifest: Manifest, role: str) -> int:
-    outputs = manifest.stage(role).outputs
-    return sum(math.prod(spec.shape) * np.dtype(spec.dtype).itemsize for spec in outputs)

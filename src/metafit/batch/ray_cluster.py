@@ -3,6 +3,7 @@
 import logging
 import os
 import secrets
+import socket
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
@@ -19,11 +20,8 @@ def ray_cluster(address: str) -> Iterator[list[dict[str, float]]]:
 
     The address "local" starts a private cluster.
     """
-    if "://" in address:
-        raise BackendError(
-            f"Ray Data does not run through {address}; run this on one of the cluster's machines "
-            "with --ray auto, or submit it there with `ray job submit`"
-        )
+    if address not in ("local", "auto"):
+        _check_address(address)
     with ExitStack() as stack:
         stack.enter_context(patch.dict(os.environ, RAY_USAGE_STATS_ENABLED="0"))
         # Ray Data's own actors set off an error line in Ray's core on every healthy run.
@@ -38,8 +36,22 @@ def ray_cluster(address: str) -> Iterator[list[dict[str, float]]]:
         except (ConnectionError, ValueError) as error:
             cause = str(error).strip().partition("\n")[0]
             raise BackendError(f"cannot use the Ray cluster at {address}: {cause}") from error
-        machines = ray.nodes()  # type: ignore[no-untyped-call]
+        machines = ray.nodes()
         yield [machine["Resources"] for machine in machines if machine["Alive"]]
+
+
+def _check_address(address: str) -> None:
+    """Ray itself would keep trying a wrong address for many minutes."""
+    host, _, port = address.rpartition(":")
+    if "://" in address or not host or not port.isdecimal():
+        raise BackendError(
+            f"--ray takes `auto` or the head's HOST:PORT, not {address}; run this on one of the "
+            "cluster's machines, or submit it there with `ray job submit`"
+        )
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+    except OSError as error:
+        raise BackendError(f"no Ray cluster answers at {address}: {error}") from error
 
 
 @contextmanager

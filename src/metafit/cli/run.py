@@ -107,7 +107,7 @@ def _run(args: argparse.Namespace) -> int:
             _renderer(args, stack),
             outputs,
             resume=not (single or args.force),
-            cache_bytes=args.cache_mb * 2**20 if args.cache_mb else DEFAULT_CACHE_BYTES,
+            cache_bytes=args.cache_mb * 10**6 if args.cache_mb else DEFAULT_CACHE_BYTES,
         )
     if not single:
         _print_report(report, outputs, args)
