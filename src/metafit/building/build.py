@@ -10,9 +10,9 @@ import numpy as np
 from metafit.building.calibrator import Calibrator
 from metafit.building.maker import Maker, float_precision
 from metafit.building.options import QUANTISED, BuildOptions
-from metafit.building.parity import FLOORS_DB, PAIRS_COMPARED, Score, compare_stages, require_floor
+from metafit.building.parity import FLOORS_DB, Score, compare_stages, require_floor, stage_samples
 from metafit.building.quantised import choose_layers, probe_floor
-from metafit.building.reference import listed_pairs, pair_pixels, probe_pixels, reference
+from metafit.building.reference import listed_pairs, probe_pixels, reference
 from metafit.building.report import Report, write_report
 from metafit.building.sidecars import Sidecars
 from metafit.building.writer import check_replaceable, write_manifest
@@ -46,8 +46,7 @@ def build_bundle(options: BuildOptions) -> Built:
     check_replaceable(options.output)
     sidecars = Sidecars.beside(options.output)
     pairs = listed_pairs(options.dataroot, options.pairs)
-    samples = [probe_pixels(options.size)]
-    samples += [pair_pixels(pair, options.size) for pair in pairs[:PAIRS_COMPARED]]
+    samples = stage_samples(pairs, options.size, precision)
     checkpoint = load_checkpoint(*options.checkpoint)
     network = checkpoint.network
     calibrator = None

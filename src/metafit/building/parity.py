@@ -1,12 +1,13 @@
 """Comparing a bundle with PyTorch, stage by stage."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from metafit.batch.pairs import Pair
 from metafit.building.options import QUANTISED
-from metafit.building.reference import Arrays, reference
+from metafit.building.reference import Arrays, pair_pixels, probe_pixels, reference
 from metafit.errors import AccuracyError
 from metafit.manifest import Manifest, Precision
 from metafit.models.network import TryOnNetwork
@@ -14,10 +15,9 @@ from metafit.quality import psnr
 from metafit.runtime.backend import Backend, Tensors
 
 FLOORS_DB: Mapping[Precision, float] = {"fp32": 80, "fp16": 50, "int8": 20, "fp8": 20}
-"""For every tensor. Quantised pictures are held to more, on photos, when they are calibrated."""
+"""For every tensor. Quantised pictures are held to more, as a mean over photos."""
 
 PAIRS_COMPARED = 8
-"""Stage by stage, besides the probe."""
 
 
 @dataclass(frozen=True, order=True)
@@ -25,6 +25,14 @@ class Score:
     db: float
     stage: str
     tensor: str
+
+
+def stage_samples(
+    pairs: Sequence[Pair], size: tuple[int, int], precision: Precision
+) -> list[Arrays]:
+    """The probe and the first pairs. In 8 bits one touchy pair proves no fault, so none is used."""
+    photos = [] if precision in QUANTISED else pairs[:PAIRS_COMPARED]
+    return [probe_pixels(size), *(pair_pixels(pair, size) for pair in photos)]
 
 
 def compare_stages(

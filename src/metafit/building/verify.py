@@ -5,8 +5,8 @@ from pathlib import Path
 
 from metafit.batch.pairs import Pair
 from metafit.building.fidelity import COMPARED, Fidelity, PairFigures
-from metafit.building.parity import PAIRS_COMPARED, Score, compare_stages
-from metafit.building.reference import pair_pixels, probe_pixels, reference
+from metafit.building.parity import Score, compare_stages, stage_samples
+from metafit.building.reference import pair_pixels, reference
 from metafit.errors import AccuracyError, CheckpointError
 from metafit.models.checkpoint import load_checkpoint
 from metafit.progress import progress
@@ -16,13 +16,12 @@ from metafit.runtime.tryon import TryOn
 def verify(
     model: TryOn, checkpoint: Sequence[Path], pairs: Sequence[Pair]
 ) -> tuple[list[Score], Fidelity | None]:
-    """Each stage's worst score on the probe and the first pairs, and the figures of all pairs."""
+    """Each stage's worst score against the checkpoint, and the figures of all `pairs`."""
     manifest, loaded = model.bundle.manifest, load_checkpoint(*checkpoint)
     if loaded.sha256 != manifest.checkpoint_sha256:
         given = "another checkpoint" if checkpoint else "a checkpoint; give it with --checkpoint"
         raise CheckpointError(f"{model.bundle.folder} was built from {given}")
-    samples = [probe_pixels(model.size)]
-    samples += [pair_pixels(pair, model.size) for pair in pairs[:PAIRS_COMPARED]]
+    samples = stage_samples(pairs, model.size, manifest.precision)
     counted = progress(samples, "comparing stages", len(samples))
     scores = compare_stages(model.backend, manifest, loaded.network, counted)
 

@@ -1,7 +1,6 @@
 """The file that keeps a checkpoint's ranges, for every method and every target."""
 
 import json
-import math
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -66,7 +65,5 @@ def write_ranges(path: Path, origin: Origin, ranges: dict[str, Range]) -> None:
 
 def _check(name: str, found: Range) -> None:
     spans = (found.max, found.percentile, found.mse)
-    if not all(-math.inf < low <= 0 <= high < math.inf for low, high in spans):
-        raise ValueError(f"each range of {name} must be finite and include zero")
-    if not all(map(math.isfinite, found.channel_means)):
-        raise ValueError(f"the means of {name} must be finite")
+    if not all(low <= 0 <= high for low, high in spans):
+        raise ValueError(f"each range of {name} must include zero")

@@ -15,6 +15,7 @@ from metafit.manifest import BackendName, Precision
 
 INT8, UINT8, FP8 = ir.DataType.INT8, ir.DataType.UINT8, ir.DataType.FLOAT8E4M3FN
 _LIMITS = {INT8: (-127, 127), UINT8: (0, 255), FP8: (-448, 448)}
+_SMALLEST_HALF = 2.0**-14  # TensorRT multiplies by a scale's reciprocal, which must fit FP16 too
 
 
 @dataclass(frozen=True)
@@ -42,8 +43,6 @@ class Dialect:
     """An addition fuses into the convolution before it only if its other operand is quantised."""
     results: bool = False
     """The 8-bit kernel needs a quantised result and an integer bias."""
-    transposed: bool = False
-    """There is a fast 8-bit transposed convolution."""
     channel_multiple: int = 1
 
     def takes(self, layer: Layer) -> bool:
@@ -52,14 +51,15 @@ class Dialect:
     def grid(self, span: Span) -> Grid:
         low, high = np.float32(span[0]), np.float32(span[1])
         if self.activations != UINT8:
-            return Grid(self.activations, float(self.scale(max(-low, high), self.activations)))
+            scale = float(self.scale(max(-low, high), self.activations))
+            return Grid(self.activations, max(scale, _SMALLEST_HALF))
         levels = np.array(_LIMITS[UINT8], np.uint8)
-        zero, scale = compute_scale_zp(np.array(low), np.array(high), *levels)
-        return Grid(UINT8, float(scale), int(zero))
+        zero, step = compute_scale_zp(np.array(low), np.array(high), *levels)
+        return Grid(UINT8, float(step), int(zero))
 
     def scale(self, largest: Any, dtype: ir.DataType) -> NDArray[np.float32]:
         """For a symmetric grid. It is rounded before it is used, so FP16 changes nothing later."""
-        scale = np.where(largest > 0, largest / _LIMITS[dtype][1], 1)
+        scale = np.asarray(largest / _LIMITS[dtype][1])
         if self.half:
             scale = np.nextafter(scale.astype(np.float16), np.float16(np.inf))
         return scale.astype(np.float32)
@@ -75,7 +75,7 @@ def nearest_level(values: NDArray[Any], dtype: ir.DataType, zero: int = 0) -> ND
 def choose_dialect(backend: BackendName, precision: Precision) -> Dialect:
     match backend, precision:
         case "tensorrt" | "tensorrt-rtx", "int8":
-            return Dialect(INT8, INT8, half=True, residuals=True, transposed=True)
+            return Dialect(INT8, INT8, half=True, residuals=True)
         case "tensorrt" | "tensorrt-rtx", "fp8":
             return Dialect(FP8, FP8, half=True, residuals=True, channel_multiple=16)
         case "openvino", "int8":

@@ -82,7 +82,9 @@ def find_layers(model: ir.Model, traced: ir.Model) -> list[Layer]:
     for name, node in zip(names, nodes, strict=True):
         seen[name] += 1
         layer = Layer(f"{name}#{seen[name]}" if parts[name] > 1 else name, node)
-        if exact.isdisjoint(node.successors()) and _is_plain(layer):
+        joined = made_by(layer.source, "Concat")  # it may hand a head the flow so far
+        neighbours = [*node.successors(), *(joined or node).predecessors()]
+        if exact.isdisjoint(neighbours) and _is_plain(layer):
             layers.append(layer)
     return layers
 

@@ -1,7 +1,8 @@
-"""A 4×4 transposed convolution of stride 2 as one ordinary convolution, which is fast in 8 bits.
+"""A 4×4 transposed convolution of stride 2 as one ordinary convolution.
 
-Each output pixel meets four of the taps, chosen by whether its row and column are even. The four
-such phases become four times the channels of a 2×2 convolution, padded by one.
+In 8 bits, ONNX Runtime and TensorRT-RTX have no transposed convolution, and OpenVINO none with a
+zero point. Each output pixel meets four of the taps, chosen by whether its row and column are even.
+The four such phases become four times the channels of a 2×2 convolution, padded by one.
 """
 
 import numpy as np

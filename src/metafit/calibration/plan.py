@@ -32,12 +32,13 @@ def plan_layers(
     plans = []
     for layer in filter(dialect.takes, layers):
         means = np.array(ranges[layer.source].channel_means, np.float32)
+        source = grid(layer.source)
         skip = layer.residual if dialect.residuals else None
         plans.append(
             Plan(
                 layer,
-                quantise_weights(layer, dialect, means),
-                source=grid(layer.source),
+                quantise_weights(layer, dialect, source, means),
+                source=source,
                 residual=grid(operands(skip[0])[skip[1]]) if skip else None,
                 result=grid(layer.result) if dialect.results else None,
             )

@@ -44,7 +44,7 @@ class _Writer:
             add.replace_input_with(index, self._round(operands(add)[index], plan.residual))
         source = self._round(operands(node)[0], plan.source)
 
-        if layer.transposed and not self._dialect.transposed:
+        if layer.transposed:
             phases = self._editor.add(
                 "Conv",
                 source,
@@ -56,7 +56,7 @@ class _Writer:
             replace(node.outputs[0], interleave(self._editor, phases))
             return
 
-        parameters = self._parameters(plan.weights, plan.source, axis=int(layer.transposed))
+        parameters = self._parameters(plan.weights, plan.source)
         node.resize_inputs(3)
         for index, value in enumerate([source, *parameters]):
             node.replace_input_with(index, value)
@@ -82,15 +82,15 @@ class _Writer:
         replace(value, rounded)
         quantise.replace_input_with(0, value)
 
-    def _parameters(self, weights: Weights, source: Grid, axis: int = 0) -> list[ir.Value]:
-        weight = self._dequantised(weights.levels.swapaxes(0, axis), weights.scales, axis)
+    def _parameters(self, weights: Weights, source: Grid) -> list[ir.Value]:
+        weight = self._dequantised(weights.levels, weights.scales)
         if not self._dialect.results:
             return [weight, self._editor.initializer(weights.bias)]
         scales = weights.scales * np.float32(source.scale)
         return [weight, self._dequantised(np.rint(weights.bias / scales).astype(np.int32), scales)]
 
-    def _dequantised(self, levels: NDArray[Any], scales: NDArray[Any], axis: int = 0) -> ir.Value:
+    def _dequantised(self, levels: NDArray[Any], scales: NDArray[Any]) -> ir.Value:
         stored, zeros = self._editor.initializer(levels), np.zeros(len(scales), levels.dtype)
-        value = self._editor.add_like(stored, "DequantizeLinear", stored, scales, zeros, axis=axis)
+        value = self._editor.add_like(stored, "DequantizeLinear", stored, scales, zeros, axis=0)
         value.type = ir.TensorType(ir.DataType.FLOAT)
         return value

@@ -10,7 +10,7 @@ CONFIDENCE = 0.975
 NEGLIGIBLE_WORK = 0.005
 """A share of the multiplications that no timing would show."""
 
-_ENOUGH_TRIALS = 5
+_ENOUGH_TRIALS = 7
 
 
 def assured_mean(scores: Sequence[float]) -> float:
@@ -31,22 +31,31 @@ def fewest_in_float(
     """
     spent = np.cumsum([0, *shares[:-1]])
     predicted = -10 * np.log10(np.cumsum(damages[::-1])[::-1] / 4 + 1e-20)
+    scores: dict[int, float] = {}
+
+    def passes(count: int) -> bool:
+        scores[count] = trial(count)
+        return scores[count] >= floor
+
+    def reaching(decibels: float) -> int:
+        return min(int(np.searchsorted(predicted, decibels)), len(shares) - 1)
+
     # The worst offenders are tiny layers: they go back whatever the floor, for a better picture.
-    lowest = int(np.searchsorted(spent, NEGLIGIBLE_WORK, "right")) - 1
-    passed, correction, failures, trials = None, 0.0, 0, 0
-    while lowest < (end := len(shares) if passed is None else passed):
+    failed = int(np.searchsorted(spent, NEGLIGIBLE_WORK, "right")) - 2
+    count = max(reaching(floor), failed + 1)
+    while not passes(count):
+        if count == len(shares) - 1:
+            return None
         # Each failure aims higher, in case the errors do not shrink as predicted.
-        caution = 0.1 * 3**failures if passed is None else 0
-        guess = int(np.searchsorted(predicted + correction, floor + caution))
-        count = min(max(guess, lowest), end - 1)
-        if passed is not None and (
-            trials >= _ENOUGH_TRIALS or spent[passed] - spent[count] < NEGLIGIBLE_WORK
-        ):
-            break
-        score = trial(count)
-        correction, trials = score - predicted[count], trials + 1
-        if score >= floor:
-            passed = count
-        else:
-            lowest, failures = count + 1, failures + 1
+        shortfall = floor - scores[count] + 0.1 * 3 ** len(scores)
+        failed, count = count, max(reaching(predicted[count] + shortfall), count + 1)
+
+    passed = count
+    while len(scores) < _ENOUGH_TRIALS and spent[passed] - spent[failed + 1] > NEGLIGIBLE_WORK:
+        count = reaching(predicted[passed] - (scores[passed] - floor))
+        if failed in scores:  # stay well inside what is known, however wrong the prediction
+            third = (passed - failed) // 3
+            count = min(max(count, failed + third), passed - third)
+        count = min(max(count, failed + 1), passed - 1)
+        failed, passed = (failed, count) if passes(count) else (count, passed)
     return passed

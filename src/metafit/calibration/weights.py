@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from metafit.calibration.dialects import Dialect, nearest_level
+from metafit.calibration.dialects import Dialect, Grid, nearest_level
 from metafit.calibration.layers import Layer
 
 NEIGHBOUR_CORRELATION = 0.9
@@ -28,13 +28,17 @@ class Weights:
         return self.levels.astype(np.float32) * self.scales.reshape(-1, 1, 1, 1)
 
 
-def quantise_weights(layer: Layer, dialect: Dialect, input_means: NDArray[Any]) -> Weights:
+def quantise_weights(
+    layer: Layer, dialect: Dialect, source: Grid, input_means: NDArray[Any]
+) -> Weights:
     """With a scale for each output channel, and a bias that takes back the mean error."""
     outputs, inputs, height, width = layer.weight.shape
     taps = np.array(layer.weight.transpose(2, 3, 0, 1), np.float32, order="C")
     taps = taps.reshape(-1, outputs, inputs)
     sums = taps.sum(0)
-    scales = dialect.scale(_largest(taps, dialect), dialect.weights)
+    # Integer kernels count the bias in steps of both scales, and training leaves dead channels.
+    least = np.abs(layer.bias) / source.scale * 2.0**-16 + 1e-12
+    scales = dialect.scale(np.maximum(_largest(taps, dialect), least), dialect.weights)
     taps /= scales[:, np.newaxis]
 
     # Neighbouring pixels are alike, so a tap's error is made up for by the taps yet to be rounded.

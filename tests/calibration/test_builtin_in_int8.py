@@ -1,0 +1,38 @@
+"""Trained weights on real photos. `-s` prints the figures."""
+
+import numpy as np
+from PIL import Image
+
+from metafit import TryOn
+from metafit.batch.pairs import dataroot_pairs
+from metafit.building.build import build_bundle
+from metafit.building.options import DEFAULT_SIZE, BuildOptions
+from metafit.building.reference import pair_pixels, reference
+from metafit.building.verify import verify
+from metafit.models.checkpoint import load_checkpoint
+from metafit.quality import mask_iou
+
+WORN_TOP = (5, 6, 7)
+
+
+def test_the_built_in_model_keeps_its_pictures_and_its_fit(reference_data, tmp_path):
+    viton, bundle, given = reference_data / "viton", tmp_path / "bundle", tmp_path / "pairs.txt"
+    given.write_text("\n".join((viton / "cross_pairs.txt").read_text().splitlines()[:32]))
+    build_bundle(BuildOptions(bundle, target="cpu", precision="int8", dataroot=viton, pairs=given))
+
+    network, overlaps = load_checkpoint().network, []
+    with TryOn.load(bundle) as model:
+        _, unseen = verify(model, (), dataroot_pairs(viton, viton / "cross_pairs.txt")[32:])
+        for pair in dataroot_pairs(viton, viton / "same_pairs.txt"):
+            pixels = pair_pixels(pair, DEFAULT_SIZE)
+            with Image.open(viton / "test_parse" / f"{pair.person.stem}.png") as labels:
+                worn = np.isin(labels, WORN_TOP)
+            results = reference(network, pixels), *model.backend.run([pixels], ["warped_mask"])
+            overlaps.append([mask_iou(result["warped_mask"][0], worn) for result in results])
+    before, after = np.mean(overlaps, axis=0)
+    print(
+        f"mean {unseen.mean}\nworst {unseen.worst}\nIoU {before:.4f} in fp32, {after:.4f} in int8"
+    )
+    assert unseen.mean.psnr_db >= 40
+    assert before > 0.5
+    assert before - after < 0.005
