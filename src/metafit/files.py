@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from metafit.errors import InputError
+
 
 def sha256(path: Path) -> str:
     with path.open("rb") as file:
@@ -16,6 +18,9 @@ def sha256(path: Path) -> str:
 
 def write_atomically(path: Path, content: bytes) -> None:
     """Write `path` so that readers see the old content or the new, never a part."""
+    if path.is_char_device() or path.is_fifo():  # such as /dev/stdout, which must not be replaced
+        path.write_bytes(content)
+        return
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = _hidden_sibling(path, "partial")
     try:
@@ -32,6 +37,10 @@ def write_atomically(path: Path, content: bytes) -> None:
 def replacing_folder(folder: Path) -> Iterator[Path]:
     """Yield an empty draft that takes `folder`'s place only if the block succeeds."""
     folder = folder.resolve()
+    if folder.is_mount():
+        raise InputError(
+            f"{folder} is a mount point, which cannot be replaced; name a folder in it"
+        )
     draft, previous = _hidden_sibling(folder, "partial"), _hidden_sibling(folder, "previous")
     draft.mkdir(parents=True)
     try:

@@ -1,10 +1,13 @@
 """Facts about this machine, for defaults and reports."""
 
+import math
 import os
 import platform
 import re
 import sys
 from pathlib import Path
+
+_CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 
 def processor_name() -> str:
@@ -14,9 +17,10 @@ def processor_name() -> str:
 
 
 def usable_cores() -> int:
-    if sys.platform == "linux":
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    """Logical cores, within a container's quota."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    quota = _CPU_QUOTA.exists() and re.match(r"(\d+) (\d+)", _CPU_QUOTA.read_text())
+    return min(cores, math.ceil(int(quota[1]) / int(quota[2]))) if quota else cores
 
 
 def peak_memory_bytes() -> int | None:

@@ -34,8 +34,9 @@ def test_constants_fold(draft):
     assert assert_exact(fold_constants, draft.model(draft.add("Add", x, table))) == {"Add": 1}
 
 
-def test_batch_norm_folds_into_the_convolution_before_it(draft):
-    x = draft.conv(draft.input("x", 1, *draft.sizes(3)), 5, strides=[2, 2])
+@pytest.mark.parametrize("geometry", [{"strides": [2, 2]}, {"dilations": [2, 2], "pads": [2] * 4}])
+def test_batch_norm_folds_into_the_convolution_before_it(draft, geometry):
+    x = draft.conv(draft.input("x", 1, *draft.sizes(3)), 5, **geometry)
     assert assert_exact(fold_batch_norm, draft.model(normalised(draft, x))) == {"Conv": 1}
 
 
@@ -95,17 +96,33 @@ def test_the_part_that_reads_one_photo_splits_off(draft, place):
     assert photos == [["garment"], ["garment", "person"], ["person"]]
 
 
-def test_winograd(draft):
-    batch, inputs, outputs, rows, columns = draft.sizes(5, high=5)
-    x = draft.conv(draft.input("x", batch, inputs, 4 * rows, 4 * columns), outputs)
-    counts = assert_exact(partial(use_winograd, narrowest=1, fewest=1), draft.model(x))
-    assert (counts["Conv"], counts["MatMul"]) == (0, 3)
+@pytest.mark.parametrize("upsampled", [False, True])
+def test_winograd(draft, upsampled):
+    batch, inputs, outputs, rows, columns = draft.sizes(5, high=6)
+    side = 2 if upsampled else 4
+    x = draft.input("x", batch, inputs, side * rows, side * columns)
+    model = draft.model(draft.conv(draft.doubled(x) if upsampled else x, outputs))
+    fuse_upsampling(model)
+    in_bands = partial(use_winograd, smallest=1, fewest=1, band_tiles=2 * columns)
+    counts = assert_exact(in_bands, model)
+    assert counts["Conv"] == counts["ConvTranspose"] == 0
+    assert counts["MatMul"] == 3 * -(-rows // 2)
+    assert nodes_of(model.graph, "MatMul")[1].inputs[1].shape[0] == (25 if upsampled else 36)
+
+
+def test_a_transposed_convolution_of_other_origin_stays():
+    draft = Draft(0)
+    operands = draft.input("x", 1, 2, 4, 4), draft.normal(2, 2, 4, 4), draft.normal(2)
+    geometry = {"kernel_shape": [4, 4], "strides": [2, 2], "pads": [1] * 4}
+    model = draft.model(draft.add("ConvTranspose", *operands, **geometry))
+    for rewrite in (partial(use_winograd, smallest=1, fewest=1), widen_narrow_upsampling):
+        assert assert_exact(rewrite, model) == {"ConvTranspose": 1}
 
 
 def test_winograd_leaves_maps_that_its_tiles_do_not_cover():
     draft = Draft(0)
     model = draft.model(draft.conv(draft.input("x", 1, 2, 8, 6), 2))
-    assert assert_exact(partial(use_winograd, narrowest=1, fewest=1), model) == {"Conv": 1}
+    assert assert_exact(partial(use_winograd, smallest=1, fewest=1), model) == {"Conv": 1}
 
 
 @pytest.mark.parametrize(("align_corners", "warps"), [(1, 1), (0, 0)])

@@ -3,6 +3,7 @@ import random
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -64,6 +65,7 @@ RESAVED = {
     "module prefix": lambda state: {f"module.{key}": value for key, value in state.items()},
     "under model": lambda state: {"model": state, "epoch": 3, "opt": argparse.Namespace(lr=1)},
     "under state_dict": lambda state: {"state_dict": state, "optimizer": {"state": {}}},
+    "with a score": lambda state: {"net": state, "best": np.float64(0.3), "log": Path("runs")},
     "no batch counts": lambda state: {k: v for k, v in state.items() if "num_batches" not in k},
     "double": lambda state: {key: value.double() for key, value in state.items()},
 }
@@ -160,6 +162,12 @@ def test_a_file_cut_anywhere_is_refused(architecture, checkpoint_of, tmp_path):
         file.write_bytes(whole[:length])
         with pytest.raises(CheckpointError, match="cut short"):
             load_checkpoint(folder)
+
+
+def test_a_newer_pickle_protocol_is_not_called_damage(tmp_path, states):
+    torch.save(states[0], saved(tmp_path, states) / "warp_model_final.pth", pickle_protocol=4)
+    with pytest.raises(CheckpointError, match="pickle protocol"):
+        load_checkpoint(tmp_path)
 
 
 def test_missing_swapped_and_lone_files(tmp_path, states):

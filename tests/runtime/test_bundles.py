@@ -1,6 +1,7 @@
 """A bundle proves itself, and a build either finishes or changes nothing."""
 
 import json
+import os
 import random
 import shlex
 import shutil
@@ -9,7 +10,7 @@ import numpy as np
 import pytest
 from networks import SIZE
 
-from metafit import TryOn
+from metafit import TryOn, machine
 from metafit.building.build import build_bundle
 from metafit.building.options import BuildOptions
 from metafit.bundle import Bundle
@@ -17,7 +18,7 @@ from metafit.cli.export import main
 from metafit.errors import AccuracyError, BundleError, InputError
 from metafit.export import pipeline
 from metafit.export.graph import nodes_of
-from metafit.files import replacing_folder, sha256
+from metafit.files import replacing_folder, sha256, write_atomically
 from metafit.quality import psnr
 
 pytestmark = pytest.mark.usefixtures("quick_traces")
@@ -151,3 +152,19 @@ def test_psnr():
     assert psnr([np.nan], [np.nan]) == psnr([np.inf], [0]) == -np.inf
     with pytest.raises(ValueError, match="shape"):
         psnr([0, 0], [0])
+
+
+def test_a_pipe_is_written_to_and_not_replaced(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    reader = os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)
+    write_atomically(pipe, b"figures")
+    assert os.read(reader, 100) == b"figures"
+    os.close(reader)
+
+
+@pytest.mark.parametrize(("quota", "cores"), [("50000 100000\n", 1), ("max 100000\n", None)])
+def test_a_containers_quota_limits_the_threads(quota, cores, tmp_path, monkeypatch):
+    monkeypatch.setattr(machine, "_CPU_QUOTA", tmp_path / "cpu.max")
+    unlimited = machine.usable_cores()
+    (tmp_path / "cpu.max").write_text(quota)
+    assert machine.usable_cores() == (cores or unlimited)

@@ -56,7 +56,7 @@ def test_every_way_in_gives_the_same_picture(model, tmp_path):
 def test_a_mixed_batch_keeps_its_order(model):
     people, garment = [scene(seed) for seed in range(5)], model.encode_garment(shirt())
     sides = [model.encode_person(p) if index % 2 else p for index, p in enumerate(people)]
-    pictures = model.batch([(side, garment) for side in sides])
+    pictures = model.batch((side, garment) for side in sides)
     assert np.array_equal(pictures, [model(person, garment) for person in people])
     assert len({picture.tobytes() for picture in pictures}) == 5
 

@@ -1,4 +1,5 @@
 import io
+import os
 import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -80,6 +81,15 @@ def test_the_catalogue_is_listed_shown_and_worn(client, model):
     assert np.array_equal(picture(worn), expected)
 
 
+def test_every_garment_gets_an_id_of_its_own(model, tmp_path):
+    for name in (b"bl\xe5.png", b"twin.png", b"twin.jpg"):
+        shirt().save(tmp_path / os.fsdecode(name))
+    with TestClient(create_app(model, tmp_path)) as client:
+        listed = client.get("/garments").json()["garments"]
+        assert [garment["id"] for garment in listed] == ["bl\\xe5", "twin.jpg", "twin.png"]
+        assert all(picture(client.get(garment["picture"])) for garment in listed)
+
+
 PERSON = {"person": PHOTOS["person"]}
 MULTIPART = {"content-type": "multipart/form-data; boundary=b"}
 REFUSED = [
@@ -98,6 +108,7 @@ REFUSED = [
     ({"files": PHOTOS | {"person": bytes(4_000_000)}}, 413, "over this server's 4 MB"),
     ({"content": iter([bytes(4_000_001)]), "headers": MULTIPART}, 413, "4 MB"),
     ({"content": b"nonsense", "headers": MULTIPART}, 400, "cannot be read"),
+    ({"content": b"--b\r\n", "headers": MULTIPART}, 400, "closing boundary is missing"),
     ({"json": {"person": "me.jpg"}}, 415, "multipart/form-data"),
 ]
 

@@ -67,11 +67,11 @@ def compare(
             log.info("preparing %s", name)
             try:
                 peer = make()
-            except (BackendError, BuildError) as error:
+                scores[name] = min(psnr(tryon, expected) for tryon in peer.tryon())
+            except (BackendError, BuildError, RuntimeError) as error:  # the last is PyTorch's
                 not_run[name] = str(error).partition("\n")[0]
                 continue
-            scores[name] = min(psnr(tryon, expected) for tryon in peer())
-            timers[name] = wall_clock(peer)
+            timers[name] = wall_clock(peer.run)
         latencies = interleaved(timers, batch, runs)
     finite = {name: score for name, score in scores.items() if score > -float("inf")}
     entries = [Entry(name, finite.get(name), latencies[name]) for name in timers]

@@ -68,16 +68,18 @@ class PlainExport:
         bundle = write_bundle(folder, manifest, [self._stage(half)], compiler, {})
         opened = open_backend(bundle, device=self.device, threads=self.threads)
         self.resources.enter_context(closing(opened))
-        return lambda: np.stack([item["tryon"] for item in opened.run(self.items, ["tryon"])])
+        return Peer(
+            lambda: opened.run(self.items, ["picture"]),
+            lambda: np.stack([item["tryon"] for item in opened.run(self.items, ["tryon"])]),
+        )
 
     def _stage(self, half: bool) -> StageGraph:
         model = self._traced.clone()
         if half:
             convert_to_half(model)
         use_pixels(model)
-        keep_outputs(model, ["tryon"])
         inputs = tuple(TensorSpec(str(v.name), "uint8", shape(v)[1:]) for v in model.graph.inputs)
-        output = TensorSpec("tryon", "float32", (3, *self.like.size))
+        outputs = tuple(self.like.tensors[name] for name in ("tryon", "picture"))
         if len(self.items) > 1:
             with_dynamic_batch(model)
-        return StageGraph("whole", model, inputs, (output,))
+        return StageGraph("whole", model, inputs, outputs)

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from numpy.typing import NDArray
@@ -10,8 +10,11 @@ from numpy.typing import NDArray
 from metafit.errors import BackendError
 from metafit.models.network import Correlate, TryOnNetwork
 
-Peer = Callable[[], NDArray[Any]]
-"""Dresses one batch and returns `tryon` in host memory."""
+
+class Peer(NamedTuple):
+    run: Callable[[], object]
+    """Dresses one batch, from host memory to host memory; this is what is timed."""
+    tryon: Callable[[], NDArray[Any]]
 
 
 def eager(
@@ -24,7 +27,7 @@ def eager(
         tryon: torch.Tensor = network(*(tensor.to(device) for tensor in inputs))["tryon"]
         return tryon.cpu().numpy()
 
-    return run
+    return Peer(run, run)
 
 
 def half_cuda_graph(
@@ -55,7 +58,7 @@ def half_cuda_graph(
             graph.replay()
             return tryon.cpu().numpy()
 
-    return run
+    return Peer(run, run)
 
 
 def _placed(

@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import signal
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -38,7 +39,7 @@ def add_device_options(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--device", type=int, default=0, metavar="N", help="GPU index (default: 0)")
     parser.add_argument(
-        "--threads", type=positive, metavar="N", help="CPU threads (default: one a core)"
+        "--threads", type=positive, metavar="N", help="CPU threads (default: all that it may use)"
     )
 
 
@@ -72,6 +73,8 @@ def run_command(command: Callable[[argparse.Namespace], int], args: argparse.Nam
     log, handler = logging.getLogger("metafit"), logging.StreamHandler()
     log.addHandler(handler)
     log.setLevel(logging.WARNING if args.quiet else logging.INFO)
+    # Like Ctrl-C, a scheduler's SIGTERM must unwind, so that drafts are removed.
+    on_sigterm = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         return command(args)
     except KeyboardInterrupt:
@@ -83,6 +86,7 @@ def run_command(command: Callable[[argparse.Namespace], int], args: argparse.Nam
         print(f"error: {_describe(error)}", file=sys.stderr)
         return 1
     finally:
+        signal.signal(signal.SIGTERM, on_sigterm)
         log.removeHandler(handler)
 
 

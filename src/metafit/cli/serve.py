@@ -28,7 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         "--max-upload-mb", type=positive, metavar="N", help="for a whole request (default: 64)"
     )
     parser.add_argument(
-        "--cache-mb", type=positive, metavar="N", help="for reused encodings (default: 400)"
+        "--cache-mb", type=positive, metavar="N", help="for reused encodings (default: 250)"
     )
     add_common_options(parser)
     return run_command(_serve, parser.parse_args(argv))

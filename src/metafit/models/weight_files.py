@@ -2,11 +2,14 @@
 
 import argparse
 import logging
+import pathlib
 import re
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor
@@ -16,7 +19,15 @@ from metafit.errors import CheckpointError
 log = logging.getLogger(__name__)
 
 SUFFIXES = {".pth", ".pt", ".ckpt", ".safetensors"}
-WRAPPERS = ("state_dict", "model_state_dict", "model")
+WRAPPERS = ("state_dict", "model_state_dict", "model", "net")
+
+# Training scripts save their options and scores beside the weights. None of these runs code.
+_numpy_scalar = np.float64(0).__reduce__()[0]
+_PLAIN_DATA: list[Any] = [
+    *(argparse.Namespace, pathlib.PosixPath, np.dtype),
+    *(type(np.dtype(kind)) for kind in ("float32", "float64", "int32", "int64")),
+    *((_numpy_scalar, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")),
+]
 
 
 def find_weight_files(folder: Path) -> list[Path]:
@@ -71,7 +82,7 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
             break
         content = inner[0]
     if not isinstance(content, Mapping) or not any(map(torch.is_tensor, content.values())):
-        raise CheckpointError(f"{path} holds no state dict")
+        raise CheckpointError(f"{path} holds no state dict, bare or under {', '.join(WRAPPERS)}")
 
     tensors = {}
     for key, value in content.items():
@@ -99,8 +110,7 @@ def _deserialise(path: Path) -> object:
     try:
         if head[8:9] == b"{":
             return safetensors.torch.load_file(path)
-        # Training scripts often save their options beside the weights.
-        with torch.serialization.safe_globals([argparse.Namespace]), warnings.catch_warnings():
+        with torch.serialization.safe_globals(_PLAIN_DATA), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             return torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # a damaged pickle can raise nearly anything
@@ -108,6 +118,11 @@ def _deserialise(path: Path) -> object:
             raise CheckpointError(
                 f"{path} needs Python code ({code[1]}) to load, and metafit runs none from a "
                 "checkpoint; save the state dict alone"
+            ) from error
+        if re.search(r"Unsupported operand 149\b", str(error)):  # FRAME, from protocol 4 on
+            raise CheckpointError(
+                f"{path} uses a pickle protocol that PyTorch cannot read safely; "
+                "save it again with torch.save's default"
             ) from error
         raise CheckpointError(
             f"{path} is cut short, damaged or not a checkpoint ({path.stat().st_size:,} bytes); "

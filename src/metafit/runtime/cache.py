@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from metafit.runtime.tryon import TryOn
 from metafit.runtime.values import Encoding, Photo
 
-DEFAULT_CACHE_BYTES = 400_000_000
+DEFAULT_CACHE_BYTES = 250_000_000
 
 
 class EncodingCache:

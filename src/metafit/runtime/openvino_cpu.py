@@ -7,6 +7,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from metafit.bundle import Bundle
+from metafit.machine import usable_cores
 from metafit.runtime.host import Arrays, HostBackend
 
 # Importing OpenVINO sends a usage event, unless its telemetry package fails to import just then.
@@ -29,9 +30,8 @@ class CompiledGraph:
             "PERFORMANCE_HINT": "LATENCY",
             "INFERENCE_PRECISION_HINT": "f32",  # left alone, it drops to BF16 where it can
             "ENABLE_CPU_PINNING": False,  # the cores are shared with decoding and other workers
+            "INFERENCE_NUM_THREADS": threads or usable_cores(),  # a limit; it may take fewer
         }
-        if threads:
-            config["INFERENCE_NUM_THREADS"] = threads
         compiled = core.compile_model(model, "CPU", config)
         self.threads: int = compiled.get_property("INFERENCE_NUM_THREADS")
         self._request = compiled.create_infer_request()
@@ -43,10 +43,10 @@ class CompiledGraph:
 
 class OpenVinoBackend(HostBackend):
     def __init__(self, bundle: Bundle, threads: int | None) -> None:
-        graphs = {
-            stage.name: CompiledGraph(bundle.folder / stage.file, threads)
-            for stage in bundle.manifest.stages
-        }
+        files = {stage.name: bundle.folder / stage.file for stage in bundle.manifest.stages}
+        # Largest first: reading takes twice a file's size, and the next stage reuses that memory.
+        order = sorted(files, key=lambda name: -files[name].stat().st_size)
+        graphs = {name: CompiledGraph(files[name], threads) for name in order}
         used = max(graph.threads for graph in graphs.values())
         details = {"openvino": openvino.__version__.split("-")[0], "threads": str(used)}
         super().__init__(bundle.manifest, graphs, details)

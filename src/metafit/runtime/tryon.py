@@ -2,7 +2,8 @@
 
 import dataclasses
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import islice
 from os import PathLike
 from typing import Any, Self, get_args
 
@@ -70,9 +71,10 @@ class TryOn:
         [pixels] = self.batch([(person, self._garment(garment, mask))])
         return Image.fromarray(pixels)
 
-    def batch(self, pairs: Sequence[tuple[Side, Side]], *, on_device: bool = False) -> list[Any]:
+    def batch(self, pairs: Iterable[tuple[Side, Side]], *, on_device: bool = False) -> list[Any]:
         """Each pair's H × W × 3 uint8 pixels: NumPy arrays, or with `on_device` the GPU's own."""
-        chunks = (pairs[at : at + self.max_batch] for at in range(0, len(pairs), self.max_batch))
+        remaining = iter(pairs)
+        chunks = iter(lambda: list(islice(remaining, self.max_batch)), [])
         return [
             result["picture"]
             for chunk in chunks

@@ -1,6 +1,7 @@
 """The garments that a request may name."""
 
 import functools
+import os
 from collections import Counter
 from pathlib import Path
 
@@ -46,12 +47,9 @@ def _listing(folder: Path) -> dict[str, tuple[Path, Path | None]]:
         garments, edges = folder / "test_clothes", folder / "test_edge"
         masks = edges if edges.is_dir() else None
     files = garments_with_masks(garments, masks)
-    stems = Counter(garment.stem for garment, _ in files)
-    names = {garment.name for garment, _ in files}
-    return {
-        garment.stem if stems[garment.stem] == 1 and garment.stem not in names else garment.name: (
-            garment,
-            mask,
-        )
-        for garment, mask in files
+    # A name that is not UTF-8, as from a Windows archive, could go into no URL or JSON.
+    named = {
+        Path(os.fsencode(pair[0].name).decode(errors="backslashreplace")): pair for pair in files
     }
+    taken = Counter(part for name in named for part in (name.stem, name.name))
+    return {name.stem if taken[name.stem] == 1 else name.name: pair for name, pair in named.items()}

@@ -73,6 +73,15 @@ async def read_upload(request: Request, max_bytes: int) -> Upload:
     return Upload(files["person"], garment, files.get("mask"), texts.get("format"))
 
 
+class _Parser(MultiPartParser):
+    """Starlette's own drops an unfinished last field without a word."""
+
+    ended = False
+
+    def on_end(self) -> None:
+        self.ended = True
+
+
 async def _parse(request: Request, max_bytes: int) -> FormData:
     if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
         raise HTTPException(415, "send the photos as multipart/form-data")
@@ -87,12 +96,16 @@ async def _parse(request: Request, max_bytes: int) -> FormData:
                 raise too_large
             yield chunk
 
-    parser = MultiPartParser(request.headers, limited(), max_files=8, max_fields=8)
+    parser = _Parser(request.headers, limited(), max_files=8, max_fields=8)
     parser.spool_max_size = max_bytes  # by default, a file over 1 MB goes to disk
     parser.max_part_size = max_bytes
     try:
         async with asyncio.timeout(UPLOAD_SECONDS):
-            return await parser.parse()
+            form = await parser.parse()
+        if not parser.ended:
+            await form.close()
+            raise MultiPartException("its closing boundary is missing")
+        return form
     except MultiPartException as error:
         raise HTTPException(400, f"the form cannot be read: {error.message}") from error
     except ClientDisconnect as error:

@@ -12,7 +12,7 @@ from metafit.export.graph import Editor, attribute, constant, made_by, operands,
 
 @dataclass(frozen=True)
 class Convolution:
-    """An ungrouped, undilated 2-D convolution with constant weights."""
+    """An ungrouped 2-D convolution with constant weights."""
 
     node: ir.Node
     source: ir.Value
@@ -20,6 +20,7 @@ class Convolution:
     bias: NDArray[Any]
     strides: list[int]
     pads: list[int]
+    dilations: list[int]
 
     @classmethod
     def of(cls, node: ir.Node | None) -> Self | None:
@@ -28,9 +29,7 @@ class Convolution:
         source, *parameters = operands(node)
         weight, *bias = map(constant, parameters)
         plain = (
-            attribute(node, "group", 1) == 1
-            and attribute(node, "dilations", [1, 1]) == [1, 1]
-            and attribute(node, "auto_pad", "NOTSET") == "NOTSET"
+            attribute(node, "group", 1) == 1 and attribute(node, "auto_pad", "NOTSET") == "NOTSET"
         )
         if not plain or weight is None or weight.ndim != 4 or any(b is None for b in bias):
             return None
@@ -41,6 +40,7 @@ class Convolution:
             np.asarray(bias[0]) if bias else np.zeros(len(weight), weight.dtype),
             attribute(node, "strides", [1, 1]),
             attribute(node, "pads", [0, 0, 0, 0]),
+            attribute(node, "dilations", [1, 1]),
         )
 
     @property
@@ -51,14 +51,14 @@ class Convolution:
         """Whether this is a `kernel` × `kernel` convolution, stride 1, padded with zeros."""
         return (
             self.weight.shape[2:] == (kernel, kernel)
-            and self.strides == [1, 1]
+            and self.strides == self.dilations == [1, 1]
             and self.pads == [kernel // 2] * 4
         )
 
     def again(
         self, editor: Editor, source: ir.Value, weight: NDArray[Any], bias: NDArray[Any] | None
     ) -> ir.Value:
-        """A convolution with these strides and this padding, on other operands."""
+        """A convolution of this geometry, on other operands."""
         parameters = [weight] if bias is None else [weight, bias]
         return editor.add(
             "Conv",
@@ -67,6 +67,7 @@ class Convolution:
             kernel_shape=list(weight.shape[2:]),
             strides=self.strides,
             pads=self.pads,
+            dilations=self.dilations,
         )
 
 

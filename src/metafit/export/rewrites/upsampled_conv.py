@@ -8,6 +8,10 @@ from metafit.export.rewrites.convolution import Convolution, doubled_from
 
 # Along one axis a small pixel reaches four outputs; row i sums the taps through which it meets i.
 _TAPS = np.array([[0, 0, 1], [0, 1, 1], [1, 1, 0], [1, 0, 0]], np.float32)
+# The taps through which an even and an odd output meet the three small pixels around them.
+_PHASES = np.array(
+    [[[1, 0, 0], [0, 1, 1], [0, 0, 0]], [[0, 0, 0], [1, 1, 0], [0, 0, 1]]], np.float32
+)
 _GEOMETRY = {"kernel_shape": [4, 4], "strides": [2, 2], "pads": [1, 1, 1, 1]}
 _VECTOR_WIDTH = 16
 
@@ -27,22 +31,31 @@ def fuse_upsampling(model: ir.Model) -> None:
     tidy(model)
 
 
+def before_fusing(node: ir.Node) -> Convolution | None:
+    """The 3×3 convolution that `fuse_upsampling` made `node` from, with the small map as source."""
+    geometry = {name: attribute(node, name, None) for name in node.attributes}
+    if node.op_type != "ConvTranspose" or geometry != _GEOMETRY or len(operands(node)) != 3:
+        return None
+    small, *parameters = operands(node)
+    weight, bias = map(constant, parameters)
+    if weight is None or bias is None:
+        return None
+    unsum = np.linalg.pinv(_TAPS)
+    kernel = unsum @ weight @ unsum.T
+    if np.abs(_TAPS @ kernel @ _TAPS.T - weight).max() > 1e-5 * np.abs(weight).max():
+        return None
+    return Convolution(node, small, kernel.swapaxes(0, 1), bias, [1, 1], [1] * 4, [1, 1])
+
+
 def widen_narrow_upsampling(model: ir.Model) -> None:
     """Such a transposed convolution with few outputs → a convolution, then DepthToSpace.
 
     A CPU computes a vector of channels at once, so the four phases cost no more than one.
     """
     editor = Editor(model.graph)
-    for node in nodes_of(model.graph, "ConvTranspose"):
-        small, *parameters = operands(node)
-        geometry = {name: attribute(node, name, None) for name in node.attributes}
-        if geometry != _GEOMETRY or len(parameters) != 2:
-            continue
-        weight, bias = map(constant, parameters)
-        if weight is None or bias is None or 4 * len(bias) > _VECTOR_WIDTH:
-            continue
-        padded = np.pad(weight.swapaxes(0, 1), [(0, 0), (0, 0), (1, 1), (1, 1)])
-        phases = [padded[..., 4 + y :: -2, 4 + x :: -2] for y in (0, 1) for x in (0, 1)]
-        wide = editor.add("Conv", small, np.concatenate(phases), np.tile(bias, 4), pads=[1] * 4)
-        replace(node.outputs[0], editor.add("DepthToSpace", wide, blocksize=2, mode="DCR"))
+    for conv in map(before_fusing, nodes_of(model.graph, "ConvTranspose")):
+        if conv is not None and 4 * len(conv.weight) <= _VECTOR_WIDTH:
+            phases = [rows @ conv.weight @ columns.T for rows in _PHASES for columns in _PHASES]
+            wide = conv.again(editor, conv.source, np.concatenate(phases), np.tile(conv.bias, 4))
+            replace(conv.result, editor.add("DepthToSpace", wide, blocksize=2, mode="DCR"))
     tidy(model)
