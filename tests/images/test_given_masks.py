@@ -39,6 +39,7 @@ FORMS = {
     "alpha over white": encoded(with_alpha(Image.new("L", MASK.size, 255))),
     "palette": encoded(with_palette(0, 0, 0, 128, 0, 0)),
     "palette with a clear colour": encoded(with_palette(9, 9, 9, 0, 0, 0), transparency=0),
+    "red on nearly black": np.dstack([ONES * 240 + 15, 0 * ONES, 0 * ONES]),
     "booleans": ONES.astype(bool),
     "H×W×1": ONES[..., None],
 }

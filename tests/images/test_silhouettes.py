@@ -18,10 +18,47 @@ def test_drawn_garments_on_every_backdrop(cloth, backdrop):
     assert overlap(garment_mask(restaged(shirt(cloth), INSIDE, backdrop, 1)), MASK) > 0.96
 
 
-def test_a_shadow_is_left_out_even_though_it_passes_through_the_cloths_own_grey():
+@pytest.mark.parametrize(("cloth", "floor"), [(190, 0.97), (170, 0.95), (160, 0.93)])
+def test_a_shadow_is_left_out_even_though_it_passes_through_the_cloths_own_grey(cloth, floor):
+    # At 160 the shadow's core is the cloth's very grey, and only its ramp can be told apart.
     shadow = ndimage.gaussian_filter(np.roll(INSIDE, (10, 10), (0, 1)) * 80.0, 4)
-    photo = np.where(INSIDE, 190, 240 - shadow).astype(np.uint8)
-    assert overlap(garment_mask(encoded(Image.fromarray(photo), "JPEG")), MASK) > 0.97
+    photo = np.where(INSIDE, cloth, 240 - shadow).astype(np.uint8)
+    assert overlap(garment_mask(encoded(Image.fromarray(photo), "JPEG")), MASK) > floor
+
+
+def printed(contrast, noise):
+    """A red print on cloth that is `contrast` grey levels darker than the backdrop."""
+    photo = np.dstack([245.0 - contrast * INSIDE] * 3)
+    photo[90:150, 70:122] = 200, 30, 30
+    photo += np.random.default_rng(0).normal(0, noise, photo.shape)
+    return photo.round().clip(0, 255).astype(np.uint8)
+
+
+def test_cloth_within_the_noise_is_found_by_its_outline():
+    assert overlap(garment_mask(printed(7, 6)), MASK) > 0.95
+
+
+def test_a_shadow_along_the_frame_does_not_bend_the_backdrop():
+    wide = MASK.crop((10, 30, 183, 240)).resize(MASK.size, Image.Resampling.NEAREST)
+    inside = ndimage.binary_dilation(np.asarray(wide), np.ones((201, 1)), origin=(-100, 0))
+    inside[238:] = False
+    shade = 1 - 0.4 * ndimage.gaussian_filter(ndimage.shift(inside * 1.0, (8, 6), order=0), 6)
+    backdrop = np.linspace((90, 150, 120), (135, 210, 170), 256)[:, None] * shade[..., None]
+    photo = np.where(inside[..., None], (70, 40, 30), backdrop).astype(np.uint8)
+    assert overlap(garment_mask(photo), inside * 255) > 0.97
+
+
+def topped(colour):
+    """A shirt under a head, or a hood, and cut off by the frame."""
+    photo = shirt().crop((0, -20, 192, 220))
+    photo.paste("white", (0, 0, 192, 20))
+    ImageDraw.Draw(photo).ellipse((70, 6, 122, 80), colour)
+    return photo
+
+
+def test_a_hood_is_not_taken_for_a_head():
+    hoodie = topped((170, 40, 60))
+    assert overlap(garment_mask(hoodie), (np.asarray(hoodie)[..., 1] < 255) * 255) > 0.99
 
 
 @pytest.mark.parametrize(("down", "across", "width"), [(1, 0, 3), (1, 0, 8), (0, 1, 3), (1, 1, 8)])
@@ -46,6 +83,13 @@ def test_a_print_of_the_backdrops_colour_is_kept_and_a_distant_logo_is_not():
 @pytest.mark.parametrize("box", [(0, 0, 192, 200), (14, 40, 179, 227), (30, 0, 192, 256)])
 def test_the_garment_may_touch_the_frame(box):
     assert overlap(garment_mask(shirt(backdrop="silver").crop(box)), MASK.crop(box)) > 0.99
+
+
+def test_cuffs_may_reach_the_corners():
+    photo = shirt().crop((14, 30, 179, 236))
+    for left in (0, 150):
+        photo.paste((170, 40, 60), (left, 70, left + 15, 206))
+    assert overlap(garment_mask(photo), (np.asarray(photo)[..., 1] < 255) * 255) > 0.97
 
 
 def test_a_large_photo_gets_a_mask_of_its_size_that_the_model_would_use():
@@ -85,6 +129,10 @@ UNUSABLE = {
     "wall and floor": wall_and_floor(),
     "between margins": between_margins(),
     "scattered": scattered(),
+    "only a print": printed(0, 2),
+    "barely more than a print": printed(2, 4),
+    "a pale person": topped((235, 190, 165)),
+    "a dark person": topped((85, 55, 40)),
     **{f"busy {seed}": Image.composite(shirt(), scene(seed), MASK) for seed in range(3)},
 }
 
@@ -99,3 +147,9 @@ def test_it_asks_for_a_mask_rather_than_guess(name):
 def test_real_garments(reference_data, backdrop, floor):
     held_out = list(cases(reference_data / "viton", backdrop))[1::2]
     assert np.mean([measure(*case)[0] for case in held_out]) >= floor
+
+
+def test_real_people_are_not_taken_for_garments(reference_data):
+    for path in sorted((reference_data / "viton/test_img").iterdir())[::16]:
+        with pytest.raises(InputError, match="a person"):
+            garment_mask(path)

@@ -54,14 +54,17 @@ def _fit(pixels: Floats, where: Region, degree: int) -> Backdrop:
     samples = samples - middle
     # The rim alone leaves the centre open, so the flattest surface that fits is preferred.
     stiffness = np.diag(1e-5 * len(samples) * (i + j) ** 2.0 + 1e-9)
-    errors = length(samples)
+    misfit = samples
     for _ in range(6):
-        weights = 1 / (1 + (errors / (2 * _noise(errors))) ** 2) ** 2
+        errors = length(misfit)
+        # Shadows only darken: without this bias the surface sags into one that reaches the rim.
+        tolerance = _noise(errors) * np.where(misfit.sum(axis=1) > 0, 5, 2)
+        weights = 1 / (1 + (errors / tolerance) ** 2) ** 2
         weighted = terms.T * weights
         factors = np.linalg.solve(weighted @ terms + stiffness, weighted @ samples)
-        errors = length(samples - terms @ factors)
+        misfit = samples - terms @ factors
     colours = (down[:, None, i] * across[:, j]) @ factors + middle
-    return Backdrop(colours.clip(0, 255).astype(np.float32), _noise(errors))
+    return Backdrop(colours.clip(0, 255).astype(np.float32), _noise(length(misfit)))
 
 
 def _noise(errors: Floats) -> float:

@@ -59,6 +59,8 @@ def grey_levels(decoded: Decoded) -> Image.Image:
     # 0/1, perhaps with JPEG's ripple, or one dark colour on black.
     if used[-1] <= 3 or (len(used) == 2 and used[0] == 0 and used[1] < 128):
         grey = grey.point([0] + [255] * 255)
+    elif 24 <= used[-1] < 128:  # a colour with soft edges; pure blue is 29
+        grey = grey.point(lambda level: 255 * (2 * level >= used[-1]))
     return decoded.upright(grey)
 
 

@@ -12,7 +12,7 @@ from scipy import ndimage
 
 from metafit.images.backdrop import Backdrop, Floats, Region, length
 
-_LUMA = np.array([0.299, 0.587, 0.114], np.float32)
+LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 _DEEPEST_SHADOW = 0.5  # of the backdrop's brightness
 
 
@@ -28,7 +28,7 @@ class Evidence:
 
 def weigh(pixels: Floats, backdrop: Backdrop) -> Evidence:
     noise, difference = backdrop.noise, pixels - backdrop.colours
-    lighter = difference @ _LUMA
+    lighter = difference @ LUMA
     # JPEG's ripples grow with the contrast nearby, and reach twice as far in colour as in light.
     contrast = ndimage.maximum_filter(abs(lighter), 9)
     tint = ndimage.maximum_filter(length(difference - lighter[..., None]), 15)
@@ -39,19 +39,22 @@ def weigh(pixels: Floats, backdrop: Backdrop) -> Evidence:
     bare: Region = ndimage.binary_propagation(rim & alike, mask=alike)
 
     # Foreign: a colour that no shadow on this backdrop would have.
-    shade = np.clip(1 + lighter / (backdrop.colours @ _LUMA + 4), _DEEPEST_SHADOW, 1)
+    shade = np.clip(1 + lighter / (backdrop.colours @ LUMA + 4), _DEEPEST_SHADOW, 1)
     unexplained = length(pixels - backdrop.colours * shade[..., None])
     foreign = _beyond(unexplained, 0.5 + 2.5 * noise + 0.04 * contrast + 0.22 * tint)
 
-    sharp = (pixels + (pixels @ _LUMA)[..., None]) / 2  # JPEG keeps light sharper than colour
+    sharp = (pixels + (pixels @ LUMA)[..., None]) / 2  # JPEG keeps light sharper than colour
     below, beside = _steps(sharp), _steps(sharp.swapaxes(0, 1)).T
     textured = _beyond(_roughness(below, beside), 2 * noise + 0.1 * contrast + 0.05 * tint)
 
     # Of what could be either, shadows hug the outline: they lie next to foreign colours, and
     # never far from the bare backdrop.
     hugging = np.minimum(ndimage.uniform_filter(foreign, 15) / 0.15, 1)
-    inland = _beyond(ndimage.distance_transform_edt(~bare), 14) * (1 - hugging)
+    depth = ndimage.distance_transform_edt(~bare)
+    inland = _beyond(depth, 14) * (1 - hugging)
     either = 0.0075 + 0.03 * inland - 0.04 * hugging
+    # Where cloth and shadow meet in one grey, only the ramp tells where the shadow begins.
+    either -= 0.08 * _ramps(lighter, depth) * (1 - foreign)
 
     garment = np.where(bare, -0.08, 0.3 * foreign + 0.1 * textured + either) - rim * (1 - foreign)
     bold = (foreign == 1) & (length(difference) > contrast / 2)
@@ -64,6 +67,17 @@ def weigh(pixels: Floats, backdrop: Backdrop) -> Evidence:
 def _beyond(values: Floats, tolerance: Floats | float) -> Floats:
     """0 up to the tolerance, rising to 1 at twice that."""
     return np.clip(values / tolerance - 1, 0, 1)
+
+
+def _ramps(lighter: Floats, depth: Floats) -> Region:
+    """Shade that deepens steadily on the way in from the bare backdrop. Cloth's own lightens."""
+    fine, coarse, inwards = (
+        np.array(np.gradient(ndimage.gaussian_filter(plane, blur)))
+        for plane, blur in ((lighter, 1), (lighter, 2), (depth, 2))
+    )
+    steady = np.hypot(*(fine - coarse)) < 0.35 * np.hypot(*coarse)  # a step flattens under blur
+    ramps: Region = steady & ((coarse * inwards).sum(axis=0) < -1) & (lighter < 0) & (depth < 20)
+    return ramps
 
 
 def _between_stripes(bold: Region, least_edges: int) -> Region:

@@ -7,11 +7,14 @@ from PIL import Image
 from scipy import ndimage
 
 from metafit.errors import InputError
-from metafit.images.backdrop import Floats, Region, fit_backdrop, length
+from metafit.images.backdrop import Backdrop, Floats, Region, fit_backdrop, length
 from metafit.images.evidence import Evidence, weigh
+from metafit.images.faint import weigh_outlines
 from metafit.images.mincut import best_region
+from metafit.images.wearer import is_a_person
 
 _WORKING_PIXELS = 256 * 192
+_FRINGE = 12  # pixels around a garment in which its shadow and JPEG's ripples make edges
 _NO_BACKDROP = "there is no plain backdrop around the garment"
 _NO_GARMENT = "no garment stands out from the backdrop"
 
@@ -27,17 +30,63 @@ def find_silhouette(photo: Image.Image, size: tuple[int, int]) -> Image.Image:
     backdrop = fit_backdrop(pixels)
     if backdrop.noise > 8:
         raise _refusal(_NO_BACKDROP)
-    evidence = weigh(pixels, backdrop)
-    region = best_region(evidence.garment, evidence.below, evidence.beside)
-    region |= ndimage.binary_closing(
-        region, np.ones((7, 1))
-    )  # the seam between dark and pale cloth
-    garment = _main_pieces(ndimage.binary_fill_holes(region))
+    garment = _find(pixels, backdrop)
     if _runs_off_the_frame(garment) or _is_a_panel(garment):
         raise _refusal(_NO_BACKDROP)
-    if not _has_an_outline(garment, length(pixels - backdrop.colours), evidence):
-        raise _refusal(_NO_GARMENT)
+    if _is_small(garment):
+        raise _refusal("what stands out is so small that it may be only a print (crop closer)")
+    if is_a_person(pixels, garment):
+        raise _refusal("it seems to show a person, not a garment alone")
     return Image.fromarray(garment).convert("L")
+
+
+def _find(pixels: Floats, backdrop: Backdrop) -> Region:
+    """By its colours or, if they leave out much that faint edges enclose, by those edges."""
+    difference = pixels - backdrop.colours
+    contrast, evidence = length(difference), weigh(pixels, backdrop)
+    region = _cut(evidence)
+    if _runs_off_the_frame(region):
+        raise _refusal(_NO_BACKDROP)
+
+    # Around much bold cloth, faint edges are the backdrop's own.
+    if (region & (contrast > 25)).mean() < 0.25:
+        outlines = weigh_outlines(difference, region)
+        if _left_out(region, outlines) > 0.05 * region.sum():
+            garment = _main_pieces(_cut(outlines))
+            if not _is_whole(garment, outlines):
+                raise _refusal("part of the garment cannot be told from the backdrop")
+            return garment
+
+    garment = _main_pieces(region)
+    if _outline_cost(garment, evidence) > 0.7 or _fades_out(garment, contrast):
+        raise _refusal(_NO_GARMENT)
+    return garment
+
+
+def _cut(evidence: Evidence) -> Region:
+    region = best_region(evidence.garment, evidence.below, evidence.beside)
+    solid = ndimage.binary_opening(region, np.ones((1, 3)))
+    seams = ndimage.binary_closing(solid, np.ones((7, 1)))  # between dark and pale cloth
+    filled: Region = ndimage.binary_fill_holes(region | seams)
+    return filled
+
+
+def _left_out(region: Region, outlines: Evidence) -> int:
+    """How many pixels that edges enclose lie well outside the region."""
+    beyond = ndimage.distance_transform_edt(~region) > _FRINGE
+    return int((beyond & (outlines.garment > 0)).sum())
+
+
+def _is_whole(garment: Region, outlines: Evidence) -> bool:
+    """Faint cloth is trusted only in one piece that follows its edges and mirrors itself."""
+    if garment.all() or ndimage.label(garment)[1] > 1:
+        return False
+    box = garment[ndimage.find_objects(garment.view(np.uint8))[0]]
+    return bool(
+        (box & box[:, ::-1]).sum() > 0.85 * box.sum()
+        and _outline_cost(garment, outlines) < 0.3
+        and _left_out(garment, outlines) < 0.04 * box.sum()
+    )
 
 
 def _main_pieces(region: Region) -> Region:
@@ -54,10 +103,20 @@ def _main_pieces(region: Region) -> Region:
 
 
 def _runs_off_the_frame(garment: Region) -> bool:
-    """A garment may touch the edges; a floor, a table or a scene takes the corners or much more."""
-    edge = np.concatenate([garment[0], garment[-1], garment[:, 0], garment[:, -1]])
-    corners = garment[[1, 1, -2, -2], [1, -2, 1, -2]]
-    return bool(edge.mean() > 0.4 or corners.any())
+    """A cuff may reach a corner; a floor, a table or a scene fills one, or takes a whole side."""
+    sides = garment[1], garment[-2], garment[:, 1], garment[:, -2]
+    reach = min(garment.shape) // 6
+    corners = [garment[::down, ::across] for down in (1, -1) for across in (1, -1)]
+    cornered = any(view[1, 1:reach].all() and view[1:reach, 1].all() for view in corners)
+    return bool(
+        cornered or any(side[1:-1].all() for side in sides) or np.concatenate(sides).mean() > 0.5
+    )
+
+
+def _is_small(garment: Region) -> bool:
+    """As a print is, on cloth that left no trace."""
+    span = max(garment.any(axis=0).mean(), garment.any(axis=1).mean())
+    return bool(span < 0.55 or garment.mean() < 0.05)
 
 
 def _is_a_panel(garment: Region) -> bool:
@@ -67,13 +126,17 @@ def _is_a_panel(garment: Region) -> bool:
     return bool(large and garment.mean() > 0.97 * height * width)
 
 
-def _has_an_outline(garment: Region, contrast: Floats, evidence: Evidence) -> bool:
-    """A patch of light or shade has none."""
+def _outline_cost(garment: Region, evidence: Evidence) -> float:
+    """From 0, if the outline follows an edge all the way, to 1."""
     below = evidence.below[garment[1:] != garment[:-1]]
     beside = evidence.beside[garment[:, 1:] != garment[:, :-1]]
+    return float(np.concatenate([below, beside]).mean())
+
+
+def _fades_out(garment: Region, contrast: Floats) -> bool:
+    """As a patch of light or shade does."""
     hem = garment & ~ndimage.binary_erosion(garment, iterations=3)
-    fades_out = contrast[hem].mean() < 0.1 * np.median(contrast[garment])
-    return bool(np.concatenate([below, beside]).mean() < 0.7 and not fades_out)
+    return bool(contrast[hem].mean() < 0.1 * np.median(contrast[garment]))
 
 
 def _refusal(cause: str) -> InputError:
