@@ -38,6 +38,9 @@ def touch(folder, *names):
         "Shirts 2024\na.jpg,b.png\nperson,garment\nc.jpg,d.JPG",
         "# garment person\nb.png a.jpg\nd.JPG c.jpg",
         ",Garment file,note,Person file\n0,b.png,new,a.jpg\n1,d.JPG,,c.jpg",
+        ",person,garment\n0,a.jpg,b.png\n1,c.jpg,d.JPG",
+        "\tcloth\timage\n0\tb.png\ta.jpg\n1\td.JPG\tc.jpg",
+        "\ufeffa.jpg b.png\n\ufeffc.jpg d.JPG",
         "a.jpg b.png # the red one\nc.jpg\u00a0d.JPG",
     ],
 )

@@ -62,14 +62,14 @@ def read_names(path: Path) -> Iterator[Names]:
 
 def _text(path: Path) -> str:
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        text = path.read_text(encoding="utf-8")
     except OSError as error:
         raise InputError(f"pairs file {path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
         raise InputError(f"pairs file {path} is not UTF-8 text; save it as UTF-8") from error
     if "\0" in text:
         raise InputError(f"pairs file {path} is not UTF-8 text; save it as UTF-8")
-    return text
+    return text.replace("\ufeff", "")  # files joined with cat have a BOM each
 
 
 def _readings(line: str) -> Iterator[list[str]]:
@@ -105,11 +105,13 @@ def _header(line: str) -> _Columns | None:
         return None
     for cells in _readings(line.lower()):
         named = [cell for cell in cells if cell]
-        roles = [_role(cell) for cell in (named if len(named) == 2 else cells)]
+        # Empty cells only align two names, unless the first is one: pandas's index has no name.
+        headings = named if len(named) == 2 and cells[0] else cells
+        roles = [_role(cell) for cell in headings]
         if len(named) == 2:  # beside "cloth", the data sets call the person "image"
             roles = [
                 role or ("person" if re.match(r"(image|img?)(\b|_)", cell) else None)
-                for role, cell in zip(roles, named, strict=True)
+                for role, cell in zip(roles, headings, strict=True)
             ]
         if roles.count("person") == roles.count("garment") == 1 and roles.count("mask") <= 1:
             mask = roles.index("mask") if "mask" in roles else None
