@@ -19,12 +19,15 @@ if not shutil.which("g++"):
 
 def tiny_network():
     torch.manual_seed(0)
-    return PfafnLite([8] * 5, [8] * 5, [carry.CHANNELS + 2, 8, 8, 8, 8])
+    return PfafnLite([8] * 5, [8] * 5, [carry.CHANNELS + 5, 8, 8, 8, 8])
 
 
 def run(checkpoint, interrupt=None):
     network = tiny_network()
-    stages = [WarpStage(network, 0, steps=2, batch=1), BlendStage(network, 0, steps=2, batch=1)]
+    stages = [
+        WarpStage(network, 0, steps=2, batch=1),
+        BlendStage(network, 0, steps=2, batch=1, carry_steps=4),
+    ]
     if interrupt:
         index, stop = interrupt
         losses = stages[index].losses

@@ -30,8 +30,8 @@ def main() -> None:
         generator_widths=(32, 32, 48, 64, 64),
     )
     stages = [
-        WarpStage(network, arguments.seed, steps=6000, batch=8),
-        BlendStage(network, arguments.seed, steps=5000, batch=4),
+        WarpStage(network, arguments.seed, steps=4200, batch=8),
+        BlendStage(network, arguments.seed, steps=3900, batch=4, carry_steps=12000),
     ]
     train(network, stages, arguments.run / "checkpoint.pt")
     save_weights(network, arguments.run / "builtin.safetensors")

@@ -17,7 +17,7 @@ from tools.drawing.sample import draw_sample
 from tools.training import carry, data, fast
 from tools.training.stage import Stage
 
-OUTER_BLOCKS_FROM = 0.6
+OUTER_BLOCKS_FROM = 0.5
 
 
 @lru_cache(2 * data.WINDOW)
@@ -35,14 +35,15 @@ def _example(network: PfafnLite, seed: int, number: int) -> tuple[Array, ...]:
         displacement = network.displacements(*pyramids, fast.correlation)[-1]
     # The warp errs more on photos than on drawings.
     rng = np.random.default_rng([seed, 3, number])
-    error = np.dstack([noise(rng, 50, 50), noise(rng, 50, 50)]) * rng.uniform(0, 3.5)
+    error = np.dstack([noise(rng, 50, 50), noise(rng, 50, 50)]) * rng.uniform(0, 2.5)
     flow = offset_to_flow(displacement + data.stacked([error]))
     warped = torch.cat([sample(garment, flow), sample(mask, flow, padding="zeros")], 1)
     layers = warped[0].permute(1, 2, 0).contiguous().numpy()
-    # The warped garment stays wherever nothing lies over it, less the fringe at its edge. Asking
-    # for the true warp there instead would teach the generator to blur the print.
+    # The warped garment stays wherever it is about right and nothing lies over it, less the fringe
+    # at its edge. Asking for the true warp there would teach the generator to blur the print.
     solid = np.clip(2.2 * blur(cv2.extractChannel(layers, 3), 1) - 1.2, 0, 1)
-    blend = solid * (1 - drawn.uncovered / np.float32(255))
+    near_top = blur(cv2.dilate(drawn.worn, np.ones((11, 11), np.uint8)), 1)
+    blend = solid * (near_top / np.float32(255)) * (1 - drawn.uncovered / np.float32(255))
     return drawn.person, drawn.target, np.dstack([layers, blend]).astype(np.float16)
 
 
@@ -51,10 +52,14 @@ def _edges(error: Tensor) -> Tensor:
 
 
 class BlendStage(Stage):
-    rate = 3e-3
+    rate = 4e-3
+    end_rate = rate / 3
 
-    def __init__(self, network: PfafnLite, seed: int, steps: int, batch: int) -> None:
+    def __init__(
+        self, network: PfafnLite, seed: int, steps: int, batch: int, carry_steps: int
+    ) -> None:
         super().__init__(network, seed, steps, batch)
+        self._carry_steps = carry_steps
         self._stem = list(network.generator.down[0].conv.parameters())
         self._output = list(network.generator.output.parameters())
 
@@ -63,7 +68,7 @@ class BlendStage(Stage):
 
     def initialise(self) -> None:
         """Start as the identity on the person."""
-        fitted = carry.fit_carry(self.seed, 2 * self.steps)
+        fitted = carry.fit_carry(self.seed, self._carry_steps)
         (stem, stem_bias), (output, output_bias) = self._stem, self._output
         with torch.no_grad():
             for name, parameter in self.network.generator.named_parameters():
@@ -72,11 +77,15 @@ class BlendStage(Stage):
             stem[: carry.CHANNELS] = 0
             stem[: carry.CHANNELS, :3], stem_bias[: carry.CHANNELS] = fitted[:2]
             output[:3, : carry.CHANNELS], output_bias[:3] = fitted[2:]
-            # Two of the free channels start as the warped mask and its complement.
-            stem[-2:] = 0
-            stem[-2:, 6, 1:, 1:] = torch.tensor([0.25, -0.25])[:, None, None]
-            stem_bias[-2:] = torch.tensor([0.0, 1.0])
-            output[3, len(stem) - 2 : len(stem), 1, 1] = torch.tensor([3.0, -5.0])
+            # Five free channels start as the warped garment, its mask and the mask's complement.
+            stem[-5:] = 0
+            stem[-5:, 3:, 1:, 1:] = (
+                torch.cat([torch.eye(4), -torch.eye(4)[3:]])[..., None, None] / 4
+            )
+            stem_bias[-5:] = torch.tensor([1, 1, 1, 0, 1])
+            tent = torch.tensor([0.25, 0.5, 0.25])
+            output[3, len(stem) - 2] = 3 * tent.outer(tent)
+            output[3, len(stem) - 1] = -7 * tent.outer(tent)
 
     def adjust_gradients(self) -> None:
         carrying = slice(carry.CHANNELS)
@@ -95,19 +104,25 @@ class BlendStage(Stage):
         numbers = data.drawing_numbers(rng, step, self.batch)
         people, targets, layers = zip(*(self._varied(rng, n) for n in numbers), strict=True)
         warped, wanted_blend = data.stacked(layers).split([4, 1], 1)
-        inputs = torch.cat([data.pictures(people), warped], 1)
+        wanted_blend = wanted_blend.contiguous()
+        person, target = data.pictures(people), data.pictures(targets)
+        inputs = torch.cat([person, warped], 1)
         inputs = inputs.to(torch.bfloat16, memory_format=torch.channels_last)
         with torch.autocast("cpu", torch.bfloat16):
             outer_blocks = step >= OUTER_BLOCKS_FROM * self.steps
             logits = fast.generator_logits(self.network.generator, inputs, outer_blocks)
         colour, opacity = logits.split([3, 1], 1)
         garment, mask = warped.contiguous().split([3, 1], 1)
-        wanted = composite(garment, data.pictures(targets).contiguous(), wanted_blend)
+        person, target = person.contiguous(), target.contiguous()
+        wanted = composite(garment, target, wanted_blend)
         error = composite(garment, torch.tanh(colour), torch.sigmoid(opacity)) - wanted
+        # What the generator must paint itself is a small part of the picture, and the hard part.
+        to_paint = (person - target).abs().amax(1, keepdim=True).mul(5).clamp(max=1)
+        weights = 1 + 2.5 * to_paint * (1 - wanted_blend)
         # Off the warped garment the blend mask is free to help erase the old top.
         blend = functional.binary_cross_entropy_with_logits(opacity, wanted_blend, mask + 0.02)
         return {
-            "picture": 10 * error.abs().mean() + 5 * error.square().mean(),
+            "picture": (weights * (10 * error.abs() + 5 * error.square())).mean(),
             "edges": 5 * _edges(error),
             "blend": 3 * blend,
         }

@@ -15,7 +15,7 @@ def _as_matrix(kernel: Tensor) -> Tensor:
 
 
 class Optimiser:
-    def __init__(self, modules: Iterable[nn.Module], rate: float) -> None:
+    def __init__(self, modules: Iterable[nn.Module], rate: float, end_rate: float) -> None:
         self._parameters = [parameter for module in modules for parameter in module.parameters()]
         self._kernels, ends, vectors = [], [], []
         for parameter in self._parameters:
@@ -27,7 +27,7 @@ class Optimiser:
                 self._kernels.append(parameter)
         # Muon takes matrices. These views share the channels-last kernels' memory.
         self._matrices = [_as_matrix(kernel.detach()) for kernel in self._kernels]
-        groups = [{"params": vectors}, {"params": ends, "lr": rate / 10}]
+        groups = [{"params": vectors}, {"params": ends, "lr": end_rate}]
         self._parts = [
             torch.optim.Muon(self._matrices, rate, 0.04, adjust_lr_fn="match_rms_adamw"),
             torch.optim.Adam(groups, rate, betas=(0.9, 0.99)),

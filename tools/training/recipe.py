@@ -26,7 +26,8 @@ def train(network: PfafnLite, stages: Sequence[Stage], checkpoint: Path, every: 
         network.load_state_dict(saved["network"])
     for index, stage in list(enumerate(stages))[saved["stage"] :]:
         network.eval()
-        optimiser = Optimiser([module.train() for module in stage.trained()], stage.rate)
+        modules = [module.train() for module in stage.trained()]
+        optimiser = Optimiser(modules, stage.rate, stage.end_rate)
         first = saved["step"] if index == saved["stage"] else 0
         if first:
             optimiser.load_state_dict(saved["optimiser"])

@@ -10,6 +10,7 @@ from metafit.models.lite import PfafnLite
 
 class Stage:
     rate: ClassVar[float]
+    end_rate: ClassVar[float]  # for the layers whose scale no norm takes care of
 
     def __init__(self, network: PfafnLite, seed: int, steps: int, batch: int) -> None:
         self.network, self.seed, self.steps, self.batch = network, seed, steps, batch

@@ -88,6 +88,7 @@ def _outline_loss(displacement: Tensor, shape: Tensor, worn: Tensor) -> Tensor:
 
 class WarpStage(Stage):
     rate = 3e-3
+    end_rate = rate / 10
 
     def trained(self) -> list[nn.Module]:
         return [self.network.person_encoder, self.network.garment_encoder, self.network.heads]
