@@ -1,5 +1,6 @@
 """Facts about this machine, for defaults and reports."""
 
+import ctypes
 import math
 import os
 import platform
@@ -31,6 +32,12 @@ def peak_memory_bytes() -> int | None:
 
     unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
+def release_free_memory() -> None:
+    """glibc keeps what a thread has freed for that thread alone, unless told to give it back."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def is_x86() -> bool:

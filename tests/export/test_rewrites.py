@@ -107,7 +107,7 @@ def test_winograd(draft, upsampled):
     counts = assert_exact(in_bands, model)
     assert counts["Conv"] == counts["ConvTranspose"] == 0
     assert counts["MatMul"] == 3 * -(-rows // 2)
-    assert nodes_of(model.graph, "MatMul")[1].inputs[1].shape[0] == (25 if upsampled else 36)
+    assert nodes_of(model.graph, "MatMul")[1].inputs[1].shape[1] == (25 if upsampled else 36)
 
 
 def test_a_transposed_convolution_of_other_origin_stays():

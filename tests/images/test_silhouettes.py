@@ -34,6 +34,13 @@ def printed(contrast, noise):
     return photo.round().clip(0, 255).astype(np.uint8)
 
 
+def test_a_small_garment_with_wide_margins_is_no_print():
+    photo, mask = Image.new("RGB", (480, 640), "white"), Image.new("L", (480, 640))
+    photo.paste(shirt(), (100, 200))
+    mask.paste(MASK, (100, 200))
+    assert overlap(garment_mask(photo), mask) > 0.95
+
+
 def test_cloth_within_the_noise_is_found_by_its_outline():
     assert overlap(garment_mask(printed(7, 6)), MASK) > 0.95
 

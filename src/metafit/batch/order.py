@@ -26,9 +26,12 @@ class Schedule:
 
 def schedule(jobs: Sequence[Job], manifest: Manifest, cache_bytes: int) -> Schedule:
     person, garment = manifest.output_bytes("person"), manifest.output_bytes("garment")
+    by_garment = [(job.garment, job.person) for job in jobs]
     return min(
-        _blocked(jobs, [(job.garment, job.person) for job in jobs], garment, person, cache_bytes),
+        _blocked(jobs, by_garment, garment, person, cache_bytes),
         _blocked(jobs, [(job.person, job.garment) for job in jobs], person, garment, cache_bytes),
+        # Pairs that share little are served as well by one photo of each side.
+        _blocked(jobs, by_garment, garment, person, min(cache_bytes, garment + _PASSING * person)),
         key=lambda option: (option.encodings, option.cache_bytes),
     )
 

@@ -5,7 +5,7 @@ import os
 import struct
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, TypeAlias
@@ -42,6 +42,8 @@ _TURNS = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+_HUGE_PIXELS = 25_000_000
+_huge_images = threading.RLock()  # each takes up to 13 bytes a pixel, however small its file
 _callers_images = threading.Lock()  # threads may share one that Pillow has yet to load
 
 
@@ -74,19 +76,21 @@ def blaming(role: str, source: ImageSource) -> Iterator[None]:
         raise InputError(f"{role} {name}: {error}" if name else f"{role}: {error}") from error
 
 
-def decode(source: ImageSource, detail: int) -> Decoded:
-    """Read `source`, keeping at least `detail` pixels on each side that has so many."""
+def decode(source: ImageSource, detail: int, in_use: ExitStack) -> Decoded:
+    """Read `source`, keeping at least `detail` pixels on each side that has so many.
+
+    A huge picture keeps other threads' huge pictures waiting until `in_use` closes.
+    """
     try:
         if isinstance(source, Image.Image):
-            with _callers_images:
-                return _load(source, detail, ours=False)
+            return _load(source, detail, in_use, ours=False)
         if isinstance(source, np.ndarray):
-            return _load(_from_array(source), detail, ours=True)
+            return _load(_from_array(source), detail, in_use, ours=True)
         if isinstance(source, bytes):
-            return _load(_identify(io.BytesIO(source)), detail, ours=True)
+            return _load(_identify(io.BytesIO(source)), detail, in_use, ours=True)
         if isinstance(source, str | os.PathLike):
             with Path(source).open("rb") as file:
-                return _load(_identify(file), detail, ours=True)
+                return _load(_identify(file), detail, in_use, ours=True)
     except (InputError, MemoryError):
         raise
     except Exception as error:  # each decoder has its own ways of reporting damage
@@ -139,13 +143,16 @@ def _from_array(array: Pixels) -> Image.Image:
     return Image.fromarray(pixels)
 
 
-def _load(image: Image.Image, detail: int, *, ours: bool) -> Decoded:
+def _load(image: Image.Image, detail: int, in_use: ExitStack, *, ours: bool) -> Decoded:
     width, height = image.size
     _check_size(width, height)
     if ours:
         image.draft(None, (detail, detail))  # a JPEG decodes straight to as little as 1/8 scale
-    image.load()
-    orientation = _orientation(image)
+    if image.width * image.height > _HUGE_PIXELS:
+        in_use.enter_context(_huge_images)
+    with nullcontext() if ours else _callers_images:
+        image.load()
+        orientation = _orientation(image)
     size = (height, width) if orientation >= 5 else (width, height)
     return Decoded(image, size, orientation, detail)
 

@@ -1,5 +1,7 @@
 """The network's inputs, from photos."""
 
+from contextlib import ExitStack
+
 from PIL import Image
 
 from metafit.errors import InputError
@@ -13,8 +15,8 @@ _MASK_DETAIL = 1024
 
 def person_pixels(source: ImageSource, size: tuple[int, int], fit: Fit = "pad") -> Pixels:
     """The upright photo as H×W×3 sRGB, where `size` is (H, W)."""
-    with blaming("person photo", source):
-        person = decode(source, _detail(size))
+    with ExitStack() as in_use, blaming("person photo", source):
+        person = decode(source, _detail(size), in_use)
         photo = colour.srgb(person)
     return Framing.of(person.size, size[::-1], fit).photo(photo)
 
@@ -23,14 +25,15 @@ def garment_pixels(
     source: ImageSource, mask: ImageSource | None, size: tuple[int, int], fit: Fit = "pad"
 ) -> tuple[Pixels, Pixels]:
     """The photo as H×W×3 sRGB and its mask as H×W×1 of 0 and 255, found if none is given."""
-    with blaming("garment photo", source):
-        garment = decode(source, _detail(size))
-        photo = colour.srgb(garment)
-        if mask is None:
-            grey = own_mask(garment, photo)
-    if mask is not None:
-        with blaming("mask", mask):
-            grey = given_mask(decode(mask, _detail(size)), garment.size, photo)
+    with ExitStack() as in_use:
+        with blaming("garment photo", source):
+            garment = decode(source, _detail(size), in_use)
+            photo = colour.srgb(garment)
+            if mask is None:
+                grey = own_mask(garment, photo)
+        if mask is not None:
+            with blaming("mask", mask):
+                grey = given_mask(decode(mask, _detail(size), in_use), garment.size, photo)
 
     framing = Framing.of(garment.size, size[::-1], fit)
     silhouette = framing.mask(grey)
@@ -46,8 +49,8 @@ def garment_mask(source: ImageSource) -> Image.Image:
     It is the photo's alpha channel if that cuts something out, else the garment's silhouette
     against a plain backdrop. Raises InputError if there is neither.
     """
-    with blaming("garment photo", source):
-        garment = decode(source, _MASK_DETAIL)
+    with ExitStack() as in_use, blaming("garment photo", source):
+        garment = decode(source, _MASK_DETAIL, in_use)
         grey = own_mask(garment, colour.srgb(garment))
     return grey.resize(garment.size, Image.Resampling.BILINEAR).point([0] * 128 + [255] * 128)
 

@@ -33,7 +33,7 @@ def find_silhouette(photo: Image.Image, size: tuple[int, int]) -> Image.Image:
     garment = _find(pixels, backdrop)
     if _runs_off_the_frame(garment) or _is_a_panel(garment):
         raise _refusal(_NO_BACKDROP)
-    if _is_small(garment):
+    if _may_be_a_print(garment):
         raise _refusal("what stands out is so small that it may be only a print (crop closer)")
     if is_a_person(pixels, garment):
         raise _refusal("it seems to show a person, not a garment alone")
@@ -81,9 +81,9 @@ def _is_whole(garment: Region, outlines: Evidence) -> bool:
     """Faint cloth is trusted only in one piece that follows its edges and mirrors itself."""
     if garment.all() or ndimage.label(garment)[1] > 1:
         return False
-    box = garment[ndimage.find_objects(garment.view(np.uint8))[0]]
+    box = _cropped(garment)
     return bool(
-        (box & box[:, ::-1]).sum() > 0.85 * box.sum()
+        _mirrors_itself(box)
         and _outline_cost(garment, outlines) < 0.3
         and _left_out(garment, outlines) < 0.04 * box.sum()
     )
@@ -113,10 +113,24 @@ def _runs_off_the_frame(garment: Region) -> bool:
     )
 
 
-def _is_small(garment: Region) -> bool:
-    """As a print is, on cloth that left no trace."""
-    span = max(garment.any(axis=0).mean(), garment.any(axis=1).mean())
-    return bool(span < 0.55 or garment.mean() < 0.05)
+def _may_be_a_print(garment: Region) -> bool:
+    """On cloth that left no trace: small, and without a top's solid body and shoulders."""
+    box = _cropped(garment)
+    span = max(np.divide(box.shape, garment.shape))
+    if span >= 0.55 and garment.mean() >= 0.05:
+        return False
+    tops, middle = box.argmax(axis=0), box.shape[1] // 2
+    neckline = tops[middle] > max(tops[:middle].min(), tops[middle:].min())
+    hem = box[len(box) * 9 // 10].mean() > 0.4
+    return not (span > 0.2 and box.mean() > 0.5 and neckline and hem and _mirrors_itself(box))
+
+
+def _cropped(region: Region) -> Region:
+    return region[ndimage.find_objects(region.view(np.uint8))[0]]
+
+
+def _mirrors_itself(box: Region) -> bool:
+    return bool((box & box[:, ::-1]).sum() > 0.85 * box.sum())
 
 
 def _is_a_panel(garment: Region) -> bool:

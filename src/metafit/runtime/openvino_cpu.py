@@ -7,7 +7,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from metafit.bundle import Bundle
-from metafit.machine import usable_cores
+from metafit.machine import release_free_memory, usable_cores
 from metafit.runtime.host import Arrays, HostBackend
 
 # Importing OpenVINO sends a usage event, unless its telemetry package fails to import just then.
@@ -47,6 +47,7 @@ class OpenVinoBackend(HostBackend):
         # Largest first: reading takes twice a file's size, and the next stage reuses that memory.
         order = sorted(files, key=lambda name: -files[name].stat().st_size)
         graphs = {name: CompiledGraph(files[name], threads) for name in order}
+        release_free_memory()  # compiling leaves a hundred megabytes of it
         used = max(graph.threads for graph in graphs.values())
         details = {"openvino": openvino.__version__.split("-")[0], "threads": str(used)}
         super().__init__(bundle.manifest, graphs, details)

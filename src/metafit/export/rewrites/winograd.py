@@ -68,7 +68,7 @@ def _convolve(editor: Editor, conv: Convolution, tile_rows: int) -> ir.Value:
     transforms = _transforms(scale)
     products = len(transforms.kernel)
     taps = conv.weight.transpose(2, 3, 1, 0).reshape(9, -1)
-    kernels = editor.initializer((transforms.kernel @ taps).reshape(products, inputs, outputs))
+    kernels = editor.initializer((transforms.kernel @ taps).reshape(1, products, inputs, outputs))
 
     def reshaped(value: ir.Value, *dims: int) -> ir.Value:
         return editor.add("Reshape", value, np.array([0, *dims]))  # 0 keeps the batch axis
