@@ -2,6 +2,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from drawn_photos import encoded, scene
+
 from metafit.images import colour, decode, person_pixels
 
 

@@ -8,6 +8,7 @@ import shutil
 
 import numpy as np
 import pytest
+from drawn_photos import scene
 from networks import SIZE
 
 from metafit import TryOn, machine
@@ -142,9 +143,19 @@ def test_nor_files_put_into_a_bundle(copy):
         build_bundle(BuildOptions(copy, target="cpu"))
 
 
+def test_nor_a_file_that_arrives_during_the_build(copy, checkpoint_of, monkeypatch):
+    monkeypatch.setitem(pipeline.REWRITES, "onnxruntime", (lambda _: (copy / "notes").touch(),))
+    options = BuildOptions(copy, (checkpoint_of("pfafn"),), backend="onnxruntime", size=SIZE)
+    with pytest.raises(InputError, match="holds notes"):
+        build_bundle(options)
+    assert (copy / "notes").exists()
+
+
 def test_an_fp16_bundle_on_the_cpu_shows_real_rounding(build, architecture):
     with TryOn.load(build(architecture, precision="fp16")) as model:
         assert 60 < model.probe_db < 100
+        for features in model.encode_person(scene()).tensors.values():
+            assert np.array_equal(features, features.astype(np.float16))
 
 
 def test_psnr():

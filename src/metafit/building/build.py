@@ -39,7 +39,7 @@ class Built:
 
 def build_bundle(options: BuildOptions) -> Built:
     """Build a bundle and compare it with PyTorch. Only one that passes takes the output's place."""
-    backend = choose_backend(options.target, options.backend)
+    backend = choose_backend(options.target, options.backend, options.precision)
     precision = options.precision or float_precision(backend)
     if backend in CPU_BACKENDS and precision == "fp16":
         log.warning("a CPU only emulates FP16: this bundle shows its rounding, but is no faster")
@@ -75,6 +75,7 @@ def build_bundle(options: BuildOptions) -> Built:
             require_floor(scores, manifest)
             bundle = write_manifest(draft, manifest)
             review = choice.review(bundle, runner) if choice else None
+        check_replaceable(options.output)  # again: minutes may have passed
     if review:
         write_report(sidecars, *review)
     else:

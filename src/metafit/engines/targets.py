@@ -35,7 +35,11 @@ class Compiler(Protocol):
     def build(self, onnx_file: Path) -> bytes: ...
 
 
-def choose_backend(target: TargetName, backend: BackendName | None = None) -> BackendName:
+def choose_backend(
+    target: TargetName, backend: BackendName | None, precision: Precision | None
+) -> BackendName:
+    if backend == "openvino" and precision == "fp16":
+        raise InputError("OpenVINO drops FP16's rounding on a CPU; use --backend onnxruntime")
     if backend is not None:
         if target != "auto" and backend not in BACKENDS[target]:
             raise InputError(f"--target {target} runs on {' or '.join(BACKENDS[target])} only")
@@ -43,11 +47,10 @@ def choose_backend(target: TargetName, backend: BackendName | None = None) -> Ba
     if target == "auto":
         target = _best_target()
         log.info("target: %s", target)
-    # On Arm, OpenVINO's FP32 convolutions are unmeasured here, so it has to be asked for.
-    return next(
-        (name for name in _installed(target) if name != "openvino" or is_x86()),
-        "onnxruntime" if target == "cpu" else next(iter(BACKENDS[target])),
-    )
+    # OpenVINO has been measured on x86 only, so elsewhere it has to be asked for.
+    if target == "cpu" and (precision == "fp16" or not is_x86()):
+        return "onnxruntime"
+    return next(iter(_installed(target) or BACKENDS[target]))
 
 
 def open_compiler(
