@@ -8,7 +8,7 @@ from metafit.batch.pairs import dataroot_pairs
 from metafit.building.build import build_bundle
 from metafit.building.options import DEFAULT_SIZE, BuildOptions
 from metafit.building.reference import pair_pixels, reference
-from metafit.building.verify import verify
+from metafit.building.verify import verify_bundle
 from metafit.models.checkpoint import load_checkpoint
 from metafit.quality import mask_iou
 
@@ -22,7 +22,7 @@ def test_the_built_in_model_keeps_its_pictures_and_its_fit(reference_data, tmp_p
 
     network, overlaps = load_checkpoint().network, []
     with TryOn.load(bundle) as model:
-        _, unseen = verify(model, (), dataroot_pairs(viton, viton / "cross_pairs.txt")[32:])
+        _, unseen = verify_bundle(model, (), dataroot_pairs(viton, viton / "cross_pairs.txt")[32:])
         for pair in dataroot_pairs(viton, viton / "same_pairs.txt"):
             pixels = pair_pixels(pair, DEFAULT_SIZE)
             with Image.open(viton / "test_parse" / f"{pair.person.stem}.png") as labels:

@@ -13,7 +13,7 @@ from metafit.progress import progress
 from metafit.runtime.tryon import TryOn
 
 
-def verify(
+def verify_bundle(
     model: TryOn, checkpoint: Sequence[Path], pairs: Sequence[Pair]
 ) -> tuple[list[Score], Fidelity | None]:
     """Each stage's worst score against the checkpoint, and the figures of all `pairs`."""

@@ -10,6 +10,7 @@ CONFIDENCE = 0.975
 NEGLIGIBLE_WORK = 0.005
 """A share of the multiplications that no timing would show."""
 
+_WORTH_A_TRIAL = 0.015  # of the multiplications
 _ENOUGH_TRIALS = 7
 
 
@@ -51,7 +52,7 @@ def fewest_in_float(
         failed, count = count, max(reaching(predicted[count] + shortfall), count + 1)
 
     passed = count
-    while len(scores) < _ENOUGH_TRIALS and spent[passed] - spent[failed + 1] > NEGLIGIBLE_WORK:
+    while len(scores) < _ENOUGH_TRIALS and spent[passed] - spent[failed + 1] > _WORTH_A_TRIAL:
         count = reaching(predicted[passed] - (scores[passed] - floor))
         if failed in scores:  # stay well inside what is known, however wrong the prediction
             third = (passed - failed) // 3

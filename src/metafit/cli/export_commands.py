@@ -64,15 +64,17 @@ def verify(args: argparse.Namespace) -> int:
             with needs_extra("export"):
                 from metafit.building.parity import require_floor
                 from metafit.building.reference import listed_pairs
-                from metafit.building.verify import require_mean
-                from metafit.building.verify import verify as compare
+                from metafit.building.verify import require_mean, verify_bundle
                 from metafit.cli.figures import print_fidelity, print_scores
-            scores, fidelity = compare(model, weights, listed_pairs(args.dataroot, args.pairs))
+            scores, fidelity = verify_bundle(
+                model, weights, listed_pairs(args.dataroot, args.pairs)
+            )
             print_scores(scores)
             if fidelity:
                 print_fidelity(fidelity)
-                require_mean(fidelity, args.min_psnr or 0)
             require_floor(scores, model.bundle.manifest)
+            if fidelity:
+                require_mean(fidelity, args.min_psnr or 0)
     return 0
 
 
