@@ -162,6 +162,15 @@ def test_refusals_leave_every_file_as_it_was(run, options, message, capsys):
     assert files() == before
 
 
+@pytest.fixture
+def _ctrl_c_works():
+    """A shell's background jobs start with SIGINT ignored."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
+@pytest.mark.usefixtures("_ctrl_c_works")
 def test_ctrl_c_leaves_whole_pictures_and_the_next_run_finishes(run, monkeypatch):
     for number in range(3, 60):
         scene(number).save(f"test_img/p{number}.jpg")
