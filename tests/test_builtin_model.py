@@ -17,6 +17,12 @@ def test_the_weights_fit_in_five_megabytes():
     assert BUILT_IN.stat().st_size <= 5_000_000
 
 
+def test_folding_its_norms_leaves_nothing_for_fp16_to_round(network):
+    norms = [module for module in network.modules() if isinstance(module, torch.nn.BatchNorm2d)]
+    scales = torch.cat([norm.weight / norm.running_var.sqrt() for norm in norms])
+    assert (scales == 1).all()
+
+
 @torch.no_grad()
 def test_it_dresses_figures_that_it_has_not_seen(network):
     samples = [draw_sample(0, 8, number) for number in range(8)]

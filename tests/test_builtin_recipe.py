@@ -66,8 +66,8 @@ def test_training_moves_the_weights_but_not_the_carrying_path(trained):
 def test_saved_weights_load_as_a_checkpoint(trained, tmp_path):
     save_weights(trained, tmp_path / "model.safetensors")
     loaded = load_checkpoint(tmp_path / "model.safetensors").network
-    for name, parameter in trained.named_parameters():
-        assert torch.equal(loaded.get_parameter(name), parameter.half().float())
+    inputs = torch.rand(1, 7, 64, 64).split([3, 3, 1], 1)
+    torch.testing.assert_close(loaded(*inputs), trained(*inputs), rtol=0, atol=5e-3)
 
 
 def test_the_window_of_drawings_slides_over_all_of_them():

@@ -6,12 +6,12 @@ import time
 from pathlib import Path
 
 from metafit import TryOn
-from metafit.sheets import sheet
+from metafit.sheets import Picture, sheet
 from tools.drawing.sample import draw_sample
 
-# Training draws from streams 0 to 2, so the model has seen none of these.
+# Training draws from streams 0 to 4, so the model has seen none of these.
 STREAM = 9
-DRAWINGS = (0, 1, 2, 3)
+DRAWINGS = (21, 23, 11, 19)
 TIMED_RUNS = 20
 
 
@@ -21,7 +21,9 @@ def main() -> None:
     out = parser.parse_args().out
     samples = [draw_sample(0, STREAM, number) for number in DRAWINGS]
     with TryOn.load(out / "bundle") as model:
-        strips = [[s.person, s.garment, model(s.person, s.garment, s.mask)] for s in samples]
+        strips: list[list[Picture]] = [
+            [s.person, s.garment, model(s.person, s.garment, s.mask)] for s in samples
+        ]
         milliseconds = []
         for _ in range(TIMED_RUNS):
             start = time.perf_counter()

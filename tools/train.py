@@ -8,7 +8,7 @@ import cv2
 import torch
 
 from metafit.models.lite import PfafnLite
-from tools.training.blend import BlendStage
+from tools.training.blend import BlendStage, PolishStage
 from tools.training.recipe import save_weights, train
 from tools.training.warp import WarpStage
 
@@ -32,6 +32,7 @@ def main() -> None:
     stages = [
         WarpStage(network, arguments.seed, steps=4200, batch=8),
         BlendStage(network, arguments.seed, steps=3900, batch=4, carry_steps=12000),
+        PolishStage(network, arguments.seed, steps=1200, batch=4),
     ]
     train(network, stages, arguments.run / "checkpoint.pt")
     save_weights(network, arguments.run / "builtin.safetensors")

@@ -17,14 +17,14 @@ from tools.drawing.sample import draw_sample
 from tools.training import carry, data, fast
 from tools.training.stage import Stage
 
-OUTER_BLOCKS_FROM = 0.5
-
 
 @lru_cache(2 * data.WINDOW)
 @torch.no_grad()
-def _example(network: PfafnLite, seed: int, number: int) -> tuple[Array, ...]:
+def _example(
+    network: PfafnLite, seed: int, stream: int, number: int, flow_noise: float
+) -> tuple[Array, ...]:
     """Person, the right picture, the warped garment with its mask, and the right blend mask."""
-    drawn = draw_sample(seed, 1, number)
+    drawn = draw_sample(seed, stream, number)
     mask = data.masks([drawn.mask])
     garment = data.pictures([drawn.garment]) * mask
     with torch.autocast("cpu", torch.bfloat16):
@@ -33,9 +33,8 @@ def _example(network: PfafnLite, seed: int, number: int) -> tuple[Array, ...]:
             network.garment_encoder(garment),
         )
         displacement = network.displacements(*pyramids, fast.correlation)[-1]
-    # The warp errs more on photos than on drawings.
     rng = np.random.default_rng([seed, 3, number])
-    error = np.dstack([noise(rng, 50, 50), noise(rng, 50, 50)]) * rng.uniform(0, 2.5)
+    error = np.dstack([noise(rng, 50, 50), noise(rng, 50, 50)]) * rng.uniform(0, flow_noise)
     flow = offset_to_flow(displacement + data.stacked([error]))
     warped = torch.cat([sample(garment, flow), sample(mask, flow, padding="zeros")], 1)
     layers = warped[0].permute(1, 2, 0).contiguous().numpy()
@@ -54,9 +53,13 @@ def _edges(error: Tensor) -> Tensor:
 class BlendStage(Stage):
     rate = 4e-3
     end_rate = rate / 3
+    stream = 1
+    flow_noise = 2.5  # in pixels: a worse warp leaves more of the old top to practise on
+    outer_blocks_from = 0.5
+    hue_weight = 0.0
 
     def __init__(
-        self, network: PfafnLite, seed: int, steps: int, batch: int, carry_steps: int
+        self, network: PfafnLite, seed: int, steps: int, batch: int, carry_steps: int = 0
     ) -> None:
         super().__init__(network, seed, steps, batch)
         self._carry_steps = carry_steps
@@ -95,7 +98,7 @@ class BlendStage(Stage):
             parameter.grad[part] = 0
 
     def _varied(self, rng: Generator, number: int) -> tuple[Array, ...]:
-        example = _example(self.network, self.seed, number)
+        example = _example(self.network, self.seed, self.stream, number, self.flow_noise)
         person, target, layers = (x[:, ::-1] for x in example) if rng.random() < 0.5 else example
         person, target = np.split(data.regrade(rng, np.vstack([person, target])), 2)
         return person, target, layers
@@ -109,7 +112,7 @@ class BlendStage(Stage):
         inputs = torch.cat([person, warped], 1)
         inputs = inputs.to(torch.bfloat16, memory_format=torch.channels_last)
         with torch.autocast("cpu", torch.bfloat16):
-            outer_blocks = step >= OUTER_BLOCKS_FROM * self.steps
+            outer_blocks = step >= self.outer_blocks_from * self.steps
             logits = fast.generator_logits(self.network.generator, inputs, outer_blocks)
         colour, opacity = logits.split([3, 1], 1)
         garment, mask = warped.contiguous().split([3, 1], 1)
@@ -121,8 +124,26 @@ class BlendStage(Stage):
         weights = 1 + 2.5 * to_paint * (1 - wanted_blend)
         # Off the warped garment the blend mask is free to help erase the old top.
         blend = functional.binary_cross_entropy_with_logits(opacity, wanted_blend, mask + 0.02)
-        return {
+        losses = {
             "picture": (weights * (10 * error.abs() + 5 * error.square())).mean(),
             "edges": 5 * _edges(error),
             "blend": 3 * blend,
         }
+        if self.hue_weight:
+            hue_error = error - error.mean(1, keepdim=True)
+            losses["hue"] = self.hue_weight * (weights * hue_error.abs()).mean()
+        return losses
+
+
+class PolishStage(BlendStage):
+    """Learn to trust the warp's own outline, and to paint without coloured fringes."""
+
+    rate = 1.6e-3
+    end_rate = rate / 3
+    stream = 4
+    flow_noise = 0.0
+    outer_blocks_from = 0.0
+    hue_weight = 15.0
+
+    def initialise(self) -> None:
+        """Go on from the last stage's weights."""

@@ -1,15 +1,18 @@
 """Run the stages in order, keeping a checkpoint from which a run continues exactly."""
 
+import copy
 import io
 import logging
 import time
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 import safetensors.torch
 import torch
+from torch import nn
 
 from metafit.files import write_atomically
 from metafit.models.lite import PfafnLite
@@ -56,9 +59,28 @@ def train(network: PfafnLite, stages: Sequence[Stage], checkpoint: Path, every: 
     network.eval()
 
 
+@torch.no_grad()
+def _with_norms_folded(network: PfafnLite) -> PfafnLite:
+    """Export folds each batch norm into its convolution, and an FP16 build rounds the product.
+
+    Folding before the weights are stored in FP16 leaves such a build nothing to round.
+    """
+    network = copy.deepcopy(network)
+    for conv, norm in pairwise(network.modules()):
+        if isinstance(conv, nn.Conv2d) and isinstance(norm, nn.BatchNorm2d):
+            assert norm.running_mean is not None
+            assert norm.running_var is not None
+            scale = norm.weight / (norm.running_var + norm.eps).sqrt()
+            conv.weight *= scale[:, None, None, None]
+            norm.bias -= norm.running_mean * scale
+            norm.weight.fill_(1)
+            norm.reset_running_stats()
+    return network
+
+
 def save_weights(network: PfafnLite, path: Path) -> None:
     state = {
         name: (tensor.half() if tensor.is_floating_point() else tensor).contiguous()
-        for name, tensor in network.state_dict().items()
+        for name, tensor in _with_norms_folded(network).state_dict().items()
     }
     write_atomically(path, safetensors.torch.save(state))
