@@ -21,7 +21,7 @@ from metafit.runtime.cache import DEFAULT_CACHE_BYTES
 
 def stage_seconds(model, pairs):
     """With each photo encoded once."""
-    stages = benchmark(model, runs=5).stages
+    stages = benchmark(model, runs=10).stages
     counts = {role: len({getattr(pair, role) for pair in pairs}) for role in ("person", "garment")}
     return sum(stage.p50_ms * counts.get(name, len(pairs)) for name, stage in stages.items()) / 1000
 
@@ -46,9 +46,7 @@ def main():
             seconds = wall_clock(lambda: run(model, pairs))()
             sums.append(stage_seconds(model, pairs))
             stages = statistics.fmean(sums[-2:])
-            print(
-                f"{len(pairs)} pairs: {seconds:.1f} s, stages {stages:.1f} s, {seconds / stages:.2f}×"
-            )
+            print(f"{seconds:.1f} s; its stages {stages:.1f} s; ratio {seconds / stages:.2f}")
 
 
 if __name__ == "__main__":

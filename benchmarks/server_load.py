@@ -1,15 +1,16 @@
 """Loads a server of its own on loopback, and checks that every answer belongs to its request.
 
     python -m benchmarks.server_load BUNDLE --requests 2000 --clients 16
-    python -m benchmarks.server_load BUNDLE --requests 100 --new-pairs
+    python -m benchmarks.server_load BUNDLE --requests 96 --new-pairs
 
 With --new-pairs every request is good and no encoding is reused, and the throughput is set
-beside metafit-bench's, taken just before and just after.
+beside metafit-bench's, with which it takes turns.
 """
 
 import argparse
 import io
 import random
+import statistics
 import subprocess
 import sys
 import time
@@ -26,6 +27,8 @@ from metafit import TryOn
 from metafit.bench.timing import interleaved, wall_clock
 from metafit.bench.workload import Workload
 from metafit.runtime.probe import read_probe
+
+ROUNDS = 6
 
 
 def photo(pixels, seed, kind="JPEG"):
@@ -73,7 +76,7 @@ def load(url, process, planned, clients):
 
 def bench_throughput(model):
     timer = wall_clock(Workload.of(model, 1, "none"))
-    return interleaved({"": timer}, 1, None)[""].pictures_per_second
+    return interleaved({"": timer}, 1, 10)[""].pictures_per_second
 
 
 def main():
@@ -91,11 +94,12 @@ def main():
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
             url = next(line for line in server.stderr if "serving on" in line).split()[-1]
-            before = bench_throughput(model)
-            responses, seconds, resident = load(
-                url, psutil.Process(server.pid), planned, args.clients
-            )
-            bench = (before + bench_throughput(model)) / 2
+            responses, resident, seconds, benches = [], [], 0, []
+            for part in np.array_split(np.arange(len(planned)), ROUNDS):
+                chosen = [planned[index] for index in part]
+                answers, took, sizes = load(url, psutil.Process(server.pid), chosen, args.clients)
+                responses, resident, seconds = responses + answers, resident + sizes, seconds + took
+                benches.append(bench_throughput(model))
         finally:
             server.terminate()
 
@@ -108,7 +112,7 @@ def main():
     quarters = [f"{part.max() / 1e6:.0f}" for part in np.array_split(np.array(resident), 4)]
     print(f"statuses {dict(statuses)}; answers that are not their request's: {wrong}")
     print(f"the server's peak memory in each quarter: {', '.join(quarters)} MB")
-    served = statuses[200] / seconds
+    served, bench = statuses[200] / seconds, statistics.harmonic_mean(benches)
     print(f"{served:.2f} pictures/s; metafit-bench {bench:.2f}; ratio {served / bench:.2f}")
     return bool(wrong)
 

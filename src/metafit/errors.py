@@ -1,4 +1,4 @@
-"""Failures that a user can act on. Each message names the cause and, where there is one, the fix."""
+"""Failures that a user can act on. Each message names the cause and, if there is one, the fix."""
 
 
 class MetafitError(Exception):
