@@ -126,7 +126,8 @@ def _may_be_a_print(garment: Region) -> bool:
 
 
 def _cropped(region: Region) -> Region:
-    return region[ndimage.find_objects(region.view(np.uint8))[0]]
+    box: Region = region[ndimage.find_objects(region.view(np.uint8))[0]]
+    return box
 
 
 def _mirrors_itself(box: Region) -> bool:
