@@ -7,12 +7,12 @@ trap 'rm -rf "$scratch"' EXIT
 cd "$scratch"
 
 "${PYTHON:-python3}" -m venv builder
-builder/bin/pip install -q torch==2.13.0 "metafit[export,cpu,tensorrt-rtx] @ git+file://$checkout"
+builder/bin/pip install -q torch==2.13.0 "metafit[export,cpu,tensorrt-rtx] @ git+file://localhost$checkout"
 builder/bin/metafit-export build --target cpu -o bundle
 builder/bin/metafit-export build --target tensorrt --gpu sm_89 -o engines
 
 "${PYTHON:-python3}" -m venv runner
-runner/bin/pip wheel -q --no-deps "git+file://$checkout"
+runner/bin/pip wheel -q --no-deps "git+file://localhost$checkout"
 runner/bin/pip install -q "$(echo metafit-*.whl)[cpu]"
 runner/bin/python - <<'PYTHON'
 import importlib.resources
