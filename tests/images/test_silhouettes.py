@@ -41,6 +41,13 @@ def test_a_small_garment_with_wide_margins_is_no_print():
     assert overlap(garment_mask(photo), mask) > 0.95
 
 
+def test_soft_pale_stripes_do_not_cut_a_garment_into_bands():
+    photo = np.array(shirt())
+    photo[INSIDE.astype(bool) & (np.arange(256) % 32 < 12)[:, None]] = 236, 216, 196
+    soft = Image.fromarray(photo).filter(ImageFilter.GaussianBlur(0.8))
+    assert overlap(garment_mask(soft), MASK) > 0.95
+
+
 def test_cloth_within_the_noise_is_found_by_its_outline():
     assert overlap(garment_mask(printed(7, 6)), MASK) > 0.95
 

@@ -44,7 +44,7 @@ def _find(pixels: Floats, backdrop: Backdrop) -> Region:
     """By its colours or, if they leave out much that faint edges enclose, by those edges."""
     difference = pixels - backdrop.colours
     contrast, evidence = length(difference), weigh(pixels, backdrop)
-    region = _cut(evidence)
+    region = _rejoined(_cut(evidence), contrast > 20 + 3 * backdrop.noise)
     if _runs_off_the_frame(region):
         raise _refusal(_NO_BACKDROP)
 
@@ -69,6 +69,16 @@ def _cut(evidence: Evidence) -> Region:
     seams = ndimage.binary_closing(solid, np.ones((7, 1)))  # between dark and pale cloth
     filled: Region = ndimage.binary_fill_holes(region | seams)
     return filled
+
+
+def _rejoined(region: Region, coloured: Region) -> Region:
+    """Soft pale stripes pass for shadow, and cut a garment into bands. Backdrop they are not."""
+    areas = np.bincount(ndimage.label(region)[0].ravel(), minlength=2)[1:]
+    if areas.max() >= 0.9 * areas.sum():
+        return region
+    between = ndimage.binary_closing(region, np.ones((25, 1))) & coloured
+    joined: Region = ndimage.binary_fill_holes(region | between)
+    return joined
 
 
 def _left_out(region: Region, outlines: Evidence) -> int:
