@@ -19,12 +19,17 @@ class OnnxRuntimeBackend(HostBackend):
         )
 
 
-def load_graph(graph: Path | bytes, threads: int | None = None) -> StageRunner:
+def load_graph(
+    graph: Path | bytes, threads: int | None = None, *, literal_qdq: bool = False
+) -> StageRunner:
+    """With `literal_qdq`, Q/DQ nodes run as written; integer kernels would round otherwise."""
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
     options.intra_op_num_threads = threads or usable_cores()
     # Each stage has a thread pool, and one left spinning would take cores from the next.
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    if literal_qdq:
+        options.add_session_config_entry("session.disable_quant_qdq", "1")
     options.add_free_dimension_override_by_name("batch", 1)
     session = onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
     names = [output.name for output in session.get_outputs()]
