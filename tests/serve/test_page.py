@@ -33,6 +33,9 @@ def page(site):
     page.on("request", lambda request: requested.append(request.url))
     page.on("pageerror", lambda error: faults.append(error))
     page.on("dialog", lambda dialog: faults.append(dialog))
+    # Playwright starts to intercept file choosers with the first listener, but does not wait for
+    # that. Left to `expect_file_chooser`, a key press can overtake it.
+    page.on("filechooser", lambda _: None)
     page.goto(url)
     expect(page.get_by_role("radio")).to_have_count(3)
     yield page
@@ -52,13 +55,19 @@ def drop(page, target, content):
     page.dispatch_event(target, "drop", {"dataTransfer": page.evaluate_handle(make, list(content))})
 
 
+def tab_to(page, *stops):
+    for stop in stops:
+        page.keyboard.press("Tab")
+        expect(stop).to_be_focused()
+
+
 def test_by_keyboard_alone_at_phone_width(page, bundle):
+    tab_to(page, page.get_by_role("link", name="API"), page.get_by_label("Person photo"))
     with page.expect_file_chooser() as chooser:
-        for key in ("Tab", "Tab", "Space"):
-            page.keyboard.press(key)
+        page.keyboard.press("Space")
     chooser.value.set_files({"name": "me.png", "mimeType": "image/png", "buffer": encoded(scene())})
-    for key in ("Tab", "Tab", "ArrowRight"):
-        page.keyboard.press(key)
+    tab_to(page, page.get_by_label("Garment photo"), page.get_by_role("radio").first)
+    page.keyboard.press("ArrowRight")
     expect(page.get_by_role("radio", name="blue")).to_be_checked()
     with TryOn.load(bundle) as model:
         assert np.array_equal(result(page), model(scene(), shirt((20, 60, 160)), shirt_mask()))
