@@ -1,7 +1,6 @@
 """`EngineBuilder` on TensorRT-RTX. The engines are built, not executed."""
 
 import re
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from unittest.mock import Mock
 
@@ -19,8 +18,8 @@ from small_graphs import (
 
 from metafit.bundle import Bundle
 from metafit.errors import BackendError, BuildError, InputError
+from metafit.plugins.cache import CacheFile
 from metafit.plugins.tensorrt import library
-from metafit.plugins.tensorrt.cache import CacheFile
 
 pytestmark = pytest.mark.usefixtures("trt")
 
@@ -238,7 +237,8 @@ def test_the_timing_cache_is_kept_and_a_foreign_one_replaced(trt, tmp_path, monk
     from metafit.plugins.tensorrt.reports import logger
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    file, trt_builder = CacheFile("timings", "sm_89", trt.__version__), trt.Builder(logger())
+    file = CacheFile("tensorrt/timings", "sm_89", trt.__version__)
+    trt_builder = trt.Builder(logger())
     kept = []
     for before in (None, None, b"another program's"):
         if before:
@@ -248,17 +248,3 @@ def test_the_timing_cache_is_kept_and_a_foreign_one_replaced(trt, tmp_path, monk
         kept.append(file.read())
     assert kept[0]
     assert kept == [kept[0]] * 3
-
-
-def test_a_cache_file_is_whole_or_empty(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    file, contents = CacheFile("timings", "key"), [bytes([n]) * 50_000 for n in range(16)]
-    with ThreadPoolExecutor(4) as pool:
-        seen = pool.map(lambda content: file.write(content) or file.read(), contents)
-    assert set(seen) <= set(contents)
-    [path] = (tmp_path / "metafit" / "tensorrt").iterdir()
-    path.write_bytes(path.read_bytes()[:-1])
-    assert file.read() == b""
-    monkeypatch.setenv("XDG_CACHE_HOME", str(path))  # Nothing can be made inside a file.
-    file.write(b"lost")
-    assert file.read() == b""

@@ -11,10 +11,10 @@ from metafit.engines.tensorrt_strides import copy_strided_tensors
 from metafit.engines.tensorrt_target import choose_target
 from metafit.errors import BuildError, InputError
 from metafit.manifest import Precision
+from metafit.plugins.cache import CacheFile
 from metafit.plugins.driver import Device
 from metafit.plugins.launch import launcher
 from metafit.plugins.tensorrt import library, register_plugins, trust
-from metafit.plugins.tensorrt.cache import CacheFile
 from metafit.plugins.tensorrt.ops import NAMESPACE, OPS, VERSION
 from metafit.plugins.tensorrt.reports import logger, reporting
 
@@ -93,7 +93,7 @@ class EngineBuilder:
 @contextmanager
 def timing_cache(config: Any, gpu: str) -> Iterator[None]:
     """Build with the timings of earlier builds on this GPU and version, and keep the new ones."""
-    file = CacheFile("timings", gpu, library.loaded().__version__)
+    file = CacheFile("tensorrt/timings", gpu, library.loaded().__version__)
     for content in (file.read(), b""):
         cache = config.create_timing_cache(content)
         if cache is not None and config.set_timing_cache(cache, ignore_mismatch=False):

@@ -1,40 +1,29 @@
 """Compiles the kernels with NVRTC, which needs no toolkit, headers or GPU, and caches them."""
 
-import hashlib
 import logging
-import os
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from cuda.bindings import nvrtc
 
 from metafit.errors import BackendError
-from metafit.files import write_atomically
+from metafit.plugins.cache import CacheFile
 
 SOURCES = Path(__file__).with_name("kernels")
 OLDEST_SM = 75
-
-_DIGEST_BYTES = hashlib.sha256().digest_size
 
 _log = logging.getLogger(__name__)
 
 
 def cached_cubin(source: str, sm: int) -> bytes:
     """Machine code for one file of kernels/. A damaged or unwritable cache only costs time."""
-    recipe = repr((_read(source), _headers(), _options(sm), version()))
-    name = f"{Path(source).stem}-sm{sm}-{hashlib.sha256(recipe.encode()).hexdigest()[:32]}"
-    # Path.home raises RuntimeError for a user without a home, as in some containers.
-    with suppress(OSError, RuntimeError):
-        entry = (_cache_folder() / name).read_bytes()
-        digest, cubin = entry[:_DIGEST_BYTES], entry[_DIGEST_BYTES:]
-        if digest == hashlib.sha256(cubin).digest():
-            return cubin
-    _log.info("Compiling %s for SM %d", source, sm)
-    cubin = compile_cubin(source, sm)
-    with suppress(OSError, RuntimeError):
-        write_atomically(_cache_folder() / name, hashlib.sha256(cubin).digest() + cubin)
+    recipe = (_read(source), _headers(), _options(sm), version())
+    file = CacheFile(f"kernels/{Path(source).stem}-sm{sm}", *recipe)
+    if not (cubin := file.read()):
+        _log.info("Compiling %s for SM %d", source, sm)
+        cubin = compile_cubin(source, sm)
+        file.write(cubin)
     return cubin
 
 
@@ -68,10 +57,6 @@ def compile_cubin(source: str, sm: int) -> bytes:
 def version() -> tuple[int, int]:
     major, minor = _call(nvrtc.nvrtcVersion)
     return major, minor
-
-
-def _cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "metafit" / "kernels"
 
 
 def _read(name: str) -> bytes:

@@ -9,10 +9,10 @@ import numpy as np
 from metafit.bundle import Bundle
 from metafit.errors import BackendError, BundleError
 from metafit.manifest import Stage, TensorSpec
+from metafit.plugins.cache import CacheFile
 from metafit.plugins.driver import Device, open_device
 from metafit.plugins.launch import launcher
 from metafit.plugins.tensorrt import library, register_plugins, trust
-from metafit.plugins.tensorrt.cache import CacheFile
 from metafit.plugins.tensorrt.formats import fits_hwc8
 from metafit.plugins.tensorrt.ops import OPS
 from metafit.plugins.tensorrt.reports import logger, reporting
@@ -64,7 +64,7 @@ class _Engine:
         self.scratch_bytes = int(engine.device_memory_size_v2)
         self._rtx = None
         if library.is_rtx():
-            file = CacheFile("kernels", bundle.manifest.files[stage.file], device.name)
+            file = CacheFile("tensorrt/kernels", bundle.manifest.files[stage.file], device.name)
             self._rtx = _RtxSettings(engine, file)
         self._engine = engine  # Last, so that it is destroyed after what points to it.
 

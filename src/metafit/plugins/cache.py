@@ -1,4 +1,4 @@
-"""TensorRT's timing and kernel caches in the user's cache folder. Losing one only costs time."""
+"""Compiled kernels and TensorRT's timings in the user's cache folder. A loss only costs time."""
 
 import hashlib
 import os
@@ -11,10 +11,11 @@ _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
 class CacheFile:
-    """Replaced whole, so of two writers the later wins; and hashed, as TensorRT trusts it."""
+    """Replaced whole, so of two writers the later wins; and hashed, as its reader trusts it."""
 
-    def __init__(self, kind: str, *key: str) -> None:
-        self._name = f"{kind}-{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}"
+    def __init__(self, prefix: str, *key: object) -> None:
+        """`prefix` starts its path in the cache, and the `repr` of `key` decides the rest."""
+        self._name = f"{prefix}-{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}"
 
     def read(self) -> bytes:
         """Empty if the file is missing or damaged."""
@@ -32,4 +33,4 @@ class CacheFile:
 
     def _path(self) -> Path:
         root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        return root / "metafit" / "tensorrt" / self._name
+        return root / "metafit" / self._name
