@@ -156,6 +156,9 @@ TENSOR_CORE_CASES = [
     Case("correlation_mma_small", (1, 256, 8, 6), HWC8, 0.1),
     Case("correlation_mma_small", (2, 264, 2, 11), (272, "hwc8", "planar"), 1.0),
     Case("correlation_mma_small", (1, 8, 1, 1), ("hwc8", "hwc8", 70), 0.1),
+    Case("correlation_mma_tiny", (1, 256, 8, 6), HWC8, 0.1),
+    Case("correlation_mma_tiny", (2, 264, 2, 5), (272, "hwc8", "planar"), 1.0),
+    Case("correlation_mma_tiny", (1, 8, 1, 11), ("hwc8", "hwc8", "dense"), 0.1),
 ]
 
 
@@ -207,8 +210,9 @@ def random_case(seed):
     if "mma" in name:
         channels = 8 * (channels // 3 + 1)
     # Wide enough that the smaller tiles make more blocks than the larger.
-    narrowest = 17 if "medium" in name else 1
-    height, width = random.integers((1, narrowest), (4, 12) if "small" in name else (11, 24))
+    narrowest = 17 if "medium" in name else 3 if "tiny" in name else 1
+    in_strips = "small" in name or "tiny" in name
+    height, width = random.integers((1, narrowest), (4, 12) if in_strips else (11, 24))
     layouts = [str(layout) for layout in random.choice(["planar", "dense", "hwc8"], 3)]
     shifts = [int(shift) for shift in random.choice([0, 0, 1, 2], 3)]
     if "mma" in name or "vector" in name:

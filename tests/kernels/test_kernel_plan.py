@@ -20,7 +20,8 @@ def half(shape, pitch=0, pointer=256):
 @pytest.mark.parametrize(
     ("batch", "size", "kernel", "blocks"),
     [
-        (1, (8, 6), "small", 64),
+        (1, (8, 6), "tiny", 192),
+        (2, (8, 6), "small", 128),
         (1, (16, 12), "small", 256),
         (1, (32, 24), "small", 768),
         (1, (64, 48), "medium", 96),

@@ -64,7 +64,7 @@ def test_half_precision_sums_in_single(emulator, name):
     assert buffers[2].values[0, 24] == 512
 
 
-@pytest.mark.parametrize("name", ["mma_large", "mma_medium", "mma_small", "large_f16"])
+@pytest.mark.parametrize("name", ["mma_large", "mma_medium", "mma_small", "mma_tiny", "large_f16"])
 def test_nan_reaches_only_the_results_that_depend_on_it(emulator, name):
     a, b = np.ones((2, 1, 8, 3, 18))
     a[0, 3, 0, 1] = b[0, 5, 1, 11] = np.nan

@@ -31,6 +31,7 @@ KERNELS = {
         Kernel("correlation_mma_large", "correlation_mma.cu", 128, 55808, (0, 8, 16)),
         Kernel("correlation_mma_medium", "correlation_mma.cu", 128, 44032, (0, 4, 8)),
         Kernel("correlation_mma_small", "correlation_mma.cu", 128, 896, (7, 1, 8)),
+        Kernel("correlation_mma_tiny", "correlation_mma.cu", 128, 224, (7, 1, 2)),
         Kernel("correlation_large_f16", "correlation.cu", 224, 29184, (0, 8, 32)),
         Kernel("correlation_large_f32", "correlation.cu", 224, 29184, (0, 8, 32)),
         Kernel("correlation_medium_f16", "correlation.cu", 224, 17920, (0, 8, 16)),
@@ -57,8 +58,9 @@ def candidates(
     suffix = "f16" if typed.dtype == "float16" else "f32"
     if operation is Operation.CORRELATION:
         in_chunks = first.is_vectorised and second.is_vectorised and first.shape[1] % 8 == 0
-        form = "mma_{}" if suffix == "f16" and in_chunks else "{}_" + suffix
-        return ["correlation_" + form.format(size) for size in ("large", "medium", "small")]
+        if suffix == "f16" and in_chunks:
+            return [f"correlation_mma_{size}" for size in ("large", "medium", "small", "tiny")]
+        return [f"correlation_{size}_{suffix}" for size in ("large", "medium", "small")]
     if operation is Operation.WARP:
         kind = "vector" if first.is_vectorised and result.is_vectorised else "scalar"
         return [f"warp_{kind}_{suffix}"]

@@ -105,7 +105,7 @@ DEVICE void correlate_strip(const Tensor& first, const Tensor& second, const Ten
         sums[dx] += own * b.read_or_zero(c, near_y, x + dx - kRadius);
     }
   }
-  StripSums* const shares = static_cast<StripSums*>(shared_memory());
+  auto* const shares = static_cast<StripSums<kStrip>*>(shared_memory());
 #pragma unroll
   for (int dx = 0; dx < kSpan; ++dx) shares[share][pixel][dx] = sums[dx];
   finish_strip<kShares>(shares, Image<T>(result, origin.n), origin,

@@ -231,19 +231,25 @@ DEVICE void correlate_tile(const Tensor& first, const Tensor& second, const Tens
 
 // On a small map latency is all, so operands go straight from global memory into fragments, and 256
 // channels take one round trip. A lane's eight channels are not the ones that mma assigns to it,
-// but `a` and `b` are permuted alike, which leaves their product the same.
+// but `a` and `b` are permuted alike, which leaves their product the same. A strip of fewer than
+// 8 `Pixels` leaves columns of the product empty, to spread the smallest maps over more blocks.
+template <int Pixels>
 DEVICE void correlate_strip(const Tensor& first, const Tensor& second, const Tensor& result,
                             float negative_slope) {
   constexpr int kInFlight = 2;
-  const Origin origin = tile_origin<kSpan, 1, kStrip>(result);
+  const Origin origin = tile_origin<kSpan, 1, Pixels>(result);
   const Image<Half> a(first, origin.n), b(second, origin.n);
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-  const int x = origin.x + lane / 4, near_y = origin.y + origin.c / kSpan - kRadius;
+  const int column = lane / 4, near_y = origin.y + origin.c / kSpan - kRadius;
   const int channels = origin.c < kDisplacements ? a.channels : 0;
 
-  const auto read = [](const Image<Half>& image, int c, int y, int x) {
-    return read_chunk(image.at(c, y, x), c < image.channels && image.contains(y, x));
+  // This lane's pixel of the eight from `left` on, of which only the first `count` are needed.
+  const auto read = [column](const Image<Half>& image, int c, int y, int left, int count) {
+    const int x = left + column;
+    const bool needed = column < count && c < image.channels && image.contains(y, x);
+    return read_chunk(image.at(c, y, x), needed);
   };
+  constexpr int kNear = Pixels + 2 * kRadius;
 
   float sums[4] = {};
 #pragma unroll 1
@@ -252,9 +258,9 @@ DEVICE void correlate_strip(const Tensor& first, const Tensor& second, const Ten
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
       const int c = (step + i) * kStepChannels + lane % 4 * kChunkChannels;
-      own[i] = read(a, c, origin.y, x);
-      left[i] = read(b, c, near_y, x - kRadius);
-      right[i] = read(b, c, near_y, x - kRadius + kStrip);
+      own[i] = read(a, c, origin.y, origin.x, Pixels);
+      left[i] = read(b, c, near_y, origin.x - kRadius, kNear);
+      right[i] = read(b, c, near_y, origin.x - kRadius + kStrip, kNear - kStrip);
     }
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i)
@@ -265,8 +271,10 @@ DEVICE void correlate_strip(const Tensor& first, const Tensor& second, const Ten
         multiply(sums, near, own[i].item[k], own[i].item[k + 1]);
       }
   }
-  StripSums* const shares = static_cast<StripSums*>(shared_memory());
-  for_band(sums, [&](int pixel, int dx, float sum) { shares[warp][pixel][dx] = sum; });
+  auto* const shares = static_cast<StripSums<Pixels>*>(shared_memory());
+  for_band(sums, [&](int pixel, int dx, float sum) {
+    if (pixel < Pixels) shares[warp][pixel][dx] = sum;
+  });
   finish_strip<kWarps>(shares, Image<Half>(result, origin.n), origin,
                        Activation(a.channels, negative_slope));
 }
@@ -279,4 +287,5 @@ KERNEL(correlation_mma_large, kThreads, kResidentBlocks) {
 KERNEL(correlation_mma_medium, kThreads) {
   correlate_tile<4, 8, 1, 4>(first, second, result, option);
 }
-KERNEL(correlation_mma_small, kThreads) { correlate_strip(first, second, result, option); }
+KERNEL(correlation_mma_small, kThreads) { correlate_strip<8>(first, second, result, option); }
+KERNEL(correlation_mma_tiny, kThreads) { correlate_strip<2>(first, second, result, option); }

@@ -19,17 +19,18 @@ struct Activation {
   }
 };
 
-// The kernels for small maps give a block one dy for a strip of 8 pixels, and share the input's
-// channels among its threads. Each share leaves its sums in shared memory.
+// The kernels for small maps give a block one dy for a strip of at most 8 pixels, and share the
+// input's channels among its threads. Each share leaves its sums in shared memory.
 constexpr int kStrip = 8;
-using StripSums = float[kStrip][kSpan];
+template <int Pixels>
+using StripSums = float[Pixels][kSpan];
 
-template <int Shares, class T>
-DEVICE void finish_strip(const StripSums* shares, const Image<T>& costs, const Origin& origin,
-                         const Activation& activate) {
+template <int Shares, int Pixels, class T>
+DEVICE void finish_strip(const StripSums<Pixels>* shares, const Image<T>& costs,
+                         const Origin& origin, const Activation& activate) {
   __syncthreads();  // Every share is written.
   const int pixel = threadIdx.x / kSpan, dx = threadIdx.x % kSpan;
-  if (pixel >= kStrip || origin.x + pixel >= costs.width) return;
+  if (pixel >= Pixels || origin.x + pixel >= costs.width) return;
   float sum = 0.0f;
 #pragma unroll
   for (int share = 0; share < Shares; ++share) sum += shares[share][pixel][dx];

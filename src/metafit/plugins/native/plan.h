@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <initializer_list>
 #include <string_view>
 
 #include "kernel_table.h"  // Written from plan.py by build.py.
@@ -51,15 +52,17 @@ inline KernelIndex choose(Operation operation, const Operand& first, const Opera
       return first.half ? k_warp_vector_f16 : k_warp_vector_f32;
     return first.half ? k_warp_scalar_f16 : k_warp_scalar_f32;
   }
-  const auto by_size = [&](KernelIndex large, KernelIndex medium, KernelIndex small) {
-    if (2 * kKernels[large].blocks(result) >= multiprocessors) return large;
-    return 2 * kKernels[medium].blocks(result) >= multiprocessors ? medium : small;
+  const auto by_size = [&](std::initializer_list<KernelIndex> largest_first) {
+    for (const KernelIndex index : largest_first)
+      if (2 * kKernels[index].blocks(result) >= multiprocessors) return index;
+    return largest_first.end()[-1];
   };
   if (!first.half)
-    return by_size(k_correlation_large_f32, k_correlation_medium_f32, k_correlation_small_f32);
+    return by_size({k_correlation_large_f32, k_correlation_medium_f32, k_correlation_small_f32});
   if (first.is_vectorised() && second.is_vectorised() && first.channels % 8 == 0)
-    return by_size(k_correlation_mma_large, k_correlation_mma_medium, k_correlation_mma_small);
-  return by_size(k_correlation_large_f16, k_correlation_medium_f16, k_correlation_small_f16);
+    return by_size({k_correlation_mma_large, k_correlation_mma_medium, k_correlation_mma_small,
+                    k_correlation_mma_tiny});
+  return by_size({k_correlation_large_f16, k_correlation_medium_f16, k_correlation_small_f16});
 }
 
 }  // namespace metafit
