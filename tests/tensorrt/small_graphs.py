@@ -11,11 +11,11 @@ import onnx.parser
 PLUGIN = 'plugin_namespace="metafit", plugin_version="1"'
 
 
-def save(folder, text, **weights):
+def save(folder, text, dtype="float16", **weights):
     model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 18, "metafit": 1]>{text}')
     rng = np.random.default_rng(0)
     for name, shape in weights.items():
-        values = rng.normal(size=shape).astype(np.float16)
+        values = rng.normal(size=shape).astype({"float": "float32"}.get(dtype, dtype))
         model.graph.initializer.append(onnx.numpy_helper.from_array(values, name))
     onnx.save(model, folder / "graph.onnx")
     return folder / "graph.onnx"
@@ -42,6 +42,20 @@ def between_convolutions(folder):
         y = Transpose<perm=[0,2,3,1]>(head)
     }}"""
     return save(folder, text, w1=(16, 16, 3, 3), w2=(16, 49, 3, 3))
+
+
+def flow_level(folder, reader="", dtype="float16", batch=1):
+    """Warp into Correlation into a convolution. `reader` makes the second output of them."""
+    shape = f"[{batch},16,8,6]"
+    results = f"{dtype}{shape} y, {dtype}[?,?,?,?] z"
+    text = f"""g ({dtype}{shape} x, float[{batch},2,8,6] flow) => ({results}) {{
+        a = Conv<pads=[1,1,1,1]>(x, w1)
+        [warp] warped = metafit.Warp<{PLUGIN}>(a, flow)
+        [match] costs = metafit.Correlation<{PLUGIN}, negative_slope=0.1>(warped, a)
+        y = Conv<pads=[1,1,1,1]>(costs, w2)
+        z = {reader or "Neg(y)"}
+    }}"""
+    return save(folder, text, dtype, w1=(16, 16, 3, 3), w2=(16, 49, 3, 3))
 
 
 def into_a_concatenation(folder):

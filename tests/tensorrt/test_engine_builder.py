@@ -41,10 +41,7 @@ def test_every_stage_builds_in_fp16(build, caplog, architecture, max_batch, plug
 def test_channels_last_maps_are_not_copied_at_plugins_or_ends(builder, tmp_path, caplog):
     with built_layers(caplog) as layers:
         builder().build(between_convolutions(tmp_path))
-    # RTX pads the 49 costs to an even count for its convolution.
-    kinds = ["correlation", "custom_layer", "runtime_function", "correlation"]
-    assert [kind for kind, _ in layers] == kinds
-    assert "Dimensions: [1,50,32,24]" in layers[2][1]
+    assert [kind for kind, _ in layers] == ["correlation", "custom_layer", "correlation"]
 
 
 def test_a_plugin_never_gets_a_view_with_gaps(builder, tmp_path, caplog, monkeypatch):
@@ -212,6 +209,7 @@ def test_the_steps_for_full_tensorrt_work_on_rtx_too(builder, tmp_path, monkeypa
         builder(gpu=None).build(graph)
     [plugin] = [text for kind, text in layers if kind == "custom_layer"]
     assert "Dimensions: [1,56,9,7]" in plugin  # HWC8
+    assert not [record for record in caplog.records if record.levelname == "WARNING"]
     launcher().load.assert_called_once_with("correlation")
     assert len(list(tmp_path.glob("metafit/tensorrt/timings-*"))) == 1
 

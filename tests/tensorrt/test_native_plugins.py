@@ -9,13 +9,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from small_graphs import PLUGIN, between_convolutions, built_layers, one_layer, save
+from plugin_calls import ENQUEUES
+from small_graphs import PLUGIN, between_convolutions, built_layers, flow_level, one_layer, save
 from support import lacking
 
 from metafit.errors import BuildError, InputError
 from metafit.plugins import plan
 from metafit.plugins.native import build_native_plugins
-from metafit.plugins.native.build import SOURCES, kernel_table
+from metafit.plugins.native.build import SOURCES, _headers, kernel_table
 from metafit.plugins.tensorrt import trust
 from metafit.plugins.tensorrt.ops import OPS
 from metafit.plugins.tensors import DeviceTensor, supported_types
@@ -95,17 +96,17 @@ def test_it_is_embedded_and_builds_as_the_python_plugin_does(
     assert not trust.is_trusted(native_engine + b"changed")
 
     start = python_engine.index(f"{op}\0".encode())  # The serialised fields follow the name.
-    end = python_engine.index(b"unpadded", start) + len("unpadded") + 12
+    end = python_engine.index(b"layout", start) + len("layout") + 12
     assert end - start < 100
     assert python_engine[start:end] in native_engine
 
 
 @pytest.mark.parametrize("op", OPS)
 def test_it_offers_tensorrt_the_python_plugins_formats(builder, native, tmp_path, caplog, op):
-    """As on full TensorRT, where nothing asks for the unpadded format."""
+    """As on full TensorRT, where nothing asks for the format HWC."""
     listings = []
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("metafit.engines.tensorrt_network.ir.AttrInt64", lambda name, _: _zero(name))
+        patch.setattr("metafit.engines.tensorrt_network.avoid_copies", lambda _: {})
         for options in ({}, {"native_plugins": native}):
             with built_layers(caplog) as layers:
                 builder(**options).build(one_layer(tmp_path, op))
@@ -114,10 +115,33 @@ def test_it_offers_tensorrt_the_python_plugins_formats(builder, native, tmp_path
     assert not any("(NHWC)" in text for kind, text in listings[0] if kind == "custom_layer")
 
 
-def _zero(name):
-    import onnx_ir as ir
+def test_it_spares_the_copies_that_the_python_plugins_do(builder, native, tmp_path, caplog):
+    listings = []
+    for options in ({}, {"native_plugins": native}):
+        with built_layers(caplog) as layers:
+            builder(**options).build(flow_level(tmp_path))
+        listings.append(layers)
+    assert listings[0] == listings[1] != []
 
-    return ir.Attr(name, ir.AttributeType.INT, 0)
+
+def test_both_languages_hand_the_kernels_the_same_tensors(trt, native, tmp_path):
+    shutil.copytree(SOURCES.with_name("kernels"), tmp_path / "kernels")
+    shutil.copytree(SOURCES, tmp_path / "native")
+    shutil.copy(Path(__file__).with_name("enqueue_probe.cu"), tmp_path)
+    (tmp_path / "kernel_table.h").write_text(kernel_table())
+    headers = f"-isystem={_headers(Path(os.environ['TENSORRT_ROOT'])).resolve()}"
+    command = ["nvcc", "-std=c++17", "--shared", "-Xcompiler=-fPIC", "-I.", headers]
+    subprocess.run([*command, "enqueue_probe.cu"], cwd=tmp_path, check=True)
+    enqueue = ctypes.CDLL(tmp_path / "a.out").enqueue
+
+    for op, layout, channels, formats, expected in ENQUEUES:
+        codes = [int(getattr(trt.TensorFormat, name)) for name in formats]
+        launched = (plan.TensorArgument * 3)()
+        given = (ctypes.c_int * 6)(*channels, *codes)
+        assert enqueue(list(OPS).index(op), layout, given, launched) == 0
+        assert [(t.batch, t.channels, t.height, t.width, t.pitch) for t in launched] == [
+            (2, count, 5, 6, pitch) for count, pitch in expected
+        ]
 
 
 def test_its_engines_have_plain_inputs_and_only_those_with_plugins_carry_it(

@@ -4,16 +4,17 @@ import struct
 import subprocess
 import sys
 from types import SimpleNamespace
-from unittest.mock import Mock
+from unittest.mock import ANY, Mock
 
 import numpy as np
 import pytest
+from plugin_calls import ENQUEUES
 from small_graphs import PLUGIN, built_layers, one_layer, save
 
 from metafit.errors import BackendError, BuildError
 from metafit.plugins.tensorrt import library
 from metafit.plugins.tensorrt.ops import OPS
-from metafit.plugins.tensors import DeviceTensor, Operation
+from metafit.plugins.tensors import DeviceTensor
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float"])
@@ -71,28 +72,32 @@ def description(trt, shape, dtype, layout):
     return tensor
 
 
-@pytest.mark.parametrize(
-    ("layout", "pitches"), [("LINEAR", (0, 0)), ("HWC", (12, 49)), ("HWC8", (16, 56))]
-)
-def test_enqueue_only_launches_with_each_formats_pitch(trt, kernels, layout, pitches):
-    plugin = reloaded(trt, "Correlation", negative_slope=0.25)
-    kernels.load.assert_called_once_with(Operation.CORRELATION)
-    features, costs = (description(trt, (2, c, 5, 6), "float16", layout) for c in (12, 49))
-    plugin.enqueue([features, features], [costs], [256, 512], [768], 0, 7)
-    kernels.launch.assert_called_once_with(
-        Operation.CORRELATION,
-        DeviceTensor(256, (2, 12, 5, 6), "float16", pitches[0]),
-        DeviceTensor(512, (2, 12, 5, 6), "float16", pitches[0]),
-        DeviceTensor(768, (2, 49, 5, 6), "float16", pitches[1]),
-        7,
-        0.25,
-    )
+@pytest.mark.parametrize(("op", "layout", "channels", "formats", "expected"), ENQUEUES)
+def test_enqueue_only_launches_with_each_layouts_pitch(
+    trt, kernels, op, layout, channels, formats, expected
+):
+    plugin = reloaded(trt, op, layout=layout)
+    dtypes, pointers = ("float16", "float32" if op == "Warp" else "float16", "float16"), [8, 16, 24]
+    shapes = [(2, count, 5, 6) for count in channels]
+    tensors = [description(trt, *each) for each in zip(shapes, dtypes, formats, strict=True)]
+    kernels.load.assert_called_once_with(OPS[op].operation)
+    plugin.enqueue(tensors[:2], tensors[2:], pointers[:2], pointers[2:], 0, 7)
+    launched = [
+        DeviceTensor(pointer, (2, count, 5, 6), dtype, pitch)
+        for pointer, dtype, (count, pitch) in zip(pointers, dtypes, expected, strict=True)
+    ]
+    kernels.launch.assert_called_once_with(OPS[op].operation, *launched, 7, ANY)
     kernels.load.assert_called_once()
 
 
 @pytest.mark.parametrize(
     ("op", "values", "option"),
-    [("Correlation", {}, 1), ("Warp", {}, 0), ("Warp", {"zero_padding": 1}, 1)],
+    [
+        ("Correlation", {}, 1),
+        ("Correlation", {"negative_slope": 0.25}, 0.25),
+        ("Warp", {}, 0),
+        ("Warp", {"zero_padding": 1}, 1),
+    ],
 )
 def test_options_and_their_defaults_reach_the_kernel(trt, kernels, op, values, option):
     tensor = description(trt, (1, 2, 3, 4), "float32", "LINEAR")

@@ -6,10 +6,11 @@ from typing import Any
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
+from metafit.engines.tensorrt_copies import avoid_copies
 from metafit.engines.tensorrt_layout import drop_boundary_transposes
 from metafit.errors import BuildError
 from metafit.plugins.tensorrt import library
-from metafit.plugins.tensorrt.ops import NAMESPACE, UNPADDED
+from metafit.plugins.tensorrt.ops import LAYOUT, NAMESPACE
 from metafit.plugins.tensorrt.reports import Report, logger, one_line
 
 
@@ -24,9 +25,9 @@ class Source:
         self.file = file
         self.custom_nodes = [node for node in self._model.graph if node.domain == NAMESPACE]
         self.channels_last = set() if linear_io else drop_boundary_transposes(self._model.graph)
-        if library.is_rtx():
-            for node in self.custom_nodes:
-                node.attributes.add(ir.AttrInt64(UNPADDED.name, 1))
+        layouts = avoid_copies(self.custom_nodes) if library.is_rtx() else {}
+        for node in self.custom_nodes:  # Also where it is 0: the parser warns of an absent field.
+            node.attributes.add(ir.AttrInt64(LAYOUT.name, int(layouts.get(node, 0))))
 
     def parse(self, builder: Any, report: Report) -> tuple[Any, Any]:
         """The network, and the parser, which holds its weights until the engine is built."""

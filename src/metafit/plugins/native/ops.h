@@ -31,7 +31,7 @@ class Fields {
       fields_[count++] = {"negative_slope", &negative_slope_, PluginFieldType::kFLOAT32, 1};
     if (operation_ == Operation::kWarp)
       fields_[count++] = {"zero_padding", &zero_padding_, PluginFieldType::kINT32, 1};
-    fields_[count++] = {"unpadded", &unpadded_, PluginFieldType::kINT32, 1};
+    fields_[count++] = {"layout", &layout_, PluginFieldType::kINT32, 1};
     collection_ = {count, fields_};
     return &collection_;
   }
@@ -49,12 +49,16 @@ class Fields {
   }
 
   float option() const { return operation_ == Operation::kWarp ? zero_padding_ : negative_slope_; }
-  bool unpadded() const { return unpadded_ != 0; }
+
+  // The flags of `Layout` in tensorrt/formats.py.
+  int32_t layout() const { return layout_; }
+  bool pads_costs() const { return layout_ & 2; }
+  bool is_private(int at) const { return layout_ & 4 << at; }
 
  private:
   Operation operation_;
   float negative_slope_ = 1;
-  int32_t zero_padding_ = 0, unpadded_ = 0;
+  int32_t zero_padding_ = 0, layout_ = 0;
   PluginField fields_[2];
   PluginFieldCollection collection_{};
 };

@@ -28,7 +28,10 @@ class Plugin final : public IPluginV3,
   int32_t getNbOutputs() const noexcept override { return 1; }
 
   // TensorRT adds the name, shapes and formats. The option takes no time.
-  const char* getTimingCacheID() noexcept override { return fields_.unpadded() ? "1" : "0"; }
+  const char* getTimingCacheID() noexcept override {
+    std::snprintf(timing_id_, sizeof timing_id_, "%d", fields_.layout());
+    return timing_id_;
+  }
 
   const PluginFieldCollection* getFieldsToSerialize() noexcept override {
     return fields_.collection();
@@ -48,7 +51,7 @@ class Plugin final : public IPluginV3,
       return fail(op_, "takes two tensors of shape N x C x H x W");
     outputs[0] = inputs[1];
     outputs[0].d[0] = inputs[0].d[0];
-    outputs[0].d[1] = is(Operation::kCorrelation) ? builder.constant(kCosts) : inputs[0].d[1];
+    outputs[0].d[1] = is(Operation::kCorrelation) ? builder.constant(costs()) : inputs[0].d[1];
     return 0;
   }
 
@@ -57,7 +60,8 @@ class Plugin final : public IPluginV3,
     const PluginTensorDesc& offer = tensors[at].desc;
     if (!takes(at, offer.type, tensors[0].desc.type)) return false;
     const bool half = offer.type == DataType::kHALF, wide = offer.dims.d[1] >= 8;
-    if (fields_.unpadded() && (half || wide)) return offer.format == TensorFormat::kHWC;
+    if (fields_.is_private(at)) return offer.format == TensorFormat::kLINEAR;
+    if (fields_.layout() && (half || wide)) return offer.format == TensorFormat::kHWC;
     if (half && offer.format == TensorFormat::kHWC8) return true;
     return offer.format == TensorFormat::kLINEAR && !(half && wide);
   }
@@ -83,18 +87,19 @@ class Plugin final : public IPluginV3,
   int32_t enqueue(const PluginTensorDesc* in, const PluginTensorDesc* out,
                   const void* const* inputs, void* const* outputs, void*,
                   cudaStream_t stream) noexcept override {
-    const int64_t channels = is(Operation::kCorrelation) ? kCosts : in[0].dims.d[1];
+    const int64_t channels = is(Operation::kCorrelation) ? costs() : in[0].dims.d[1];
     if (!fit(in[0].dims, in[1].dims) || out[0].dims.d[1] != channels) return fail(op_, kMisfit);
-    return check(launcher_.launch(op_.operation, operand(in[0], inputs[0]),
-                                  operand(in[1], inputs[1]), operand(out[0], outputs[0]),
+    return check(launcher_.launch(op_.operation, operand(0, in[0], inputs[0]),
+                                  operand(1, in[1], inputs[1]), operand(2, out[0], outputs[0]),
                                   fields_.option(), stream));
   }
 
  private:
-  static constexpr int kCosts = 49;
+  static constexpr int kCosts = 49, kPaddedCosts = 56;
   static constexpr const char* kMisfit = "the shapes of its tensors do not fit together";
 
   bool is(Operation operation) const { return op_.operation == operation; }
+  int costs() const { return fields_.pads_costs() ? kPaddedCosts : kCosts; }
 
   int32_t check(cudaError_t error) const {
     return error ? fail(op_, cudaGetErrorString(error)) : 0;
@@ -114,17 +119,20 @@ class Plugin final : public IPluginV3,
     return is(Operation::kWarp) || (a.d[1] == b.d[1] && a.d[2] == b.d[2] && a.d[3] == b.d[3]);
   }
 
-  static Operand operand(const PluginTensorDesc& tensor, const void* data) {
+  Operand operand(int at, const PluginTensorDesc& tensor, const void* data) const {
     const auto extent = [&](int axis) { return static_cast<int>(tensor.dims.d[axis]); };
     const int step = tensor.format == TensorFormat::kHWC8 ? 8 : 1;
-    const int pitch = tensor.format == TensorFormat::kLINEAR ? 0 : ceil_div(extent(1), step) * step;
+    const bool planar = tensor.format == TensorFormat::kLINEAR && !fields_.is_private(at);
+    const int pitch = planar ? 0 : ceil_div(extent(1), step) * step;
+    const int channels = at == 2 && fields_.pads_costs() ? kCosts : extent(1);
     const bool half = tensor.type == DataType::kHALF;
-    return {data, extent(0), extent(1), extent(2), extent(3), pitch, half};
+    return {data, extent(0), channels, extent(2), extent(3), pitch, half};
   }
 
   Op op_;
   Fields fields_;
   Launcher launcher_;
+  char timing_id_[12];
 };
 
 }  // namespace metafit

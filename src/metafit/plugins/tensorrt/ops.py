@@ -18,8 +18,8 @@ class Attribute:
     default: float
 
 
-UNPADDED = Attribute("unpadded", "int32", 0)
-"""1 asks for the format HWC, not HWC8. TensorRT-RTX reaches the latter only by two copies."""
+LAYOUT = Attribute("layout", "int32", 0)
+"""The flags of `formats.Layout`, which the engine builder sets."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Op:
 
     @property
     def attributes(self) -> tuple[Attribute, ...]:
-        return (self.option, UNPADDED) if self.option else (UNPADDED,)
+        return (self.option, LAYOUT) if self.option else (LAYOUT,)
 
 
 OPS = {

@@ -8,8 +8,8 @@ import numpy as np
 from metafit.plugins.driver import current_device
 from metafit.plugins.launch import Launcher, launcher
 from metafit.plugins.tensorrt import library
-from metafit.plugins.tensorrt.formats import accepted_formats, pitch
-from metafit.plugins.tensorrt.ops import NAMESPACE, UNPADDED, VERSION, Op
+from metafit.plugins.tensorrt.formats import Layout, accepted_formats, pitch
+from metafit.plugins.tensorrt.ops import LAYOUT, NAMESPACE, VERSION, Op
 from metafit.plugins.tensorrt.reports import reported
 from metafit.plugins.tensors import (
     DISPLACEMENTS,
@@ -49,10 +49,10 @@ class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPl
         self._op = op
         self._values = values
         self._option = float(values[op.option.name]) if op.option else 0.0
-        self._unpadded = bool(values[UNPADDED.name])
+        self._layout = Layout(int(values[LAYOUT.name]))
         self._fields = fields(op, values)
         self._collection = trt.PluginFieldCollection(self._fields)
-        self.timing_cache_id = f"{op.name} {self._unpadded}"  # The option takes no time.
+        self.timing_cache_id = f"{op.name} {self._layout:d}"  # The option takes no time.
 
     def get_capability_interface(self, _kind: Any) -> Self:
         return self
@@ -77,7 +77,7 @@ class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPl
         if len(first) != 4 or len(second) != 4:
             raise ValueError(f"{self._op.name} takes tensors of shape N × C × H × W")
         correlation = self._op.operation is Operation.CORRELATION
-        channels = expressions.constant(DISPLACEMENTS) if correlation else first[1]
+        channels = expressions.constant(self._layout.cost_channels) if correlation else first[1]
         return [trt.DimsExprs([first[0], channels, second[2], second[3]])]
 
     @reported
@@ -86,7 +86,7 @@ class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPl
         if all(types != allowed[: at + 1] for allowed in supported_types(self._op.operation)):
             return False
         offer = tensors[at].desc
-        formats = accepted_formats(_DTYPES[offer.type], offer.dims[1], self._unpadded)
+        formats = accepted_formats(_DTYPES[offer.type], offer.dims[1], self._layout, at)
         return offer.format.name in formats
 
     @reported
@@ -116,16 +116,19 @@ class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPl
         _workspace: int,
         stream: int,
     ) -> None:
-        first, second = map(_tensor, input_descriptions, inputs)
-        [result] = map(_tensor, output_descriptions, outputs)
+        descriptions, pointers = (*input_descriptions, *output_descriptions), (*inputs, *outputs)
+        first, second, result = map(self._tensor, range(3), descriptions, pointers)
         self._kernels.launch(self._op.operation, first, second, result, stream, self._option)
 
     def _load_kernels(self) -> None:
         self._kernels = launcher(current_device())
         self._kernels.load(self._op.operation)
 
-
-def _tensor(description: Any, pointer: int) -> DeviceTensor:
-    shape = tuple(description.dims)
-    layout = pitch(description.format.name, shape[1])
-    return DeviceTensor(pointer, shape, _DTYPES[description.type], layout)
+    def _tensor(self, at: int, description: Any, pointer: int) -> DeviceTensor:
+        batch, channels, height, width = description.dims
+        private = Layout.private(at) in self._layout
+        step = pitch("HWC" if private else description.format.name, channels)
+        if at == 2 and Layout.PADDED_COSTS in self._layout:
+            channels = DISPLACEMENTS  # To a kernel the rest is padding, which it zeroes.
+        shape = (batch, channels, height, width)
+        return DeviceTensor(pointer, shape, _DTYPES[description.type], step)

@@ -1,0 +1,13 @@
+"""Calls of `enqueue` that the Python and the C++ plugins must answer alike."""
+
+LINEAR, HWC, HWC8 = "LINEAR", "HWC", "HWC8"
+
+# The op and its `layout`; TensorRT's channels and formats; the kernel's (channels, pitch).
+ENQUEUES = [
+    ("Correlation", 0, (12, 12, 49), (LINEAR,) * 3, [(12, 0), (12, 0), (49, 0)]),
+    ("Correlation", 0, (12, 12, 49), (HWC8,) * 3, [(12, 16), (12, 16), (49, 56)]),
+    ("Correlation", 1, (12, 12, 49), (HWC,) * 3, [(12, 12), (12, 12), (49, 49)]),
+    ("Correlation", 1 + 2 + 4, (12, 12, 56), (LINEAR, HWC, HWC), [(12, 12), (12, 12), (49, 56)]),
+    ("Correlation", 1 + 8, (12, 12, 49), (HWC, LINEAR, HWC), [(12, 12), (12, 12), (49, 49)]),
+    ("Warp", 1 + 16, (12, 2, 12), (HWC, LINEAR, LINEAR), [(12, 12), (2, 0), (12, 12)]),
+]
