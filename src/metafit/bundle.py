@@ -11,10 +11,14 @@ from typing import Self
 from metafit import records
 from metafit.errors import BundleError
 from metafit.files import sha256
-from metafit.manifest import FORMAT_VERSION, Manifest
+from metafit.manifest import FORMAT_VERSION, Manifest, TensorSpec
 
 MANIFEST_FILE = "manifest.json"
 PROBE_FILE = "probe.npz"
+
+_STAGES = ("person", "garment", "warp", "generate")
+_PIXELS = {"person_pixels": 3, "garment_pixels": 3, "mask_pixels": 1}  # and their channels
+_RESULTS = ("flow", "warped_garment", "warped_mask", "tryon", "blend_mask", "picture")
 
 
 @dataclass(frozen=True)
@@ -47,13 +51,12 @@ class Bundle:
 
 
 def _read_manifest(folder: Path) -> Manifest:
+    command = "metafit-export build CHECKPOINT -o BUNDLE"
     if not (folder / MANIFEST_FILE).is_file():
         fault = f"it has no {MANIFEST_FILE}" if folder.is_dir() else "there is no such folder"
-        raise BundleError(
-            f"{folder} is not a bundle: {fault}.\n"
-            f"Make one with: metafit-export build CHECKPOINT -o BUNDLE"
-        )
-    command = "metafit-export build CHECKPOINT -o BUNDLE"
+        if folder.is_file():
+            fault = f"it is a file, and a bundle is a folder with a {MANIFEST_FILE}"
+        raise BundleError(f"{folder} is not a bundle: {fault}.\nMake one with: {command}")
     try:
         content = json.loads((folder / MANIFEST_FILE).read_bytes())
         if isinstance(content, dict):
@@ -65,9 +68,25 @@ def _read_manifest(folder: Path) -> Manifest:
                     "so upgrade metafit or rebuild"
                 )
                 raise _unusable(folder, reason, command)
-        return records.from_json(Manifest, content)
+        manifest = records.from_json(Manifest, content)
+        _check_wiring(manifest)
     except ValueError as error:
         raise _unusable(folder, f"{MANIFEST_FILE} is damaged ({error})", command) from error
+    return manifest
+
+
+def _check_wiring(manifest: Manifest) -> None:
+    """No hash covers the manifest, so it has to agree with itself."""
+    if manifest.max_batch < 1:
+        raise ValueError("max_batch is under 1")
+    if tuple(stage.name for stage in manifest.stages) != _STAGES:
+        raise ValueError(f"its stages are not {', '.join(_STAGES)}")
+    known = {TensorSpec(name, "uint8", (*manifest.size, n)) for name, n in _PIXELS.items()}
+    for stage in manifest.stages:
+        for spec in set(stage.inputs) - known:
+            raise ValueError(f"nothing makes {spec.name} as stage {stage.name} reads it")
+        known.update(stage.outputs)
+    manifest.plan(_PIXELS, _RESULTS)
 
 
 def _unusable(folder: Path, reason: str, command: str) -> BundleError:

@@ -5,10 +5,13 @@ import os
 import secrets
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from metafit.errors import InputError
+
+# Even when it leads to an ordinary file, /dev/stdout is written to and never replaced.
+_STREAM_FOLDERS = (Path("/dev"), Path("/dev/fd"))
 
 
 def sha256(path: Path) -> str:
@@ -18,31 +21,35 @@ def sha256(path: Path) -> str:
 
 def write_atomically(path: Path, content: bytes) -> None:
     """Write `path` so that readers see the old content or the new, never a part."""
-    if path.is_char_device() or path.is_fifo():  # such as /dev/stdout, which must not be replaced
-        path.write_bytes(content)
+    if path.is_char_device() or path.is_fifo() or path.absolute().parent in _STREAM_FOLDERS:
+        with path.open("ab") as file:
+            file.write(content)
         return
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = _hidden_sibling(path, "partial")
-    try:
-        with draft.open("xb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    with _blaming(path):
+        try:
+            with draft.open("xb") as file:
+                _keep_permissions(path, draft)
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
 
 
 @contextmanager
 def replacing_folder(folder: Path) -> Iterator[Path]:
     """Yield an empty draft that takes `folder`'s place only if the block succeeds."""
     folder = folder.resolve()
-    if folder.is_mount():
-        raise InputError(
-            f"{folder} is a mount point, which cannot be replaced; name a folder in it"
-        )
+    if folder.is_mount() or Path.cwd().is_relative_to(folder):
+        kind = "a mount point" if folder.is_mount() else "the working folder"
+        raise InputError(f"{folder} is {kind}, which cannot be replaced; name a folder in it")
     draft, previous = _hidden_sibling(folder, "partial"), _hidden_sibling(folder, "previous")
-    draft.mkdir(parents=True)
+    with _blaming(folder):
+        draft.mkdir(parents=True)
+    _keep_permissions(folder, draft)
     try:
         yield draft
         if folder.exists():
@@ -53,6 +60,20 @@ def replacing_folder(folder: Path) -> Iterator[Path]:
             previous.rename(folder)
         for leftover in (draft, previous):
             shutil.rmtree(leftover, ignore_errors=True)
+
+
+@contextmanager
+def _blaming(path: Path) -> Iterator[None]:
+    """An error would name the hidden draft or, on a full disk, no file at all."""
+    try:
+        yield
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from error
+
+
+def _keep_permissions(old: Path, new: Path) -> None:
+    with suppress(OSError):  # there is no old one, or the file system has no permissions
+        shutil.copymode(old, new)
 
 
 def _hidden_sibling(path: Path, suffix: str) -> Path:

@@ -1,10 +1,13 @@
 """A bundle proves itself, and a build either finishes or changes nothing."""
 
+import errno
 import json
 import os
 import random
 import shlex
 import shutil
+from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -66,6 +69,11 @@ def test_a_damaged_file_names_the_command_that_mends_it(copy):
         (lambda m: m.pop("probe_floor_db"), "probe_floor_db is missing"),
         (lambda m: m.update(probe_floor_db=float("nan")), "probe_floor_db has a wrong value"),
         (lambda m: m.update(size=[1]), "size has a wrong value"),
+        (lambda m: m.update(size=[96, 84]), "nothing makes person_pixels as stage person"),
+        (lambda m: m.update(max_batch=0), "max_batch is under 1"),
+        (lambda m: m["stages"][1].update(name="garmend"), "its stages are not"),
+        (lambda m: m["stages"][0]["outputs"][0].update(shape=[1]), "nothing makes person_"),
+        (lambda m: m["stages"][3]["outputs"][-1].update(name="x"), "no stage makes picture"),
         (lambda m: m["files"].pop("warp.onnx"), "damaged at the entry for warp.onnx"),
         (lambda m: m["files"].update({"../secret": ""}), "damaged at the entry for ../secret"),
         (lambda m: m["files"].update({"gone.onnx": ""}), "gone.onnx is missing"),
@@ -84,13 +92,17 @@ def test_any_damage_to_the_manifest_is_a_plain_error_or_harmless(copy):
         at = choices.randrange(len(whole))
         (copy / "manifest.json").write_bytes(whole[:at] + choices.randbytes(1) + whole[at + 1 :])
         try:
-            assert Bundle.open(copy).manifest.files == original.files
+            opened = Bundle.open(copy).manifest
+            assert (opened.files, opened.size) == (original.files, original.size)
+            assert [s.inputs for s in opened.stages] == [s.inputs for s in original.stages]
         except BundleError:
             refused += 1
     assert refused > 150
 
 
-def test_what_is_not_a_bundle(tmp_path):
+def test_what_is_not_a_bundle(bundle, tmp_path):
+    with pytest.raises(BundleError, match="it is a file, and a bundle is a folder"):
+        TryOn.load(bundle / "warp.onnx")
     with pytest.raises(BundleError, match=r"no manifest\.json"):
         TryOn.load(tmp_path)
     with pytest.raises(BundleError, match="no such folder"):
@@ -171,6 +183,37 @@ def test_a_pipe_is_written_to_and_not_replaced(tmp_path):
     write_atomically(pipe, b"figures")
     assert os.read(reader, 100) == b"figures"
     os.close(reader)
+
+
+def test_nor_is_a_stream_that_leads_to_a_file(tmp_path):
+    with (tmp_path / "log").open("wb", buffering=0) as stream:
+        stream.write(b"table, ")
+        write_atomically(Path(f"/dev/fd/{stream.fileno()}"), b"figures")
+    assert (tmp_path / "log").read_bytes() == b"table, figures"
+
+
+def test_a_full_disk_names_the_file_and_keeps_the_old_one(tmp_path):
+    (file := tmp_path / "out.png").write_bytes(b"old")
+    full = OSError(errno.ENOSPC, "No space left")
+    with mock.patch("os.fsync", side_effect=full), pytest.raises(OSError, match=r"left.*out\.png"):
+        write_atomically(file, b"new")
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old"]
+
+
+def test_what_was_private_stays_private(tmp_path):
+    file, folder = tmp_path / "me.png", tmp_path / "bundle"
+    file.touch(0o600)
+    folder.mkdir(0o700)
+    write_atomically(file, b"new")
+    with replacing_folder(folder):
+        pass
+    assert [path.stat().st_mode & 0o777 for path in (file, folder)] == [0o600, 0o700]
+
+
+def test_the_working_folder_is_not_taken_from_under_the_user(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(InputError, match="the working folder"), replacing_folder(Path()):
+        pass
 
 
 @pytest.mark.parametrize(("quota", "cores"), [("50000 100000\n", 1), ("max 100000\n", None)])
