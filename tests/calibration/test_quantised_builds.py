@@ -224,6 +224,18 @@ class TestBeforeAnyLongWork:
         other = save_checkpoint(narrow_network(seed=1), tmp_path / "other")
         assert "another checkpoint" in refusal(other, ranges=Sidecars.beside(built).ranges)
 
+    def test_edited_ranges_with_a_typo_are_not_written_over(self, refusal, built, tmp_path):
+        edited = Sidecars.beside(built).ranges.read_text().replace("]", ",]", 1)
+        (tmp_path / "shop.ranges.json").write_text(edited)
+        assert "mend the file" in refusal()
+        assert (tmp_path / "shop.ranges.json").read_text() == edited
+
+    def test_stale_ranges_that_nobody_named_are_no_obstacle(self, refusal, built, tmp_path):
+        shutil.copy(Sidecars.beside(built).ranges, tmp_path)
+        printed = refusal(**write_dataroot(tmp_path / "others", range(30, 38)))
+        assert "come from other photos; collecting them again" in printed
+        assert "began" in printed
+
 
 def test_held_out_pairs_share_no_photo_with_calibration(tmp_path):
     listed = dataroot_pairs(

@@ -1,43 +1,73 @@
 """What users have stored keeps opening. Add to these samples; never edit them."""
 
-import hashlib
+import json
+import shutil
+from pathlib import Path
 
+import numpy as np
 import torch
 from networks import narrow_network, save_checkpoint
+from PIL import Image
 
+from metafit import TryOn
+from metafit.batch.pairs import Pair
+from metafit.building.photos import divide_photos
+from metafit.building.sidecars import Sidecars
+from metafit.building.writer import check_replaceable
 from metafit.bundle import Bundle
-from metafit.manifest import Stage, TensorSpec
+from metafit.calibration.cache import Origin, read_ranges
+from metafit.calibration.ranges import Range
 from metafit.models.checkpoint import load_checkpoint
 
-FORMAT_1 = """{
-  "format_version": 1, "architecture": "pfafn", "checkpoint_sha256": "af1d", "precision": "fp16",
-  "size": [256, 192], "max_batch": 8, "backend": "tensorrt", "gpu": "sm_90 (NVIDIA H100)",
-  "native_plugins": false,
-  "stages": [{
-    "name": "person", "file": "person.engine",
-    "inputs": [
-      {"name": "person_pixels", "dtype": "uint8", "shape": [256, 192, 3], "channels_last": false}
-    ],
-    "outputs": [
-      {"name": "person_features_0", "dtype": "float16", "shape": [8, 6, 256], "channels_last": true}
-    ]
-  }],
-  "files": {"person.engine": "EMPTY", "probe.npz": "EMPTY"},
-  "libraries": {"metafit": "0.1.0", "tensorrt": "11.1.0"},
-  "probe_floor_db": 50, "executed_at_build": true,
-  "rebuild_command": "metafit-export build /weights --backend tensorrt -o /bundle"
-}"""
+BUNDLE_1 = Path(__file__).with_name("format_1")
+"""A `pfafn-lite` two channels wide, with random weights, built for ONNX Runtime."""
+
+RANGES_1 = """{
+  "format": "metafit-ranges",
+  "format_version": 1,
+  "origin": {"checkpoint_sha256": "af1d", "size": [256, 192], "photos_sha256": "07c2"},
+  "tensors": {
+    "a#1:input": {"max": [-2, 9.0], "percentile": [-1, 5.5], "mse": [0, 4], "channel_means": [0.25]}
+  }
+}
+"""
 
 
-def test_a_format_1_manifest_opens(tmp_path):
-    (tmp_path / "manifest.json").write_text(FORMAT_1.replace("EMPTY", hashlib.sha256().hexdigest()))
-    for name in ("person.engine", "probe.npz"):
-        (tmp_path / name).touch()
-    manifest = Bundle.open(tmp_path).manifest
-    pixels = TensorSpec("person_pixels", "uint8", (256, 192, 3))
-    features = TensorSpec("person_features_0", "float16", (8, 6, 256), channels_last=True)
-    assert manifest.stages == (Stage("person", "person.engine", (pixels,), (features,)),)
-    assert (manifest.size, manifest.max_batch, manifest.probe_floor_db) == ((256, 192), 8, 50)
+def test_a_format_1_bundle_gives_its_picture():
+    probe = np.load(BUNDLE_1 / "probe.npz")
+    with TryOn.load(BUNDLE_1) as model:
+        person = model.encode_person(probe["person_pixels"])
+        garment = model.encode_garment(probe["garment_pixels"], probe["mask_pixels"])
+        trace = model.trace(person, garment)
+    assert np.abs(trace.picture - (probe["tryon"].transpose(1, 2, 0) + 1) * 127.5).max() < 0.51
+    assert np.allclose(trace.flow, probe["flow"], atol=1e-4)
+    check_replaceable(BUNDLE_1)
+
+
+def test_a_format_1_manifest_of_engines_opens(tmp_path):
+    file = shutil.copytree(BUNDLE_1, tmp_path / "bundle") / "manifest.json"
+    fields = {"backend": "tensorrt", "gpu": "sm_90 (NVIDIA H100)", "precision": "fp16"}
+    file.write_text(json.dumps(json.loads(file.read_text().replace("float32", "float16")) | fields))
+    manifest = Bundle.open(file.parent).manifest
+    assert fields.items() < vars(manifest).items()
+    assert manifest.tensors["person_features_0"].dtype == "float16"
+
+
+def test_format_1_ranges_are_read(tmp_path):
+    sidecars = Sidecars.beside(tmp_path / "shop")
+    (tmp_path / "shop.ranges.json").write_text(RANGES_1)
+    sidecars.check_replaceable()
+    assert read_ranges(sidecars.ranges, Origin("af1d", (256, 192), "07c2")) == {
+        "a#1:input": Range(max=(-2, 9), percentile=(-1, 5.5), mse=(0, 4), channel_means=(0.25,))
+    }
+
+
+def test_the_photos_hash_is_the_one_in_stored_ranges(tmp_path):
+    files = [tmp_path / f"{number:02}.bmp" for number in range(30)]
+    for number, file in enumerate(files):
+        Image.new("L", (48, 64), 200 + number).save(file)
+    pairs = [Pair(*files[at : at + 3]) for at in range(0, 30, 3)]
+    assert divide_photos(pairs, (64, 64), "int8").calibrating_sha256[:16] == "bf9dea8a7857aeaf"
 
 
 def test_a_checkpoints_hash_is_the_one_in_stored_bundles_and_ranges(tmp_path):

@@ -11,7 +11,7 @@ from metafit.building.options import DEFAULT_QUANTISED_DB, DEFAULT_RANGE_METHOD,
 from metafit.building.photos import divide_photos
 from metafit.building.reference import Arrays, network_inputs
 from metafit.building.sidecars import Sidecars
-from metafit.calibration.cache import Origin, read_ranges, write_ranges
+from metafit.calibration.cache import Origin, StaleRangesError, read_ranges, write_ranges
 from metafit.calibration.dialects import choose_dialect
 from metafit.calibration.executor import Inputs
 from metafit.calibration.layers import find_layers, tensors_around
@@ -51,7 +51,7 @@ class Calibrator:
         self._origin = Origin(checkpoint_sha256, options.size, self.photos.calibrating_sha256)
         try:
             self._known = read_ranges(self._file, self._origin) if self._file.exists() else {}
-        except InputError as error:
+        except StaleRangesError as error:
             if options.ranges:
                 raise InputError(f"{error}; name a new file, or leave --ranges out") from error
             log.info("%s; collecting them again", error)

@@ -25,11 +25,8 @@ MOST_HELD_OUT = 64
 class Photos:
     calibrating: list[Arrays]
     held_out: dict[Pair, Arrays]
-
-    @property
-    def calibrating_sha256(self) -> str:
-        arrays = (array for pixels in self.calibrating for array in pixels.values())
-        return hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()
+    calibrating_sha256: str
+    """Of the files and not their pixels, which differ between versions of a decoder."""
 
 
 def divide_photos(pairs: Sequence[Pair], size: tuple[int, int], precision: Precision) -> Photos:
@@ -52,6 +49,7 @@ def divide_photos(pairs: Sequence[Pair], size: tuple[int, int], precision: Preci
     return Photos(
         [pair_pixels(pair, size) for pair in chosen[:split]],
         {pair: pair_pixels(pair, size) for pair in chosen[split:]},
+        _digest(chosen[:split]),
     )
 
 
@@ -67,6 +65,11 @@ def _unrelated(pairs: Sequence[Pair], most: int) -> list[Pair]:
             if len(chosen) == most:
                 break
     return chosen
+
+
+def _digest(pairs: Sequence[Pair]) -> str:
+    lines = (" ".join(sha256(path) for path in pair if path) for pair in pairs)
+    return hashlib.sha256("\n".join(sorted(lines)).encode()).hexdigest()
 
 
 def _identity(photo: Path) -> str:

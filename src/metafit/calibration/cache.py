@@ -28,11 +28,15 @@ class _Content:
     tensors: dict[str, Range]
 
 
+class StaleRangesError(InputError):
+    """The file is sound, but has another origin."""
+
+
 def read_ranges(path: Path, origin: Origin) -> dict[str, Range]:
     """Raises InputError unless the file is sound and was made from `origin`."""
 
-    def refused(reason: str) -> InputError:
-        return InputError(f"the ranges in {path} {reason}")
+    def stale(reason: str) -> StaleRangesError:
+        return StaleRangesError(f"the ranges in {path} {reason}")
 
     try:
         parsed = json.loads(path.read_bytes())
@@ -44,13 +48,15 @@ def read_ranges(path: Path, origin: Origin) -> dict[str, Range]:
         for name, found in content.tensors.items():
             _check(name, found)
     except ValueError as error:
-        raise refused(f"cannot be read ({error})") from error
+        raise InputError(
+            f"the ranges in {path} cannot be read ({error}); mend the file, or delete it"
+        ) from error
     if content.origin.checkpoint_sha256 != origin.checkpoint_sha256:
-        raise refused("are those of another checkpoint")
+        raise stale("are those of another checkpoint")
     if content.origin.size != origin.size:
-        raise refused("are for --size {}x{}".format(*content.origin.size))
+        raise stale("are for --size {}x{}".format(*content.origin.size))
     if content.origin.photos_sha256 != origin.photos_sha256:
-        raise refused("come from other photos")
+        raise stale("come from other photos")
     return content.tensors
 
 
