@@ -63,7 +63,7 @@ def test_a_wrong_picture_is_not_timed(bundle, monkeypatch):
 def test_compare_runs_every_cpu_peer(build, checkpoint_of, tmp_path, capsys):
     engine, chart, report = f"--engine={build('pfafn')}", tmp_path / "a.svg", tmp_path / "a.json"
     assert main([engine, "--compare", str(checkpoint_of("pfafn-lite"))]) == 1
-    assert "the checkpoint that" in capsys.readouterr().err
+    assert "another checkpoint; give that one with --compare" in capsys.readouterr().err
     outputs = [f"--chart={chart}", f"--json={report}"]
     assert main([engine, "--compare", str(checkpoint_of("pfafn")), "--runs=2", *outputs]) == 0
     entries, table = json.loads(report.read_text())["entries"], capsys.readouterr().out

@@ -14,10 +14,10 @@ from metafit.bench.benchmark import setting
 from metafit.bench.plain_export import PlainExport
 from metafit.bench.timing import Latency, interleaved, wall_clock
 from metafit.bench.workload import Workload
-from metafit.building.reference import network_inputs
-from metafit.errors import BackendError, BuildError, CheckpointError
+from metafit.building.reference import network_behind, network_inputs
+from metafit.errors import BackendError, BuildError
 from metafit.export.pipeline import CPU_BACKENDS
-from metafit.models.checkpoint import load_checkpoint
+from metafit.manifest import BackendName
 from metafit.plugins.torch_ops import correlation, plain_correlation
 from metafit.quality import psnr
 from metafit.runtime.probe import read_probe
@@ -48,26 +48,32 @@ def compare(
     model: TryOn,
     checkpoint: Sequence[Path],
     *,
+    backend: BackendName | None = None,
     batch: int = 1,
     runs: int | None = None,
     device: int = 0,
     threads: int | None = None,
 ) -> Comparison:
+    """`backend`, `device` and `threads` are those that `model` was loaded with."""
+    manifest = model.bundle.manifest
+    network = network_behind(model.bundle, checkpoint, "--compare")
     ours = {
         OURS: Workload.of(model, batch, "none"),
         f"{OURS}, both encodings reused": Workload.of(model, batch, "both"),
     }
     scores = {name: work.check() for name, work in ours.items()}
     timers = {name: wall_clock(work) for name, work in ours.items()}
-    expected, not_run = read_probe(model.bundle)[1]["tryon"], {}
+    pixels, answers = read_probe(model.bundle)
+    not_run = {}
     if threads:
         torch.set_num_threads(threads)
     with ExitStack() as resources:
-        for name, make in _peers(model, checkpoint, batch, device, threads, resources).items():
+        plain = PlainExport(network, manifest, [pixels] * batch, device, threads, resources)
+        for name, make in _peers(plain, backend or manifest.backend).items():
             log.info("preparing %s", name)
             try:
                 peer = make()
-                scores[name] = min(psnr(tryon, expected) for tryon in peer.tryon())
+                scores[name] = min(psnr(tryon, answers["tryon"]) for tryon in peer.tryon())
             except (BackendError, BuildError, RuntimeError) as error:  # the last is PyTorch's
                 not_run[name] = str(error).partition("\n")[0]
                 continue
@@ -78,27 +84,17 @@ def compare(
     return Comparison(setting(model, batch) | {"torch": str(torch.__version__)}, entries, not_run)
 
 
-def _peers(
-    model: TryOn,
-    checkpoint: Sequence[Path],
-    batch: int,
-    device: int,
-    threads: int | None,
-    resources: ExitStack,
-) -> dict[str, Callable[[], torch_peers.Peer]]:
-    manifest, loaded = model.bundle.manifest, load_checkpoint(*checkpoint)
-    if loaded.sha256 != manifest.checkpoint_sha256:
-        raise CheckpointError(f"give --compare the checkpoint that {model.bundle.folder} came from")
-    network, pixels = loaded.network, dict(read_probe(model.bundle)[0])
-    inputs = [tensor.repeat(batch, 1, 1, 1) for tensor in network_inputs(pixels)]
-    plain = PlainExport(network, manifest, [pixels] * batch, device, threads, resources)
-    if manifest.backend in CPU_BACKENDS:
+def _peers(plain: PlainExport, backend: BackendName) -> dict[str, Callable[[], torch_peers.Peer]]:
+    """Those on the device where `backend` runs."""
+    network, batch = plain.network, len(plain.items)
+    inputs = [tensor.repeat(batch, 1, 1, 1) for tensor in network_inputs(dict(plain.items[0]))]
+    if backend in CPU_BACKENDS:
         return {
             "PyTorch, eager": partial(torch_peers.eager, network, plain_correlation, inputs, "cpu"),
             "plain export, ONNX Runtime": partial(plain.on, "onnxruntime"),
             "plain export, OpenVINO": partial(plain.on, "openvino"),
         }
-    gpu = f"cuda:{device}"
+    gpu = f"cuda:{plain.device}"
     graphed = partial(torch_peers.half_cuda_graph, network, inputs=inputs, device=gpu)
     return {
         "PyTorch, eager": partial(torch_peers.eager, network, plain_correlation, inputs, gpu),
@@ -106,6 +102,6 @@ def _peers(
         "PyTorch, FP16, CUDA graph, our correlation": partial(graphed, correlation),
         "plain export, ONNX Runtime CUDA": partial(plain.on, "onnxruntime-cuda"),
         "plain export, TensorRT": partial(
-            plain.on, "tensorrt-rtx" if manifest.backend == "tensorrt-rtx" else "tensorrt"
+            plain.on, "tensorrt-rtx" if backend == "tensorrt-rtx" else "tensorrt"
         ),
     }

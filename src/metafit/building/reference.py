@@ -1,5 +1,6 @@
 """Inputs to compare on, and PyTorch's answer for them."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +10,10 @@ from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFilter
 
 from metafit.batch.pairs import Pair, dataroot_pairs
-from metafit.errors import InputError
+from metafit.bundle import Bundle
+from metafit.errors import CheckpointError, InputError
 from metafit.images import garment_pixels, person_pixels
+from metafit.models.checkpoint import load_checkpoint
 from metafit.models.network import TryOnNetwork
 
 Arrays = dict[str, NDArray[Any]]
@@ -23,6 +26,16 @@ def network_inputs(pixels: Arrays) -> tuple[torch.Tensor, ...]:
         for name in ("person", "garment", "mask")
     )
     return person / 127.5 - 1, garment / 127.5 - 1, (mask >= 128).float()
+
+
+def network_behind(bundle: Bundle, checkpoint: Sequence[Path], option: str) -> TryOnNetwork:
+    """Load the checkpoint that `option` named, provided that `bundle` was built from it."""
+    loaded = load_checkpoint(*checkpoint)
+    if loaded.sha256 != bundle.manifest.checkpoint_sha256:
+        raise CheckpointError(
+            f"{bundle.folder} was built from another checkpoint; give that one with {option}"
+        )
+    return loaded.network
 
 
 def reference(network: TryOnNetwork, pixels: Arrays) -> Arrays:

@@ -6,9 +6,8 @@ from pathlib import Path
 from metafit.batch.pairs import Pair
 from metafit.building.fidelity import COMPARED, Fidelity, PairFigures
 from metafit.building.parity import Score, compare_stages, stage_samples
-from metafit.building.reference import pair_pixels, reference
-from metafit.errors import AccuracyError, CheckpointError
-from metafit.models.checkpoint import load_checkpoint
+from metafit.building.reference import network_behind, pair_pixels, reference
+from metafit.errors import AccuracyError
 from metafit.progress import progress
 from metafit.runtime.tryon import TryOn
 
@@ -17,19 +16,17 @@ def verify_bundle(
     model: TryOn, checkpoint: Sequence[Path], pairs: Sequence[Pair]
 ) -> tuple[list[Score], Fidelity | None]:
     """Each stage's worst score against the checkpoint, and the figures of all `pairs`."""
-    manifest, loaded = model.bundle.manifest, load_checkpoint(*checkpoint)
-    if loaded.sha256 != manifest.checkpoint_sha256:
-        given = "another checkpoint" if checkpoint else "a checkpoint; give it with --checkpoint"
-        raise CheckpointError(f"{model.bundle.folder} was built from {given}")
+    manifest = model.bundle.manifest
+    network = network_behind(model.bundle, checkpoint, "--checkpoint")
     samples = stage_samples(pairs, model.size, manifest.precision)
     counted = progress(samples, "comparing stages", len(samples))
-    scores = compare_stages(model.backend, manifest, loaded.network, counted)
+    scores = compare_stages(model.backend, manifest, network, counted)
 
     figures = []
     for pair in progress(pairs, "comparing pictures", len(pairs)):
         pixels = pair_pixels(pair, model.size)
         [result] = model.backend.run([pixels], COMPARED)
-        figures.append(PairFigures.of(pair, result, reference(loaded.network, pixels)))
+        figures.append(PairFigures.of(pair, result, reference(network, pixels)))
     return scores, Fidelity.of(figures) if figures else None
 
 

@@ -56,7 +56,7 @@ def _bench(args: argparse.Namespace) -> int:
         print(records.to_json(result).decode(), end="")
         return 0
     print(", ".join(f"{name}: {value}" for name, value in result.setting.items()), end="\n\n")
-    print("\n".join(table))
+    print("\n".join(table), flush=True)
     if args.json:
         write_atomically(Path(args.json), records.to_json(result))
     return 0
@@ -90,6 +90,7 @@ def _beside_peers(args: argparse.Namespace) -> "tuple[Comparison, list[str]]":
         result = compare(
             model,
             args.compare,
+            backend=args.backend,
             batch=args.batch,
             runs=args.runs,
             device=args.device,
