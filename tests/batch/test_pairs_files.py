@@ -41,6 +41,12 @@ def touch(folder, *names):
         ",person,garment\n0,a.jpg,b.png\n1,c.jpg,d.JPG",
         "\tcloth\timage\n0\tb.png\ta.jpg\n1\td.JPG\tc.jpg",
         "\ufeffa.jpg b.png\n\ufeffc.jpg d.JPG",
+        "“a.jpg” “b.png”\n“c.jpg”,d.JPG",
+        "#,person,garment\n1,a.jpg,b.png\n2,c.jpg,d.JPG",
+        "order,person,garment\n#1001,a.jpg,b.png\n# 7,x.jpg,y.jpg\n#note\n#N/A,c.jpg,d.JPG",
+        "product_id,garment,model_name,person\n7,b.png,Ann,a.jpg\n8,d.JPG,Cy,c.jpg",
+        "Product name;Product image;Model image\nTee;b.png;a.jpg\nTop;d.JPG;c.jpg",
+        'person,garment,note\r\na.jpg,b.png,"5"" long\n\nx.jpg,y.jpg"\r\nc.jpg,d.JPG,',
         "a.jpg b.png # the red one\nc.jpg\u00a0d.JPG",
     ],
 )
@@ -58,6 +64,18 @@ def test_whatever_a_csv_writer_writes_is_read_back(read):
         assert read(text.getvalue()) == [(*names, None)]
 
 
+def test_a_notes_column_changes_nothing_whatever_it_holds(read):
+    draw = random.Random(0)
+    for _ in range(300):
+        order, text = draw.sample(["person", "garment", "note"], 3), io.StringIO()
+        table = csv.DictWriter(text, order, delimiter=draw.choice(",;\t"))
+        table.writeheader()
+        for _ in range(3):
+            note = "".join(["n", *draw.choices('a ,;\t"#\n', k=6)])
+            table.writerow({"person": "a.jpg", "garment": "b.jpg", "note": note})
+        assert read(text.getvalue()) == [("a.jpg", "b.jpg", None)] * 3
+
+
 def test_a_mask_column_and_windows_folders(read):
     assert read("person,garment,cloth_mask\nx\\a.jpg,b.jpg,m.png\nc.jpg,d.jpg") == [
         ("x/a.jpg", "b.jpg", "m.png"),
@@ -73,6 +91,10 @@ def test_a_mask_column_and_windows_folders(read):
         ("a.jpg b.jpg\nc d", "line 2"),
         ("a.jpg b.jpg\nmodel_7 shirt_2", "line 2"),
         ("a.jpg b.jpg c.jpg", "line 1"),
+        ("a.jpg,b.jpg\n#N/A,d.jpg", "line 2"),
+        ("a.jpg,b.jpg\n#REF!\t#REF!", "line 2"),
+        ('note,person,garment\n"x\ny",a.jpg,b.jpg\nz,c.jpg', "line 4"),
+        ("Models and products\na.jpg b.jpg", "header in line 1, they are columns 1 and 3 of 3"),
         ("person,garment\n", "lists no pairs"),
         ("a.jpg b.jpg".encode("utf-16"), "save it as UTF-8"),
     ],
@@ -96,14 +118,15 @@ def test_a_dataroot_resolves_masks_and_drops_repeats(tmp_path):
         dataroot_pairs(tmp_path / "test_img", tmp_path / "pairs")
 
 
-def test_folders_are_crossed_without_clutter_or_masks(tmp_path):
+@pytest.mark.parametrize("masks", [None, "shop"])
+def test_folders_are_crossed_without_clutter_or_masks(tmp_path, masks):
     people, shop = tmp_path / "people", tmp_path / "shop"
     touch(people, "a.JPG", "b.heic", "._a.JPG", "Thumbs.db", "old/c.jpg")
-    touch(shop, "x.jpg", "x_mask.png", "y.jpg")
-    assert crossed_pairs(people, shop, shop) == [
+    touch(shop, "x.jpg", "x_mask.png", "y_face_mask.jpg")
+    assert crossed_pairs(people, shop, masks and shop) == [
         Pair(people / person, shop / garment, mask)
         for person in ("a.JPG", "b.heic")
-        for garment, mask in (("x.jpg", shop / "x_mask.png"), ("y.jpg", None))
+        for garment, mask in (("x.jpg", shop / "x_mask.png"), ("y_face_mask.jpg", None))
     ]
 
 

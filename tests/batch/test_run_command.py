@@ -1,9 +1,6 @@
 import csv
 import os
 import signal
-import subprocess
-import sys
-import threading
 import weakref
 from contextlib import ExitStack, nullcontext
 from functools import cache
@@ -135,6 +132,7 @@ def test_a_result_whose_photo_went_bad_is_set_aside(run):
         ([*ONE, "--mask", "mask.png", "-o", "a.png", "--save-stages", "."], "would overwrite"),
         (["--dataroot", ".", "--pairs", "pairs.txt", "-o", "linked"], "would overwrite"),
         ([*FOLDERS, "-o", "linked"], "is an input"),
+        ([*FOLDERS, "-o", "out", "--sheet", "test_clothes/all.png"], "is an input"),
         ([*ONE, "-o", "a.png", "--sheet", "./A.png"], "share the name"),
         ([*ONE, "-o", "s/flow.png", "--save-stages", "s"], "share the name"),
         ([*FOLDERS, "-o", "out", "--sheet", "out/p0__g0.png"], "share the name"),
@@ -174,15 +172,16 @@ def _ctrl_c_works():
 def test_ctrl_c_leaves_whole_pictures_and_the_next_run_finishes(run, monkeypatch):
     for number in range(3, 60):
         scene(number).save(f"test_img/p{number}.jpg")
-    save, first = render.save_picture, threading.Lock()
 
-    def save_and_interrupt(*arguments):
-        save(*arguments)
-        if first.acquire(blocking=False):
-            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+    def interrupting(items, label, _):
+        for item in items:
+            if label == "trying on":
+                signal.raise_signal(signal.SIGINT)
+            yield item
 
-    monkeypatch.setattr(render, "save_picture", save_and_interrupt)
-    assert run(*FOLDERS, "-o", "out") == 130
+    with monkeypatch.context() as patch:
+        patch.setattr("metafit.batch.run.progress", interrupting)
+        assert run(*FOLDERS, "-o", "out") == 130
     done = inodes(OUT)
     assert 0 < len(done) == len(list(OUT.iterdir())) < 120
     assert run(*FOLDERS, "-o", "out", "--sheet", "sheets/all.jpg") == 0
@@ -221,8 +220,3 @@ def test_batches_give_each_pair_its_own_picture_around_a_failure(run, build):
     for name in alone:
         a, b = (np.frombuffer(run[name], np.uint8).astype(int) for run in (alone, batched))
         assert abs(a - b).max() <= 1
-
-
-def test_help_imports_nothing_heavy():
-    script = "import sys, metafit.cli.run; assert not {'numpy', 'PIL', 'ray'} & set(sys.modules)"
-    subprocess.run([sys.executable, "-c", script], check=True)

@@ -18,7 +18,7 @@ def test_help_imports_nothing_heavy(command):
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert f"usage: metafit-{command}" in done.stdout
     assert "argparse" in imported
-    assert not imported & {"numpy", "PIL", "torch", "onnx", "fastapi"}
+    assert not imported & {"numpy", "PIL", "torch", "onnx", "fastapi", "ray"}
 
 
 def test_build_from_two_files_then_verify(checkpoint_of, tmp_path, capsys):

@@ -82,11 +82,16 @@ def test_the_catalogue_is_listed_shown_and_worn(client, model):
 
 
 def test_every_garment_gets_an_id_of_its_own(model, tmp_path):
-    for name in (b"bl\xe5.png", b"twin.png", b"twin.jpg"):
+    for name in (b"bl\xe5.png", b"twin.png", b"twin.jpg", b"ski_mask.png"):
         shirt().save(tmp_path / os.fsdecode(name))
     with TestClient(create_app(model, tmp_path)) as client:
         listed = client.get("/garments").json()["garments"]
-        assert [garment["id"] for garment in listed] == ["bl\\xe5", "twin.jpg", "twin.png"]
+        assert [garment["id"] for garment in listed] == [
+            "bl\\xe5",
+            "ski_mask",
+            "twin.jpg",
+            "twin.png",
+        ]
         assert all(picture(client.get(garment["picture"])) for garment in listed)
 
 

@@ -72,21 +72,20 @@ class Outputs:
         photos = {path for target in self.targets for path in target.pair if path}
         inputs = {_identity(path): path for path in chain(photos, self.other_inputs)}
         inputs.pop(None, None)
-        for folder in {target.picture.parent for target in self.targets}:
-            if _identity(folder) in inputs:
-                raise InputError(f"{folder} is an input; write the results somewhere else")
 
         places: dict[Path, str] = {}
         written: set[str] = set()
         for path in self._files():
+            if path.parent not in places:
+                if _identity(path.parent) in inputs:  # the next run would take it for a photo
+                    raise InputError(f"{path.parent} is an input; write somewhere else")
+                places[path.parent] = _place(path.parent)
             if source := inputs.get(_identity(path)):
                 raise InputError(f"writing {path} would overwrite the input {source}")
             if path.is_dir():
                 raise InputError(f"cannot write {path}: it is a folder")
             if path != self.failure_list and path.suffix.lower() not in FORMATS:
                 raise InputError(f"cannot write {path}: end its name with .png, .jpg or .webp")
-            if path.parent not in places:
-                places[path.parent] = _place(path.parent)
             place = folded(f"{places[path.parent]}/{path.name}")
             if place in written:
                 raise InputError(f"two outputs would share the name {path}")

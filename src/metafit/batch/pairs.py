@@ -51,30 +51,32 @@ def crossed_pairs(person: Path, garment: Path, mask: Path | None = None) -> list
         if path is not None and not path.exists():
             raise InputError(f"{role} {path}: No such file or directory")
     people, outfits = _photos(person), garments_with_masks(garment, mask)
+    if mask is not None and (unmasked := [path for path, found in outfits if not found]):
+        if len(unmasked) == len(outfits):
+            raise InputError(
+                f"no mask in {mask} is named after a garment; "
+                f"{unmasked[0].name} takes {unmasked[0].stem}.png or {unmasked[0].stem}_mask.png"
+            )
+        logger.info(
+            "%d garments have no mask in %s; finding their silhouettes", len(unmasked), mask
+        )
     return [Pair(path, *outfit) for path in people for outfit in outfits]
 
 
 def garments_with_masks(garment: Path, mask: Path | None) -> list[tuple[Path, Path | None]]:
-    garments = _photos(garment)
-    masks = [mask] * len(garments)
-    if mask is not None and mask.is_dir():
-        folder = _MaskFolder(mask, garment if garment.is_dir() else garment.parent)
-        masks = [folder.find(path) for path in garments]
-        if not any(masks):
-            raise InputError(
-                f"no mask in {mask} is named after a garment; "
-                f"{garments[0].name} takes {garments[0].stem}.png or {garments[0].stem}_mask.png"
-            )
-        if missing := masks.count(None):
-            logger.info("%d garments have no mask in %s; finding their silhouettes", missing, mask)
-    elif mask is not None and garment.is_dir():
+    """In a folder, `shirt_mask.png` beside `shirt.jpg` is no garment, but its default mask."""
+    if not garment.is_dir():
+        if mask is not None and mask.is_dir():
+            mask = _MaskFolder(mask, garment.parent).find(garment)
+        return [(garment, mask)]
+    if mask is not None and not mask.is_dir():
         raise InputError(f"a folder of garments needs a folder of masks, which {mask} is not")
-    # Masks may be kept beside their garments.
-    worn = dict(zip(garments, masks, strict=True))
-    if garment.is_dir():
-        for found in filter(None, masks):
-            worn.pop(garment / found.name if found.parent.samefile(garment) else found, None)
-    return list(worn.items())
+    photos, masks = _photos(garment), _MaskFolder(mask or garment, garment)
+    mask_stems = {f"{path.stem}_mask" for path in photos}
+    garments = [path for path in photos if path.stem not in mask_stems]
+    if beside := len(photos) - len(garments):
+        logger.info("%d pictures in %s are masks, by their names", beside, garment)
+    return [(path, masks.find(path)) for path in garments]
 
 
 def _photos(path: Path) -> list[Path]:

@@ -42,7 +42,7 @@ class Catalog:
 def _listing(folder: Path) -> dict[str, tuple[Path, Path | None]]:
     if not folder.is_dir():
         raise InputError(f"--catalog {folder} is not a folder")
-    garments, masks = folder, folder if any(folder.glob("[!.]*_mask.*")) else None
+    garments, masks = folder, None
     if (folder / "test_clothes").is_dir():
         garments, edges = folder / "test_clothes", folder / "test_edge"
         masks = edges if edges.is_dir() else None
