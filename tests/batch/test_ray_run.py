@@ -3,9 +3,9 @@
 import ipaddress
 import os
 import socket
-import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -13,6 +13,7 @@ from shop import FOLDERS, inodes, pictures, stock
 from support import lacking
 
 from metafit.cli.run import main
+from metafit.machine import usable_cores
 
 try:
     import psutil
@@ -20,58 +21,87 @@ try:
 except ImportError:
     lacking("the ray extra and psutil")
 
-if (os.cpu_count() or 1) < 2:
+if usable_cores() < 2:
     lacking("two cores")
+
+PATIENCE = 600  # seconds; only a hang should run into it
 
 
 def command(bundle, *options):
     return ["--engine", str(bundle), "--threads", "1", *FOLDERS, *options]
 
 
-def wait_for(condition, process):
-    while not condition():
-        assert process.poll() is None, process.stderr.read()
-        time.sleep(0.01)
+# Every Python of the cluster runs this at its start. Once a third of the pictures are there, a
+# worker that is about to write another leaves its id in held/, and waits until the gate is gone.
+HOLD_WRITERS = """
+import os, pathlib, sys, time
+here = pathlib.Path(__file__).parent
+
+def hold(event, arguments):
+    if event == "open" and str(arguments[0]).endswith(".partial"):
+        while (here / "gate").exists() and len(os.listdir(here.parent / "out")) > 32:
+            (here / "held" / str(os.getpid())).touch()
+            time.sleep(0.1)
+
+sys.addaudithook(hold)
+"""
+
+
+def check_private(cluster):
+    sockets = []
+    for process in cluster:
+        with suppress(psutil.NoSuchProcess):  # Ray ends its idle workers when it likes
+            assert "dashboard.py" not in "".join(process.cmdline())
+            sockets += process.net_connections()
+    assert sockets
+    for each in sockets:
+        assert ipaddress.ip_address(each.laddr.ip.removeprefix("::ffff:")).is_loopback, each
 
 
 def test_two_workers_match_a_local_run_though_one_is_killed(bundle, tmp_path, monkeypatch):
-    stock(tmp_path, people=20, garments=12)
+    stock(tmp_path, people=12, garments=8)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("RAY_worker_niceness", "0")  # or a busy machine starves the workers
-    Path("test_img/p7.jpg").write_text("no photo")
+    Path("test_img/p0.jpg").write_text("no photo")
     assert main(command(bundle, "-o", "local")) == 1
-    out = Path("out")
+    out, held, gate, log = Path("out"), Path("site/held"), Path("site/gate"), Path("log")
     out.mkdir()
-    (out / "p0__g0.png").hardlink_to("local/p0__g0.png")
+    (out / "p1__g0.png").hardlink_to("local/p1__g0.png")
 
+    held.mkdir(parents=True)
+    gate.touch()
+    Path("site/sitecustomize.py").write_text(HOLD_WRITERS)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"), prepend=os.pathsep)
+    monkeypatch.setenv("RAY_worker_niceness", "0")  # or a busy machine starves the workers
+    monkeypatch.setenv("RAY_raylet_start_wait_time_s", str(PATIENCE))
     script = "import sys; from metafit.cli.run import main; sys.exit(main())"
     options = command(bundle, "-o", "out", "--ray", "--workers", "2")
-    with psutil.Popen([sys.executable, "-c", script, *options], stderr=subprocess.PIPE) as driver:
+    with (
+        log.open("w") as stderr,
+        psutil.Popen([sys.executable, "-c", script, *options], stderr=stderr) as driver,
+    ):
         try:
-            wait_for(lambda: len(inodes(out)) > 80, driver)
-            cluster = driver.children(recursive=True)
-            workers = [process for process in cluster if "_Worker" in "".join(process.cmdline())]
-            assert len(workers) == 2
-            max(workers, key=lambda worker: worker.cpu_times().user).kill()  # surely at work
-            assert len(inodes(out)) < 228, "the run was over before the kill"
-
-            alive = [process for process in (driver, *cluster) if process not in workers]
-            sockets = [each for process in alive for each in process.net_connections()]
-            assert sockets
-            for each in sockets:
-                address = ipaddress.ip_address(each.laddr.ip.removeprefix("::ffff:"))
-                assert address.is_loopback, each
-            assert not any("dashboard.py" in "".join(process.cmdline()) for process in alive)
-            errors = driver.communicate(timeout=600)[1].decode()
+            deadline = time.monotonic() + PATIENCE
+            while len(workers := [int(file.name) for file in held.iterdir()]) < 2:
+                assert driver.poll() is None, log.read_text()
+                assert time.monotonic() < deadline, log.read_text()
+                time.sleep(0.1)
+            cluster = {process.pid: process for process in driver.children(recursive=True)}
+            check_private([driver, *cluster.values()])
+            assert 16 < len(inodes(out)) < 88
+            cluster[workers[0]].kill()
+            gate.unlink()
+            driver.communicate(timeout=PATIENCE)
         finally:
+            gate.unlink(missing_ok=True)
             if driver.poll() is None:
                 driver.kill()
 
+    errors = log.read_text()
     assert driver.returncode == 1
-    assert "12 of 240 pairs failed" in errors
+    assert "8 of 96 pairs failed" in errors
     assert "Traceback" not in errors
     assert pictures(out) == pictures(Path("local"))
-    assert inodes(out)["p0__g0.png"] == inodes(Path("local"))["p0__g0.png"]
+    assert inodes(out)["p1__g0.png"] == inodes(Path("local"))["p1__g0.png"]
     here, there = (Path(folder, "metafit-failures.csv").read_text() for folder in ("local", "out"))
     assert there.replace(f"photo {Path.cwd()}/", "photo ") == here
 

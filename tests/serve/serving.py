@@ -7,6 +7,7 @@ import sys
 from drawn_photos import shirt, shirt_mask
 
 HOSTILE_ID = "<img src=x onerror=alert(1)> & 100%?"
+PATIENCE = 300  # seconds; only a hang should run into it
 
 
 def make_catalog(folder):
@@ -31,4 +32,4 @@ def running_server(bundle, *flags):
                 printed += line
             yield process, printed.split()[-1]
         finally:
-            process.terminate()
+            process.kill()

@@ -9,12 +9,12 @@ import pytest
 from drawn_photos import encoded, scene, shirt, shirt_mask
 from PIL import Image
 from playwright.sync_api import expect, sync_playwright
-from serving import HOSTILE_ID, make_catalog, running_server
+from serving import HOSTILE_ID, PATIENCE, make_catalog, running_server
 from support import lacking
 
 from metafit import TryOn
 
-expect.set_options(timeout=60_000)
+expect.set_options(timeout=PATIENCE * 1000)
 
 
 @pytest.fixture(scope="module")
@@ -30,6 +30,7 @@ def site(bundle, tmp_path_factory):
 def page(site):
     browser, url = site
     page, requested, faults = browser.new_page(viewport={"width": 360, "height": 740}), [], []
+    page.set_default_timeout(PATIENCE * 1000)
     page.on("request", lambda request: requested.append(request.url))
     page.on("pageerror", lambda error: faults.append(error))
     page.on("dialog", lambda dialog: faults.append(dialog))

@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 import httpx
 import pytest
 from drawn_photos import encoded, scene, shirt
-from serving import running_server
+from serving import PATIENCE, running_server
 
 from metafit.cli.serve import main
 
@@ -14,7 +14,7 @@ PHOTOS = {"person": ("secret-name.png", encoded(scene())), "garment": encoded(sh
 
 
 def wait_until(condition):
-    deadline = time.monotonic() + 60
+    deadline = time.monotonic() + PATIENCE
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.02)
@@ -29,12 +29,18 @@ def test_a_full_queue_gets_503_and_sigterm_finishes_what_was_accepted(bundle):
     with running_server(bundle, "--queue", "1") as (process, url):
         address = urlsplit(url).hostname, urlsplit(url).port
         assert address[0] == "127.0.0.1"
+        # A connection for each request: the server may close an idle one just as it is reused.
+        client = httpx.Client(
+            base_url=url, headers={"Connection": "close"}, trust_env=False, timeout=PATIENCE
+        )
+        form = {"Content-Type": "multipart/form-data; boundary=b"}
+        assert client.post("/tryon", content=b"--b\r\n secret", headers=form).status_code == 400
+
         request = httpx.Request("POST", url, files=PHOTOS)
-        body, slow = request.read(), http.client.HTTPConnection(*address)
+        body, slow = request.read(), http.client.HTTPConnection(*address, PATIENCE)
         slow.request("POST", "/tryon", body[:100], dict(request.headers))
-        with httpx.Client(base_url=url, trust_env=False, timeout=60) as client:
-            wait_until(lambda: "metafit_in_flight 1.0" in client.get("/metrics").text)
-            refused = client.post("/tryon", files=PHOTOS)
+        wait_until(lambda: "metafit_in_flight 1.0" in client.get("/metrics").text)
+        refused = client.post("/tryon")  # with no body: it is refused before that is looked at
         assert (refused.status_code, refused.headers["retry-after"]) == (503, "1")
 
         process.terminate()
@@ -42,7 +48,7 @@ def test_a_full_queue_gets_503_and_sigterm_finishes_what_was_accepted(bundle):
         slow.send(body[100:])
         response = slow.getresponse()
         assert (response.status, response.read()[1:4]) == (200, b"PNG")
-        assert process.wait(60) == 0
+        assert process.wait(PATIENCE) == 0
         assert process.stderr.read() == ""
 
 

@@ -21,6 +21,8 @@ def serve(app: FastAPI, host: str, port: int) -> None:
         raise InputError(f"cannot listen on {host} port {port}: {error}") from error
     # No access log: who tried what on is nobody's business, and /metrics has the counts.
     server = uvicorn.Server(uvicorn.Config(app, log_level="warning", access_log=False))
+    # The form parser would log a line for every bad upload, with bytes out of it.
+    logging.getLogger("python_multipart").setLevel(logging.CRITICAL)
     # uvicorn raises the signal again once it has drained, which by default would kill us.
     signal.signal(signal.SIGTERM, server.handle_exit)
     # Accepted sockets inherit this; without it, a response's body can wait 40 ms behind its head.
