@@ -11,6 +11,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from metafit.errors import BackendError
 from metafit.plugins.tensorrt import library
+from metafit.plugins.tensorrt.interrupts import holding_interrupts
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +28,7 @@ class Report:
     plugin_failures: list[str] = field(default_factory=list)
     layers: str = ""
     """The builder's list of what it made."""
+    interrupts: list[BaseException] = field(default_factory=list)
 
     @property
     def cause(self) -> str:
@@ -38,11 +40,12 @@ _open: dict[int, Report] = {}
 
 @contextmanager
 def reporting(error_type: type[Exception] = BackendError) -> Iterator[Report]:
-    """Collect this thread's errors. If a plugin failed, raise, whatever TensorRT made of it."""
+    """For calls into TensorRT. Raises an interrupt or a plugin's failure, which it would drop."""
     thread = threading.get_ident()
     report = _open[thread] = Report()
     try:
-        yield report
+        with holding_interrupts() as report.interrupts:
+            yield report
     finally:
         del _open[thread]
     if report.plugin_failures:
