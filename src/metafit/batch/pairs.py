@@ -57,9 +57,7 @@ def crossed_pairs(person: Path, garment: Path, mask: Path | None = None) -> list
                 f"no mask in {mask} is named after a garment; "
                 f"{unmasked[0].name} takes {unmasked[0].stem}.png or {unmasked[0].stem}_mask.png"
             )
-        logger.info(
-            "%d garments have no mask in %s; finding their silhouettes", len(unmasked), mask
-        )
+        logger.info("garments with no mask in %s, so it is found: %d", mask, len(unmasked))
     return [Pair(path, *outfit) for path in people for outfit in outfits]
 
 
@@ -75,7 +73,7 @@ def garments_with_masks(garment: Path, mask: Path | None) -> list[tuple[Path, Pa
     mask_stems = {f"{path.stem}_mask" for path in photos}
     garments = [path for path in photos if path.stem not in mask_stems]
     if beside := len(photos) - len(garments):
-        logger.info("%d pictures in %s are masks, by their names", beside, garment)
+        logger.info("pictures in %s taken for masks, by their names: %d", garment, beside)
     return [(path, masks.find(path)) for path in garments]
 
 
