@@ -28,10 +28,11 @@ def peak_memory_bytes() -> int | None:
     """This process's highest resident set so far; None on Windows."""
     if sys.platform == "win32":
         return None
+    if sys.platform == "linux":  # where getrusage starts from the parent's peak
+        return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
     import resource
 
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 def release_free_memory() -> None:
