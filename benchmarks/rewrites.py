@@ -9,6 +9,7 @@ it counts the FP16 graph's multiply-adds, bytes and nodes instead.
 import argparse
 import math
 from pathlib import Path
+from typing import get_args
 from unittest import mock
 
 from metafit.bench.timing import interleaved, wall_clock
@@ -17,6 +18,7 @@ from metafit.building.reference import probe_pixels
 from metafit.export import pipeline
 from metafit.export.graph import CONVOLUTIONS, operands, serialise, shape
 from metafit.export.trace import trace
+from metafit.manifest import BackendName
 from metafit.models.checkpoint import load_checkpoint
 from metafit.runtime.onnxruntime_cpu import load_graph
 from metafit.runtime.openvino_cpu import CompiledGraph
@@ -28,15 +30,13 @@ FREE = ("Relu", "LeakyRelu", "Transpose")
 def without(rewrite, traced, backend):
     """The stages with every rewrite that the back end gets, but for one."""
 
-    def kept(table):
-        return {backend: tuple(step for step in table.get(backend, ()) if step is not rewrite)}
+    def kept(steps):
+        return tuple(step for step in steps if step is not rewrite)
 
-    with (
-        mock.patch.dict(pipeline.REWRITES, kept(pipeline.REWRITES)),
-        mock.patch.dict(pipeline.STAGE_REWRITES, kept(pipeline.STAGE_REWRITES)),
-    ):
+    for_stages = {backend: kept(pipeline.STAGE_REWRITES.get(backend, ()))}
+    with mock.patch.multiple(pipeline, REWRITES=kept(pipeline.REWRITES), STAGE_REWRITES=for_stages):
         half = backend not in pipeline.CPU_BACKENDS
-        return pipeline.stage_graphs(pipeline.optimised(traced, backend), backend, half=half)
+        return pipeline.stage_graphs(pipeline.optimised(traced), backend, half=half)
 
 
 def timers(name, stages, backend):
@@ -70,11 +70,11 @@ def counts(stages):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("checkpoint", type=Path)
-    parser.add_argument("--backend", choices=list(pipeline.REWRITES), default="openvino")
+    parser.add_argument("--backend", choices=get_args(BackendName), default="openvino")
     parser.add_argument("--runs", type=int, default=11)
     args = parser.parse_args()
     traced = trace(load_checkpoint(args.checkpoint).network, DEFAULT_SIZE)
-    rewrites = (*pipeline.REWRITES[args.backend], *pipeline.STAGE_REWRITES.get(args.backend, ()))
+    rewrites = (*pipeline.REWRITES, *pipeline.STAGE_REWRITES.get(args.backend, ()))
     variants = {"all": None} | {f"without {rewrite.__name__}": rewrite for rewrite in rewrites}
 
     print(f"{'':<32}{'a new pair':<32}both encodings reused")

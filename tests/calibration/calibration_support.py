@@ -44,7 +44,7 @@ def write_dataroot(folder, seeds):
 def calibrated(architecture):
     network = narrow_network(architecture)
     original = traced(network)
-    model = optimised(original, "tensorrt")
+    model = optimised(original)
     layers = find_layers(model, original)
     tensors = tensors_around(layers)
     named = collect_ranges(model.graph, tensors, map(inputs, range(4)))

@@ -1,4 +1,4 @@
-"""The custom nodes' standard-op functions, on each CPU runtime, against PyTorch in float64."""
+"""The custom nodes' standard-op forms, on each CPU runtime, against PyTorch in float64."""
 
 import numpy as np
 import onnx_ir as ir
@@ -7,7 +7,9 @@ import torch
 from graphs import Draft, run
 
 from metafit.export.functions import inline_functions
-from metafit.export.graph import DOMAIN, serialise
+from metafit.export.graph import DOMAIN, nodes_of, serialise
+from metafit.export.rewrites.banded_nodes import band_correlations, band_warps
+from metafit.export.stages import with_dynamic_batch
 from metafit.models.sampling import offset_to_flow, sample
 from metafit.plugins.torch_ops import plain_correlation
 from metafit.runtime.openvino_cpu import CompiledGraph
@@ -22,7 +24,36 @@ def on_openvino(model, inputs):
     return CompiledGraph(serialise(model), threads=1)(inputs)
 
 
-@pytest.fixture(params=[(on_onnxruntime, 3), (on_openvino, 1)], ids=["onnxruntime", "openvino"])
+def in_bands(model, band_numbers):
+    band_correlations(model, band_numbers)
+    band_warps(model, band_numbers)
+    assert not nodes_of(model.graph, "Correlation", "Warp")
+    return model
+
+
+def banded_on_openvino(model, inputs):
+    return on_openvino(in_bands(model, 1), inputs)
+
+
+def banded_for_any_batch(model, inputs):
+    """Rewritten for one picture, as a build does, and then given several."""
+    for value in (*model.graph.inputs, *model.graph.outputs):
+        value.shape = ir.Shape([1, *value.shape[1:]])
+    with_dynamic_batch(in_bands(model, 5000))
+    for value in (*model.graph.inputs, *model.graph.outputs):
+        value.shape = ir.Shape(["any", *value.shape[1:]])  # our loader fixes `batch` at 1
+    return run(model, inputs)
+
+
+@pytest.fixture(
+    params=[
+        (on_onnxruntime, 3),
+        (on_openvino, 1),
+        (banded_on_openvino, 1),
+        (banded_for_any_batch, 3),
+    ],
+    ids=lambda param: param[0].__name__,
+)
 def runtime(request):
     return request.param
 
@@ -36,7 +67,8 @@ def check(execute, op_type, arrays, expected, tolerance=1e-5, **attributes):
     ]
     like = ir.val("like", values[0].dtype, expected.shape)
     result = draft.editor.add_like(like, op_type, *values, domain=DOMAIN, **attributes)
-    got = execute(draft.model(result), inputs)[result.name]
+    model = draft.model(result)
+    got = execute(model, inputs)[model.graph.outputs[0].name]
     assert got.dtype == arrays[0].dtype
     np.testing.assert_allclose(got, expected.numpy(), rtol=tolerance, atol=tolerance)
 
@@ -59,10 +91,11 @@ def test_half_correlation_sums_in_fp32():
 
 
 @pytest.mark.parametrize("padding", ["border", "zeros"])
+@pytest.mark.parametrize("channels", [3, 17])
 @pytest.mark.parametrize("seed", range(3))
-def test_warp(runtime, padding, seed):
+def test_warp(runtime, padding, channels, seed):
     (execute, batch), draft = runtime, Draft(seed)
-    features, flow = draft.normal(batch, *draft.sizes(3)), draft.normal(batch, 2, 9, 11)
+    features, flow = draft.normal(batch, channels, *draft.sizes(2)), draft.normal(batch, 2, 9, 11)
     flow[..., 0, :4] = [-1, 1, -1e6, 1e6]
     expected = sample(*wide(features, flow), padding)
     check(execute, "Warp", [features, flow], expected, zero_padding=int(padding == "zeros"))

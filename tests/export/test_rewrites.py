@@ -9,6 +9,7 @@ from networks import narrow_network, traced
 
 from metafit.export.graph import nodes_of
 from metafit.export.rewrites.batch_norm import fold_batch_norm
+from metafit.export.rewrites.channels_last import TO_FIRST, TO_LAST, cancel_transposes
 from metafit.export.rewrites.constants import fold_constants
 from metafit.export.rewrites.custom_nodes import fuse_flow_composition, fuse_leaky_relu, fuse_warps
 from metafit.export.rewrites.pyramid import compose_pyramid
@@ -16,6 +17,8 @@ from metafit.export.rewrites.split_conv import split_by_photo
 from metafit.export.rewrites.upsampled_conv import fuse_upsampling, widen_narrow_upsampling
 from metafit.export.rewrites.winograd import use_winograd
 from metafit.export.sources import photo_sources
+
+ALWAYS_WINOGRAD = partial(use_winograd, smallest=1, fewest={4: 1, 2: 1})
 
 
 @pytest.fixture(params=range(8))
@@ -96,18 +99,30 @@ def test_the_part_that_reads_one_photo_splits_off(draft, place):
     assert photos == [["garment"], ["garment", "person"], ["person"]]
 
 
-@pytest.mark.parametrize("upsampled", [False, True])
-def test_winograd(draft, upsampled):
-    batch, inputs, outputs, rows, columns = draft.sizes(5, high=6)
-    side = 2 if upsampled else 4
-    x = draft.input("x", batch, inputs, side * rows, side * columns)
-    model = draft.model(draft.conv(draft.doubled(x) if upsampled else x, outputs))
+@pytest.mark.parametrize(
+    ("tile", "scale", "products"), [(4, 1, 36), (4, 2, 25), (2, 1, 16), (2, 2, 9)]
+)
+def test_winograd(draft, tile, scale, products):
+    batch, inputs, outputs, rows = draft.sizes(4, high=6)
+    [columns] = draft.sizes(1, low=24, high=48)  # so that a band is two rows of tiles
+    x = draft.input("x", batch, inputs, tile // scale * rows, tile // scale * columns)
+    model = draft.model(draft.conv(draft.doubled(x) if scale == 2 else x, outputs))
     fuse_upsampling(model)
-    in_bands = partial(use_winograd, smallest=1, fewest=1, band_tiles=2 * columns)
+    in_bands = partial(use_winograd, smallest=1, fewest={tile: 1}, band_numbers=1)
     counts = assert_exact(in_bands, model)
     assert counts["Conv"] == counts["ConvTranspose"] == 0
     assert counts["MatMul"] == 3 * -(-rows // 2)
-    assert nodes_of(model.graph, "MatMul")[1].inputs[1].shape[1] == (25 if upsampled else 36)
+    assert nodes_of(model.graph, "MatMul")[1].inputs[1].shape[1] == products
+
+
+@pytest.mark.parametrize(
+    ("size", "products"), [((64, 48), [36]), ((66, 48), [16]), ((16, 12), [16]), ((8, 6), [])]
+)
+def test_winograds_tiles_suit_the_map(size, products):
+    draft = Draft(0)
+    model = draft.model(draft.conv(draft.input("x", 1, 2, *size), 2))
+    assert_exact(partial(use_winograd, smallest=1), model)
+    assert [node.inputs[1].shape[1] for node in nodes_of(model.graph, "MatMul")[1:2]] == products
 
 
 def test_a_transposed_convolution_of_other_origin_stays():
@@ -115,14 +130,40 @@ def test_a_transposed_convolution_of_other_origin_stays():
     operands = draft.input("x", 1, 2, 4, 4), draft.normal(2, 2, 4, 4), draft.normal(2)
     geometry = {"kernel_shape": [4, 4], "strides": [2, 2], "pads": [1] * 4}
     model = draft.model(draft.add("ConvTranspose", *operands, **geometry))
-    for rewrite in (partial(use_winograd, smallest=1, fewest=1), widen_narrow_upsampling):
+    for rewrite in (ALWAYS_WINOGRAD, widen_narrow_upsampling):
         assert assert_exact(rewrite, model) == {"ConvTranspose": 1}
 
 
 def test_winograd_leaves_maps_that_its_tiles_do_not_cover():
     draft = Draft(0)
-    model = draft.model(draft.conv(draft.input("x", 1, 2, 8, 6), 2))
-    assert assert_exact(partial(use_winograd, smallest=1, fewest=1), model) == {"Conv": 1}
+    model = draft.model(draft.conv(draft.input("x", 1, 2, 8, 5), 2))
+    assert assert_exact(ALWAYS_WINOGRAD, model) == {"Conv": 1}
+
+
+def test_maps_stay_channels_last_between_winograd_convolutions(draft):
+    batch, channels, rows, columns = draft.sizes(4)
+    x = draft.conv(draft.input("x", batch, 2, 2 * rows, 2 * columns), channels, kernel=1)
+    hidden = draft.conv(draft.add("LeakyRelu", draft.conv(x, 3), alpha=0.3), channels)
+    block = draft.add("Relu", normalised(draft, draft.add("Add", x, hidden)))
+    shifted = draft.add("Add", block, draft.normal(1, channels, 1, 1))
+    model = draft.model(draft.conv(draft.add("Concat", shifted, x, axis=1), 2))
+    ALWAYS_WINOGRAD(model)
+    assert op_counts(model)["Transpose"] == 6
+    assert assert_exact(cancel_transposes, model)["Transpose"] == 3  # in, the constant, and out
+
+
+def test_cancelled_transposes_leave_inputs_and_outputs_their_names(draft):
+    first = draft.add("Transpose", draft.input("x", *draft.sizes(4)), perm=TO_FIRST)
+    twins = [draft.add("Transpose", first, perm=TO_LAST) for _ in range(2)]
+    assert assert_exact(cancel_transposes, draft.model(*twins)) == {"Identity": 2}
+
+
+def test_transposes_stay_around_what_is_not_pointwise(draft):
+    first = draft.add("Transpose", draft.input("x", 2, 3, 3, 3), perm=TO_FIRST)
+    stacked = draft.add("Concat", first, first, axis=2)
+    by_column = draft.add("Add", first, draft.normal(3))
+    model = draft.model(stacked, by_column)
+    assert assert_exact(cancel_transposes, model) == {"Transpose": 1, "Concat": 1, "Add": 1}
 
 
 @pytest.mark.parametrize(("align_corners", "warps"), [(1, 1), (0, 0)])

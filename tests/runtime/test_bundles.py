@@ -125,7 +125,7 @@ def test_a_wrong_graph_fails_the_build_and_keeps_the_old_bundle(copy, checkpoint
                 node.replace_input_with(index, value)
 
     before = contents(copy)
-    monkeypatch.setitem(pipeline.REWRITES, "onnxruntime", (swap_correlation_inputs,))
+    monkeypatch.setattr(pipeline, "REWRITES", (swap_correlation_inputs,))
     with pytest.raises(AccuracyError, match="stage warp"):
         build_bundle(
             BuildOptions(copy, (checkpoint_of("pfafn"),), backend="onnxruntime", size=SIZE)
@@ -156,7 +156,7 @@ def test_nor_files_put_into_a_bundle(copy):
 
 
 def test_nor_a_file_that_arrives_during_the_build(copy, checkpoint_of, monkeypatch):
-    monkeypatch.setitem(pipeline.REWRITES, "onnxruntime", (lambda _: (copy / "notes").touch(),))
+    monkeypatch.setattr(pipeline, "REWRITES", (lambda _: (copy / "notes").touch(),))
     options = BuildOptions(copy, (checkpoint_of("pfafn"),), backend="onnxruntime", size=SIZE)
     with pytest.raises(InputError, match="holds notes"):
         build_bundle(options)

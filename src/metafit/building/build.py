@@ -57,7 +57,7 @@ def build_bundle(options: BuildOptions) -> Built:
     with replacing_folder(options.output) as draft:
         log.info("exporting %s at %dx%d", network.architecture, *options.size)
         traced = trace(network, options.size)
-        model = optimised(traced, backend)
+        model = optimised(traced)
         choice = calibrator and choose_layers(calibrator, model, traced, network, maker, draft)
         model = choice.graph() if choice else model
 

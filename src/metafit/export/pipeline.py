@@ -8,7 +8,9 @@ from metafit.export.functions import attach_functions, inline_functions
 from metafit.export.graph import keep_outputs
 from metafit.export.pixels import use_pixels
 from metafit.export.precision import convert_to_half, emulate_half
+from metafit.export.rewrites.banded_nodes import band_correlations, band_warps
 from metafit.export.rewrites.batch_norm import fold_batch_norm
+from metafit.export.rewrites.channels_last import cancel_transposes
 from metafit.export.rewrites.custom_nodes import fuse_flow_composition, fuse_leaky_relu, fuse_warps
 from metafit.export.rewrites.pyramid import compose_pyramid
 from metafit.export.rewrites.split_conv import split_by_photo
@@ -19,31 +21,32 @@ from metafit.manifest import BackendName
 
 Rewrite = Callable[[ir.Model], None]
 
-_LESS_WORK = (fold_batch_norm, compose_pyramid, fuse_upsampling, split_by_photo)
-_KERNELS = (fuse_leaky_relu, fuse_warps, fuse_flow_composition)
-
-REWRITES: dict[BackendName, tuple[Rewrite, ...]] = {
-    "tensorrt": _LESS_WORK + _KERNELS,
-    "tensorrt-rtx": _LESS_WORK + _KERNELS,
-    "onnxruntime-cuda": _LESS_WORK + _KERNELS,
-    "onnxruntime": _LESS_WORK + _KERNELS,
-    "openvino": _LESS_WORK + _KERNELS,
-}
+REWRITES: tuple[Rewrite, ...] = (
+    fold_batch_norm,
+    compose_pyramid,
+    fuse_upsampling,
+    split_by_photo,
+    fuse_leaky_relu,
+    fuse_warps,
+    fuse_flow_composition,
+)
 """benchmarks/rewrites.py measures what each one is worth to each back end."""
 
+_CONVOLUTIONS = (use_winograd, widen_narrow_upsampling)
+
 STAGE_REWRITES: dict[BackendName, tuple[Rewrite, ...]] = {
-    "onnxruntime": (use_winograd, widen_narrow_upsampling),
-    "openvino": (use_winograd, widen_narrow_upsampling),
+    "onnxruntime": (*_CONVOLUTIONS, cancel_transposes),
+    "openvino": (*_CONVOLUTIONS, band_correlations, band_warps, cancel_transposes),
 }
 """For FP32 stages. They come after calibration, which needs to see convolutions as such."""
 
 CPU_BACKENDS = ("onnxruntime", "openvino")
 
 
-def optimised(traced: ir.Model, backend: BackendName) -> ir.Model:
+def optimised(traced: ir.Model) -> ir.Model:
     """A copy that computes the same in FP32 with less work."""
     model = traced.clone()
-    for rewrite in REWRITES[backend]:
+    for rewrite in REWRITES:
         rewrite(model)
     return model
 
@@ -75,7 +78,7 @@ def single_graph(
     traced: ir.Model, *, half: bool, portable: bool, dynamic_batch: bool = False
 ) -> ir.Model:
     """The whole pipeline as one graph, from float `person`, `garment` and `mask` to `tryon`."""
-    model = optimised(traced, "tensorrt")
+    model = optimised(traced)
     keep_outputs(model, ["tryon"])
     if half:
         convert_to_half(model)

@@ -13,6 +13,7 @@ from PIL import Image
 from metafit.bundle import Bundle
 from metafit.errors import BackendError, InputError
 from metafit.images import Fit, ImageSource, garment_pixels, person_pixels
+from metafit.machine import release_free_memory
 from metafit.manifest import BackendName
 from metafit.runtime.backend import Backend, CudaArray, Tensors, on_gpu, open_backend
 from metafit.runtime.probe import check_probe
@@ -41,6 +42,7 @@ class TryOn:
         except BaseException:
             self.close()
             raise
+        release_free_memory()  # compiling and a first run leave 200 MB of it
 
     @classmethod
     def load(

@@ -1,0 +1,121 @@
+"""Correlation and Warp in standard ops for one size of map, in bands.
+
+Their functions serve any size, and so make each step's result for the whole map: 38 MB of
+windows for one correlation at the finest level.
+"""
+
+from functools import partial, reduce
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from metafit.export.graph import Editor, attribute, nodes_of, operands, replace, shape, tidy
+from metafit.export.rewrites import bands
+from metafit.export.rewrites.channels_last import TO_FIRST, TO_LAST
+
+_RADIUS, _SPAN = 3, 7
+_TILE = (4, 8)
+_WINDOW = (_TILE[0] + _SPAN - 1, _TILE[1] + _SPAN - 1)
+_NARROWEST_GATHER = 16  # for fewer channels, GridSample is faster
+
+
+def band_correlations(model: ir.Model, band_numbers: int = bands.BAND_NUMBERS) -> None:
+    """One matrix product for each 4×8 tile of `a` and the 10×14 window of `b` around it."""
+    editor = Editor(model.graph)
+    for node in nodes_of(model.graph, "Correlation"):
+        _, channels, height, width = shape(operands(node)[0])
+        a, b = (bands.pixels_of(editor, value) for value in operands(node))
+        # Places outside the map repeat its edge. Their products are not picked, or are zeroed.
+        to_whole_tiles = [(0, -height % _TILE[0]), (0, -width % _TILE[1])]
+        numbers = np.pad(bands.pixel_numbers(height, width), to_whole_tiles, "edge")
+        tiles = bands.windows(numbers, _TILE, _TILE)
+        windows = bands.windows(np.pad(numbers, _RADIUS, "edge"), _WINDOW, _TILE)
+
+        step, sums = max(1, band_numbers // (windows[0].size * channels)), []
+        for top in range(0, len(tiles), step):
+            own = editor.add("Gather", a, np.concatenate(tiles[top : top + step]), axis=1)
+            near = editor.add("Gather", b, np.concatenate(windows[top : top + step]), axis=1)
+            products = editor.add("MatMul", near, editor.add("Transpose", own, perm=[0, 1, 3, 2]))
+            places = _places(min(step * _TILE[0], height - top * _TILE[0]), width)
+            sums.append(editor.add("Gather", bands.reshaped(editor, products, -1), places, axis=1))
+
+        inside = np.pad(np.ones((height, width), np.int32), _RADIUS)
+        share = (bands.windows(inside, (_SPAN, _SPAN), (1, 1)) / channels).astype(np.float32)
+        cost = editor.add("Mul", bands.joined(editor, sums), share)
+        cost = editor.add("LeakyRelu", cost, alpha=attribute(node, "negative_slope", 1.0))
+        replace(node.outputs[0], editor.add("Transpose", cost, perm=TO_FIRST))
+    tidy(model)
+
+
+def _places(height: int, width: int) -> NDArray[np.int32]:
+    """y × x × displacement → where that sum stands among a band's products."""
+    tiles = -(-height // _TILE[0]), -(-width // _TILE[1])
+    y, x, displacement = np.ogrid[:height, :width, : _SPAN**2]
+    (row, y), (column, x) = divmod(y, _TILE[0]), divmod(x, _TILE[1])
+    dy, dx = divmod(displacement, _SPAN)
+    places = np.ravel_multi_index((row, column, y + dy, x + dx, y, x), (*tiles, *_WINDOW, *_TILE))
+    return np.asarray(places, np.int32)
+
+
+def band_warps(model: ir.Model, band_numbers: int = bands.BAND_NUMBERS) -> None:
+    """Wide features are sampled by four gathers of whole pixels, and the rest by GridSample."""
+    editor = Editor(model.graph)
+    for node in nodes_of(model.graph, "Warp"):
+        features, flow = operands(node)
+        _, channels, *size = shape(features)
+        padding = "zeros" if attribute(node, "zero_padding", 0) else "border"
+        if channels < _NARROWEST_GATHER or padding == "zeros" or min(size) < 2:
+            grid = editor.add("Transpose", flow, perm=TO_LAST)
+            result = editor.add("GridSample", features, grid, padding_mode=padding, align_corners=1)
+        else:
+            result = _gathered(editor, features, flow, band_numbers)
+        replace(node.outputs[0], result)
+    tidy(model)
+
+
+def _gathered(editor: Editor, features: ir.Value, flow: ir.Value, band_numbers: int) -> ir.Value:
+    """With border padding, on a map of at least 2 × 2."""
+    add = editor.add
+    _, channels, height, width = shape(features)
+    one, zero = np.array(1, np.float32), np.array(0, np.float32)
+
+    def neighbour(axis: int, size: int) -> tuple[ir.Value, list[ir.Value]]:
+        """Along one axis, the first of the two pixels that are read, and both their weights."""
+        last = np.array(size - 1, np.float32)
+        position = add("Add", add("Gather", flow, np.array(axis), axis=1), one)
+        position = add("Clip", add("Mul", position, np.asarray(last / 2)), zero, last)
+        first = add("Min", add("Floor", position), np.asarray(last - 1))
+        fraction = add("Sub", position, first)
+        return add("Cast", first, to=ir.DataType.INT32), [add("Sub", one, fraction), fraction]
+
+    (left, across), (top, down) = neighbour(0, width), neighbour(1, height)
+    rows = add("Reshape", add("Transpose", features, perm=TO_LAST), np.array([-1, channels]))
+    first = add("Add", add("Mul", top, np.array(width, np.int32)), left)
+    first = add("Add", first, _first_pixels(editor, first, height * width))
+    corners = [
+        (
+            add("Add", first, np.array(dy * width + dx, np.int32)),
+            add("Unsqueeze", add("Mul", down[dy], across[dx]), np.array([3])),
+        )
+        for dy, dx in np.ndindex(2, 2)
+    ]
+
+    *_, result_rows, result_columns = shape(flow)
+    step, sampled = max(1, band_numbers // (4 * result_columns * channels)), []
+    for start in range(0, result_rows, step):
+        band = np.array([start]), np.array([start + step]), np.array([1])
+        terms = [
+            add("Mul", add("Gather", rows, add("Slice", index, *band)), add("Slice", weight, *band))
+            for index, weight in corners
+        ]
+        sampled.append(reduce(partial(add, "Add"), terms))
+    return add("Transpose", bands.joined(editor, sampled), perm=TO_FIRST)
+
+
+def _first_pixels(editor: Editor, like: ir.Value, pixels: int) -> ir.Value:
+    """N × 1 × 1: where each picture starts among the batch's pixels, whatever N turns out to be."""
+    corner = editor.add("Slice", like, np.array([0, 0]), np.array([1, 1]), np.array([1, 2]))
+    size = np.array(pixels, np.int32)
+    sizes = editor.add("Clip", corner, size, size)  # `size`, once for each picture
+    return editor.add("CumSum", sizes, np.array(0), exclusive=1)
