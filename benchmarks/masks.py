@@ -1,6 +1,6 @@
 """Measure `garment_mask` against a set's own masks, on its photos and on other backdrops.
 
-    python benchmarks/masks.py DATAROOT [--worst worst.png]
+    python benchmarks/masks.py DATAROOT [--margins] [--worst worst.png]
 
 DATAROOT holds test_clothes/ and test_edge/. Every other garment, from the first, is the half that
 the finder's constants were tuned on. A refusal counts as an IoU of 0.
@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
+from PIL import Image, ImageOps
 from scipy import ndimage
 
 from metafit.errors import InputError
@@ -56,10 +56,23 @@ def restaged(photo: Image.Image, truth: Mask, backdrop: str, seed: int) -> Image
     return Image.open(file)
 
 
-def cases(dataroot: Path, backdrop: str) -> Iterator[tuple[Image.Image, Mask]]:
+def with_margins(photo: Image.Image, truth: Mask, seed: int) -> tuple[Image.Image, Mask]:
+    """Off centre, in a frame two to three times as wide and as high."""
+    random = np.random.default_rng(seed)
+    margins = (random.uniform(0.5, 1, (2, 2)) * np.array(truth.shape)[:, None]).astype(int)
+    pixels = np.pad(np.asarray(photo), [*margins, (0, 0)], constant_values=255)
+    return Image.fromarray(pixels), np.pad(truth, margins)
+
+
+def cases(
+    dataroot: Path, backdrop: str, margins: bool = False
+) -> Iterator[tuple[Image.Image, Mask]]:
     for seed, path in enumerate(sorted((dataroot / "test_clothes").iterdir())):
         truth = np.asarray(Image.open(dataroot / "test_edge" / path.name).convert("L")) >= 128
-        yield restaged(Image.open(path).convert("RGB"), truth, backdrop, seed), truth
+        photo = Image.open(path).convert("RGB")
+        if margins:
+            photo, truth = with_margins(photo, truth, seed)
+        yield restaged(photo, truth, backdrop, seed), truth
 
 
 def measure(photo: Image.Image, truth: Mask) -> tuple[float, list[Image.Image]]:
@@ -69,19 +82,21 @@ def measure(photo: Image.Image, truth: Mask) -> tuple[float, list[Image.Image]]:
     except InputError:
         found = np.zeros_like(truth)
     errors = Image.fromarray(np.dstack([truth, found, found]).astype(np.uint8) * 255)
-    return (found & truth).sum() / (found | truth).sum(), [photo, errors]
+    pictures = [ImageOps.pad(picture, (192, 256)) for picture in (photo, errors)]
+    return (found & truth).sum() / (found | truth).sum(), pictures
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("dataroot", type=Path)
     parser.add_argument("--worst", type=Path, help="write each backdrop's five worst cases here")
+    parser.add_argument("--margins", action="store_true", help="make each garment small")
     options = parser.parse_args()
 
     print("| Backdrop | Tuning half | Other half | All | Lowest | Refused |\n" + "|---" * 6 + "|")
     rows = []
     for backdrop in BACKDROPS:
-        results = [measure(*case) for case in cases(options.dataroot, backdrop)]
+        results = [measure(*case) for case in cases(options.dataroot, backdrop, options.margins)]
         scores = np.array([score for score, _ in results])
         figures = scores[::2].mean(), scores[1::2].mean(), scores.mean(), scores.min()
         cells = backdrop, *(f"{figure:.3f}" for figure in figures), str((scores == 0).sum())

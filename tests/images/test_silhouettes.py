@@ -4,7 +4,7 @@ from drawn_photos import SIZE, encoded, overlap, scene, shirt, shirt_mask
 from PIL import Image, ImageDraw, ImageFilter
 from scipy import ndimage
 
-from benchmarks.masks import BACKDROPS, cases, measure, restaged
+from benchmarks.masks import BACKDROPS, cases, measure, restaged, with_margins
 from metafit.errors import InputError
 from metafit.images import garment_mask, garment_pixels
 
@@ -34,18 +34,71 @@ def printed(contrast, noise):
     return photo.round().clip(0, 255).astype(np.uint8)
 
 
-def test_a_small_garment_with_wide_margins_is_no_print():
-    photo, mask = Image.new("RGB", (480, 640), "white"), Image.new("L", (480, 640))
-    photo.paste(shirt(), (100, 200))
-    mask.paste(MASK, (100, 200))
-    assert overlap(garment_mask(photo), mask) > 0.95
+def long_sleeved(neck=0):
+    """Sleeves that hang to the hem, a pixel from the body at the cuff."""
+    half = Image.new("L", (96, 256))
+    outline = [
+        (95, 40 - neck),
+        (72, 40 - neck),
+        (70, 36),
+        (30, 50),
+        (12, 236),
+        (38, 236),
+        (34, 160),
+        (46, 90),
+        (54, 160),
+        (41, 222),
+        (95, 222),
+    ]
+    ImageDraw.Draw(half).polygon(outline, 255)
+    return np.hstack([half, np.fliplr(half)]) > 0
 
 
-def test_soft_pale_stripes_do_not_cut_a_garment_into_bands():
-    photo = np.array(shirt())
-    photo[INSIDE.astype(bool) & (np.arange(256) % 32 < 12)[:, None]] = 236, 216, 196
+@pytest.mark.parametrize("inside", [INSIDE, long_sleeved(neck=24)], ids=["T-shirt", "turtleneck"])
+@pytest.mark.parametrize("backdrop", ["original", "graded+shadow"])
+def test_a_small_garment_is_outlined_as_finely_as_a_large_one(inside, backdrop):
+    photo = Image.fromarray(np.where(inside[..., None], (30, 40, 90), 255).astype(np.uint8))
+    photo, truth = with_margins(photo, inside, 4)
+    assert overlap(garment_mask(restaged(photo, truth, backdrop, 1)), truth * 255) > 0.97
+
+
+@pytest.mark.parametrize("backdrop", ["grey", "colour+shadow", "graded+shadow"])
+def test_the_backdrop_between_sleeve_and_body_is_left_out(backdrop):
+    inside = long_sleeved()
+    inside[205:222, 30:162] = True  # the cuffs touch the body
+    photo = Image.fromarray(np.where(inside[..., None], (90, 20, 30), 255).astype(np.uint8))
+    found = np.asarray(garment_mask(restaged(photo, inside, backdrop, 2)))
+    assert not found[140:180, [44, 147]].any()
+    assert overlap(found, inside * 255) > 0.96
+
+
+def test_a_pale_fold_does_not_slit_the_body():
+    photo = shirt(backdrop="silver")
+    photo.paste("silver", (92, 140, 99, 230))
+    assert garment_mask(photo).tobytes() == MASK.tobytes()
+
+
+def test_a_patch_of_light_is_no_part_of_the_garment():
+    photo = shirt(backdrop=(40, 90, 60)).crop((0, -70, 192, 256))
+    photo.paste((40, 90, 60), (0, 0, 192, 70))
+    ImageDraw.Draw(photo).circle((96, 45), 28, (45, 97, 65))
+    assert overlap(garment_mask(photo), MASK.crop((0, -70, 192, 256))) > 0.98
+
+
+def test_upright_stripes_of_the_backdrops_colour_are_no_gaps():
+    photo = shirt(backdrop="teal")
+    for left in range(58, 132, 18):
+        photo.paste("teal", (left, 100, left + 6, 215))
+    assert garment_mask(photo).tobytes() == MASK.tobytes()
+
+
+@pytest.mark.parametrize("pale", [(236, 216, 196), (238, 238, 238)])
+@pytest.mark.parametrize(("period", "start", "slant"), [(32, 14, 0), (44, 4, 0), (50, 0, 1)])
+def test_soft_pale_stripes_are_kept_from_shoulder_to_hem(pale, period, start, slant):
+    photo, (y, x) = np.array(shirt()), np.indices(SIZE)
+    photo[INSIDE & ((y + slant * x + start) % period < 0.4 * period)] = pale
     soft = Image.fromarray(photo).filter(ImageFilter.GaussianBlur(0.8))
-    assert overlap(garment_mask(soft), MASK) > 0.95
+    assert overlap(garment_mask(soft), MASK) > 0.97
 
 
 def test_cloth_within_the_noise_is_found_by_its_outline():
@@ -135,7 +188,18 @@ def scattered():
     return page
 
 
+def badge(draw):
+    page = Image.new("RGB", MASK.size, "white")
+    draw(ImageDraw.Draw(page))
+    return page
+
+
+HEART = [(96, 95), (78, 80), (58, 92), (62, 116), (96, 156), (130, 116), (134, 92), (114, 80)]
 UNUSABLE = {
+    "a disc": badge(lambda page: page.circle((96, 110), 35, "navy")),
+    "a heart": badge(lambda page: page.polygon(HEART, "red")),
+    "a pentagon": badge(lambda page: page.regular_polygon((96, 110, 40), 5, fill="red")),
+    "a number": badge(lambda page: page.text((60, 50), "8", "navy", font_size=110, stroke_width=3)),
     "blank": Image.new("RGB", MASK.size, "white"),
     "graded": Image.linear_gradient("L"),
     "noise": np.random.default_rng(0).integers(0, 256, (*SIZE, 3), np.uint8),

@@ -39,8 +39,7 @@ def weigh(pixels: Floats, backdrop: Backdrop) -> Evidence:
     bare: Region = ndimage.binary_propagation(rim & alike, mask=alike)
 
     # Foreign: a colour that no shadow on this backdrop would have.
-    shade = np.clip(1 + lighter / (backdrop.colours @ LUMA + 4), _DEEPEST_SHADOW, 1)
-    unexplained = length(pixels - backdrop.colours * shade[..., None])
+    unexplained = length(pixels - shaded(pixels, backdrop.colours))
     foreign = _beyond(unexplained, 0.5 + 2.5 * noise + 0.04 * contrast + 0.22 * tint)
 
     sharp = (pixels + (pixels @ LUMA)[..., None]) / 2  # JPEG keeps light sharper than colour
@@ -62,6 +61,13 @@ def weigh(pixels: Floats, backdrop: Backdrop) -> Evidence:
     garment += 0.15 * striped
     faint = 1.5 * noise + 0.02 * (contrast + tint)
     return Evidence(garment, _cost(below / faint[1:]), _cost(beside / faint[:, 1:]))
+
+
+def shaded(pixels: Floats, colours: Floats, deepest: float = _DEEPEST_SHADOW) -> Floats:
+    """`colours` under the shadow that comes nearest to each pixel's brightness."""
+    shade = (pixels @ LUMA + 4) / (colours @ LUMA + 4)
+    darker: Floats = colours * shade.clip(deepest, 1)[..., None]
+    return darker
 
 
 def _beyond(values: Floats, tolerance: Floats | float) -> Floats:

@@ -13,7 +13,7 @@ def is_a_person(pixels: Floats, figure: Region) -> bool:
     head, chest = slice(tenth // 2, 2 * tenth), slice(3 * tenth, 6 * tenth)
     widths = body.sum(axis=1)
     spans = body.shape[1] - body.argmax(axis=1) - body[:, ::-1].argmax(axis=1)
-    head_width = np.median(widths[head]) / widths.max()
+    head_width = np.median(widths[head]) / spans.max()
     if head_width < 0.2 or np.median(widths[head] / spans[head]) < 0.8:  # a hook, or straps
         return False
 

@@ -1,0 +1,34 @@
+"""Parts of a picture, in shares of its width and height, so that they hold at any resolution."""
+
+from typing import NamedTuple, Self
+
+from PIL import Image
+
+
+class Box(NamedTuple):
+    left: float = 0
+    top: float = 0
+    right: float = 1
+    bottom: float = 1
+
+    @classmethod
+    def around(cls, mask: Image.Image, margin: float = 0) -> Self:
+        """The levels of 128 or more, with `margin` times their extent on each side."""
+        found = mask.point([0] * 128 + [255] * 128).getbbox()
+        if found is None:
+            return cls()
+        left, top, right, bottom = found
+        across, down = margin * (right - left), margin * (bottom - top)
+        return cls(
+            max(0, (left - across) / mask.width),
+            max(0, (top - down) / mask.height),
+            min(1, (right + across) / mask.width),
+            min(1, (bottom + down) / mask.height),
+        )
+
+    def pixels(self, size: tuple[int, int]) -> tuple[float, float, float, float]:
+        width, height = size
+        return self.left * width, self.top * height, self.right * width, self.bottom * height
+
+    def size(self, whole: tuple[int, int]) -> tuple[float, float]:
+        return (self.right - self.left) * whole[0], (self.bottom - self.top) * whole[1]
