@@ -37,6 +37,11 @@ FORMS = {
     "JPEG": encoded(MASK, "JPEG"),
     "alpha over black": encoded(with_alpha(Image.new("RGB", MASK.size))),
     "alpha over white": encoded(with_alpha(Image.new("L", MASK.size, 255))),
+    "translucent red": encoded(
+        with_alpha(Image.new("RGB", MASK.size, "red"), Image.fromarray(ONES * 80))
+    ),
+    "0/1 in alpha": encoded(with_alpha(Image.new("L", MASK.size), Image.fromarray(ONES))),
+    "a label": ONES * 5,
     "palette": encoded(with_palette(0, 0, 0, 128, 0, 0)),
     "palette with a clear colour": encoded(with_palette(9, 9, 9, 0, 0, 0), transparency=0),
     "red on nearly black": np.dstack([ONES * 240 + 15, 0 * ONES, 0 * ONES]),
@@ -82,6 +87,44 @@ def test_inverted_and_empty_masks_are_named():
             read(inverted)
     with pytest.raises(InputError, match=r"^mask: it is empty"):
         read(0 * ONES)
+
+
+def test_a_photo_or_a_map_of_labels_is_no_mask():
+    printed = shirt(backdrop="black")
+    printed.paste("yellow", (70, 90, 120, 130))
+    for mask in (
+        printed,
+        ImageOps.autocontrast(printed.convert("L")).point(lambda level: level // 2),
+    ):
+        with pytest.raises(InputError, match=r"^mask: it has several shades"):
+            read(mask)
+
+
+def test_inverted_transparency_is_named():
+    with pytest.raises(InputError, match=r"^garment photo: its transparency is inverted"):
+        garment_mask(with_alpha(shirt(), ImageOps.invert(MASK)))
+
+
+@pytest.mark.parametrize(
+    ("size", "place"), [((600, 800), (90, 400)), ((900, 400), (500, 60)), ((400, 500), (-14, -40))]
+)
+def test_a_garment_with_wide_margins_is_brought_closer(size, place):
+    photo, mask = Image.new("RGB", size, "white"), Image.new("L", size)
+    photo.paste(shirt(), place)
+    mask.paste(MASK, place)
+    for given in (None, mask, mask.reduce(2)):
+        pixels, silhouette = garment_pixels(photo, given, SIZE)
+        left, top, right, bottom = Image.fromarray(silhouette[..., 0]).getbbox()
+        assert 0.9 * 192 < right - left < 0.98 * 192
+        assert (bottom - top) / (right - left) == pytest.approx(187 / 165, abs=0.03)
+        assert overlap(silhouette, (pixels[..., 1] < 148) * 255) > 0.97
+
+
+def test_a_pair_of_the_networks_size_is_never_reframed():
+    photo, mask = (
+        ImageOps.pad(ImageOps.expand(picture, 100), MASK.size) for picture in (scene(), MASK)
+    )
+    assert (garment_pixels(photo, mask, SIZE)[0] == np.asarray(photo)).all()
 
 
 def test_a_garment_that_cropping_removes_is_refused():

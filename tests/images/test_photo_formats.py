@@ -74,6 +74,18 @@ def test_a_large_turned_jpeg_and_its_mask_are_upright():
     assert garment_mask(turned(shirt(scale=12), "JPEG", 6)).size == (2304, 3072)
 
 
+@pytest.mark.parametrize("orientation", STORED_AS)
+@pytest.mark.parametrize("size", [(192, 256), (200, 200)])
+def test_a_mask_fits_a_turned_photo_whichever_way_its_tool_saw_it(orientation, size):
+    mask = shirt_mask().rotate(12).resize(size, Image.Resampling.NEAREST)
+    photo = Image.composite(Image.new("RGB", size, "navy"), scene(size=size), mask)
+    file, expected = turned(photo, "PNG", orientation), garment_pixels(photo, mask, SIZE)[1]
+    tagged = turned(mask, "PNG", orientation)
+    stale = encoded(mask, exif=Image.open(io.BytesIO(tagged)).getexif())
+    for form in (mask, tagged, stale, mask.transpose(STORED_AS[orientation])):
+        assert (garment_pixels(file, form, SIZE)[1] == expected).all()
+
+
 def test_broken_metadata_is_ignored():
     assert distance(encoded(CLEAN, exif=b"Exif\0\0nonsense", icc_profile=b"nonsense")) == 0
 
@@ -92,6 +104,12 @@ def test_broken_metadata_is_ignored():
         (encoded(GREY.convert("LA")), GREY, 0),
         (encoded(GREY.convert("1")), GREY.convert("1"), 0),
         (encoded(Image.fromarray(np.asarray(GREY, np.uint16) * 257)), GREY, 0),
+        (encoded(GREY.convert("I"), "TIFF"), GREY, 0),
+        (GREY.convert("LA").convert("La"), GREY, 0),
+        *(
+            (encoded(CLEAN, kind, save_all=True, append_images=[scene(1)]), CLEAN, 2)
+            for kind in ("PNG", "WEBP", "AVIF", "TIFF")
+        ),
     ],
     ids=lambda value: "" if isinstance(value, bytes | Image.Image) else None,
 )
@@ -104,6 +122,33 @@ def test_transparency_shows_white_whatever_it_hides():
     keyed = encoded(cutout, transparency=(0, 128, 0))
     cutout.putalpha(shirt_mask())
     assert distance(encoded(cutout), shirt()) == distance(keyed, shirt()) == 0
+
+
+def test_a_clear_level_in_16_bits():
+    levels = np.where(np.asarray(shirt_mask()), 90 * 257, 1000).astype(np.uint16)
+    file = encoded(Image.fromarray(levels), transparency=1000)
+    assert distance(file, shirt((90, 90, 90))) == 0
+    assert garment_mask(file).tobytes() == shirt_mask().tobytes()
+
+
+def test_a_photo_that_nobody_could_see_is_refused():
+    with pytest.raises(InputError, match="wholly transparent"):
+        person_pixels(Image.new("RGBA", (9, 9), (50, 60, 70, 1)), SIZE)
+
+
+def press_profile():
+    """For a CMYK press on which any ink alone prints black."""
+    corners = b"\xff\x80\x80" + b"\x00\x80\x80" * 15  # in Lab
+    identity, ramp = struct.pack(">9i", *np.eye(3, dtype=int).ravel() << 16), bytes(range(256))
+    table = b"mft1\0\0\0\0\4\3\2\0" + identity + ramp * 4 + corners + ramp * 3
+    header = struct.pack(">I4xI12s12x4s88x", 144 + len(table), 2 << 24, b"prtrCMYKLab ", b"acsp")
+    return header + struct.pack(">I4sII", 1, b"A2B0", 144, len(table)) + table
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "TIFF"])
+def test_a_cmyk_profile_is_applied(kind):
+    cyan = shirt("cyan").convert("CMYK")
+    assert distance(encoded(cyan, kind, icc_profile=press_profile()), shirt("black")) < 2
 
 
 @pytest.mark.parametrize("kind", ["PNG", "JPEG", "WEBP", "AVIF", "HEIF"])
@@ -124,15 +169,15 @@ def test_only_stretching_changes_proportions(shape):
 
     def proportions(fit):
         pixels, mask = garment_pixels(photo, disc, SIZE, fit)
-        assert (pixels == person_pixels(photo, SIZE, fit)).all()
         assert (pixels[0, 0] == 200).all()
         dark = pixels[..., 0] < 100
         assert (dark != (mask[..., 0] > 0)).sum() < 0.03 * dark.sum()
-        return dark.any(axis=0).sum() / dark.any(axis=1).sum()
+        discs = dark, person_pixels(photo, SIZE, fit)[..., 0] < 100
+        return [disc.any(axis=0).sum() / disc.any(axis=1).sum() for disc in discs]
 
-    assert proportions("pad") == pytest.approx(1, abs=0.05)
-    assert proportions("crop") == pytest.approx(1, abs=0.05)
-    assert proportions("stretch") == pytest.approx(0.75 * shape[1] / shape[0], rel=0.05)
+    assert proportions("pad") == pytest.approx([1, 1], abs=0.05)
+    assert proportions("crop") == pytest.approx([1, 1], abs=0.05)
+    assert proportions("stretch") == pytest.approx([0.75 * shape[1] / shape[0]] * 2, rel=0.05)
 
 
 @pytest.mark.parametrize("fit", ["pad", "crop", "stretch"])

@@ -21,6 +21,8 @@ def srgb(decoded: Decoded) -> Image.Image:
 
     opacity = image.getchannel("A") if image.mode in ("LA", "RGBA") else None
     if opacity is not None:
+        if not any(opacity.histogram()[16:]):
+            raise InputError("it is wholly transparent, or nearly so")
         image = image.convert(image.mode[:-1])
     if profile := decoded.image.info.get("icc_profile"):
         # Viewers, too, ignore a profile that is broken or is for another colour space.
@@ -42,31 +44,39 @@ def alpha(decoded: Decoded) -> Image.Image | None:
     if not image.has_transparency_data:
         return None
     if image.mode not in ("LA", "RGBA"):
-        image = image.convert("RGBA")
-    return decoded.upright(image.getchannel("A"))
+        image = _eight_bit(image).convert("RGBA")
+    return decoded.upright(_brightened(image.getchannel("A")))
 
 
 def grey_levels(decoded: Decoded) -> Image.Image:
     """A mask's upright grey levels, with no colour management: they are labels, not light."""
-    image = decoded.image
-    if image.mode.startswith("I") and np.asarray(image).max() <= 255:
-        image = image.convert("L")  # 0/1 or 0/255, kept in wide integers
-    image = _eight_bit(image)
+    image = _eight_bit(decoded.image)
     if image.mode in ("P", "LAB"):
         image = image.convert("RGBA")
-    grey = image.convert("L")
+    return decoded.upright(_brightened(image.convert("L")))
+
+
+def _brightened(grey: Image.Image) -> Image.Image:
+    """If no level reaches 128, the brightest becomes white."""
     used = [level for level, count in enumerate(grey.histogram()) if count]
-    # 0/1, perhaps with JPEG's ripple, or one dark colour on black.
-    if used[-1] <= 3 or (len(used) == 2 and used[0] == 0 and used[1] < 128):
-        grey = grey.point([0] + [255] * 255)
-    elif 24 <= used[-1] < 128:  # a colour with soft edges; pure blue is 29
-        grey = grey.point(lambda level: 255 * (2 * level >= used[-1]))
-    return decoded.upright(grey)
+    if used[-1] <= 3:  # 0/1, perhaps with JPEG's ripple
+        return grey.point([0] + [255] * 255)
+    one_colour = used[-1] >= 24 or used[:-1] == [0]  # with soft edges or without; pure blue is 29
+    if one_colour and used[-1] < 128:
+        return grey.point([min(255, 256 * level // used[-1]) for level in range(256)])
+    return grey
 
 
 def _eight_bit(image: Image.Image) -> Image.Image:
     if image.mode == "F":
         raise InputError("floating-point pixels have no fixed range; save it with 8 or 16 bits")
-    if image.mode.startswith("I"):  # Pillow's own conversion clips at 255 rather than scaling
-        return Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
-    return image
+    if image.mode == "La":
+        return image.convert("LA")
+    if not image.mode.startswith("I"):
+        return image
+    levels = np.asarray(image)  # Pillow's own conversion clips at 255 rather than scaling
+    shift = 8 if levels.max() > 255 else 0  # else 8-bit levels, kept in wide integers
+    grey = Image.fromarray((levels.clip(0, 65535) >> shift).astype(np.uint8))
+    if "transparency" in image.info:
+        grey.putalpha(Image.fromarray(levels != image.info["transparency"]))
+    return grey

@@ -52,18 +52,25 @@ class Decoded:
     """An image in its stored mode and orientation. It may be the caller's: never change it."""
 
     image: Image.Image
-    size: tuple[int, int]
-    """Width and height of the upright original."""
+    stored_size: tuple[int, int]
     orientation: int
     detail: int
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """Width and height of the upright original."""
+        return self.stored_size[::-1] if self.orientation >= 5 else self.stored_size
 
     def upright(self, image: Image.Image) -> Image.Image:
         """Shrink `image`, a conversion of ours, towards `detail` pixels a side and turn it up."""
         factors = max(1, image.width // self.detail), max(1, image.height // self.detail)
         if factors != (1, 1):
             image = image.reduce(factors)
-        turn = _TURNS.get(self.orientation)
-        return image if turn is None else image.transpose(turn)
+        return turned(image, self.orientation)
+
+
+def turned(image: Image.Image, orientation: int) -> Image.Image:
+    return image.transpose(_TURNS[orientation]) if orientation in _TURNS else image
 
 
 @contextmanager
@@ -153,8 +160,7 @@ def _load(image: Image.Image, detail: int, in_use: ExitStack, *, ours: bool) -> 
     with nullcontext() if ours else _callers_images:
         image.load()
         orientation = _orientation(image)
-    size = (height, width) if orientation >= 5 else (width, height)
-    return Decoded(image, size, orientation, detail)
+    return Decoded(image, (width, height), orientation, detail)
 
 
 def _check_size(width: int, height: int) -> None:

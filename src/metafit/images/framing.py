@@ -1,15 +1,19 @@
 """A picture of any shape → the network's frame."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, Self, get_args
 
 import numpy as np
 from PIL import Image
 
 from metafit.errors import InputError
+from metafit.images.boxes import Box
 from metafit.images.decode import Pixels
 
 Fit = Literal["pad", "crop", "stretch"]
+
+_LEAST_SPAN = 0.7  # of the frame; a smaller garment is warped badly
+_MARGIN = 0.035  # as in the photos that the network was trained on
 
 
 @dataclass(frozen=True)
@@ -20,19 +24,29 @@ class Framing:
     """Width and height of the result."""
     filled: tuple[int, int]
     """Width and height of the part that the photo covers, in the middle."""
-    shown: tuple[float, float]
-    """The share of the photo's width and height that is kept, from the middle."""
+    shown: Box
+    """The part of the photo that is kept."""
 
     @classmethod
-    def of(cls, photo: tuple[int, int], frame: tuple[int, int], fit: Fit) -> Self:
+    def of(cls, photo: tuple[float, float], frame: tuple[int, int], fit: Fit) -> Self:
         if fit not in get_args(Fit):
             raise InputError(f"fit must be one of {', '.join(get_args(Fit))}, not {fit!r}")
         wider = (photo[0] * frame[1]) / (photo[1] * frame[0])
         across, down = min(1, wider), min(1, 1 / wider)
         if fit == "pad":
             filled = max(1, round(frame[0] * across)), max(1, round(frame[1] * down))
-            return cls(frame, filled, (1, 1))
-        return cls(frame, frame, (down, across) if fit == "crop" else (1, 1))
+            return cls(frame, filled, Box())
+        middle = Box((1 - down) / 2, (1 - across) / 2, (1 + down) / 2, (1 + across) / 2)
+        return cls(frame, frame, middle if fit == "crop" else Box())
+
+    @classmethod
+    def of_garment(cls, photo: tuple[int, int], frame: tuple[int, int], mask: Image.Image) -> Self:
+        """Padded, and without the margins if they would leave the garment small."""
+        whole = cls.of(photo, frame, "pad")
+        if np.divide(Box.around(mask).size(whole.filled), frame).max() >= _LEAST_SPAN:
+            return whole
+        near = Box.around(mask, _MARGIN)
+        return replace(cls.of(near.size(photo), frame, "pad"), shown=near)
 
     def photo(self, image: Image.Image) -> Pixels:
         """H×W×3. Padding takes the colour of the edges that it adjoins, as more backdrop would."""
@@ -49,10 +63,7 @@ class Framing:
         return np.where(levels[..., None] >= 128, np.uint8(255), np.uint8(0))
 
     def _scaled(self, image: Image.Image, resampling: Image.Resampling) -> Image.Image:
-        left = image.width * (1 - self.shown[0]) / 2
-        top = image.height * (1 - self.shown[1]) / 2
-        box = left, top, image.width - left, image.height - top
-        return image.resize(self.filled, resampling, box)
+        return image.resize(self.filled, resampling, self.shown.pixels(image.size))
 
     def _padded(self, image: Image.Image, colour: tuple[int, ...]) -> Pixels:
         canvas = Image.new(image.mode, self.frame, colour)

@@ -33,9 +33,13 @@ def garment_pixels(
                 grey = own_mask(garment, photo)
         if mask is not None:
             with blaming("mask", mask):
-                grey = given_mask(decode(mask, _detail(size), in_use), garment.size, photo)
+                grey = given_mask(decode(mask, _detail(size), in_use), garment, photo)
 
-    framing = Framing.of(garment.size, size[::-1], fit)
+    prepared = mask is not None and garment.size == size[::-1]
+    if fit == "pad" and not prepared:
+        framing = Framing.of_garment(garment.size, size[::-1], grey)
+    else:
+        framing = Framing.of(garment.size, size[::-1], fit)
     silhouette = framing.mask(grey)
     if not silhouette.any():
         with blaming("garment photo", source):

@@ -1,42 +1,67 @@
 """A garment's mask: read from a picture of one, or taken from the garment's own photo."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
+from scipy import ndimage
 
 from metafit.errors import InputError
 from metafit.images import colour
-from metafit.images.decode import Decoded
+from metafit.images.backdrop import Floats, length
+from metafit.images.decode import Decoded, Pixels, turned
 from metafit.images.silhouette import find_silhouette
 
 
 def own_mask(garment: Decoded, photo: Image.Image) -> Image.Image:
     """The alpha channel if it cuts something out, else the silhouette against the backdrop."""
-    return _cutout(garment) or find_silhouette(photo, garment.size)
+    cutout = _cutout(garment)
+    if cutout is None:
+        return find_silhouette(photo, garment.size)
+    if _inverted(np.asarray(cutout) >= 128):
+        raise InputError("its transparency is inverted: the garment is clear, the backdrop opaque")
+    return cutout
 
 
-def given_mask(mask: Decoded, garment_size: tuple[int, int], photo: Image.Image) -> Image.Image:
-    """Grey levels, 128 or more on the garment."""
-    grey = _cutout(mask) or colour.grey_levels(mask)
-    inside = np.asarray(grey) >= 128
+def given_mask(mask: Decoded, garment: Decoded, photo: Image.Image) -> Image.Image:
+    """Upright grey levels, 128 or more on the garment."""
+    stored = replace(mask, orientation=1)
+    grey = _cutout(stored) or colour.grey_levels(stored)
+    levels = np.asarray(grey)
+    _check_levels(levels)
+    if levels.min() >= 128:
+        return grey
+
+    # Some tools ignore a photo's orientation, and some apply it but copy the tag all the same.
+    fitting = []
+    for orientation in dict.fromkeys([mask.orientation, garment.orientation, 1]):
+        candidate, size = turned(grey, orientation), replace(mask, orientation=orientation).size
+        if _same_shape(size, garment.size) or _lines_up(candidate, photo, garment.size):
+            fitting.append(candidate)
+    if not fitting:
+        raise InputError(
+            "it is {}×{}, another shape than the garment photo's {}×{}; "
+            "was one of them cropped or turned?".format(*mask.size, *garment.size)
+        )
+    if len(fitting) == 1:
+        return fitting[0]
+    return max(fitting, key=lambda candidate: _edges_along(candidate, photo))
+
+
+def _check_levels(levels: Pixels) -> None:
+    inside, black = levels >= 128, levels < 16
+    dim = ~inside & ~black
     if not inside.any():
-        raise InputError("it is empty; the garment must be white, on black")
-    if _inverted(inside):
-        raise InputError(
-            "it is inverted: white around the edges and black inside; "
-            "the garment must be white, on black"
-        )
-    (width, height), (photo_width, photo_height) = mask.size, garment_size
-    rounding = 1 / min(*mask.size, *garment_size)
-    same_shape = math.isclose(width / height, photo_width / photo_height, rel_tol=0.02 + rounding)
-    if not (same_shape or inside.all() or _lines_up(grey, photo, garment_size)):
-        raise InputError(
-            f"it is {width}×{height}, another shape than the garment photo's "
-            f"{photo_width}×{photo_height}; was one of them cropped or turned?"
-        )
-    return grey
+        cause = "it is empty, or nearly black"
+    elif _inverted(inside):
+        cause = "it is inverted: white around the edges and black inside"
+    elif black.mean() > 0.1 and dim.sum() > 1.5 * inside.sum():
+        cause = "it has several shades, like a photo or a map of labels"
+    else:
+        return
+    raise InputError(f"{cause}; the garment must be white, on black")
 
 
 def _cutout(decoded: Decoded) -> Image.Image | None:
@@ -59,6 +84,25 @@ def _inverted(inside: NDArray[np.bool_]) -> bool:
     """Even a garment that overflows the frame covers less of the edge than of the whole."""
     edge = np.concatenate([inside[0], inside[-1], inside[:, 0], inside[:, -1]]).mean()
     return bool(edge > 0.6 and edge > inside.mean() + 0.02)
+
+
+def _same_shape(one: tuple[int, int], other: tuple[int, int]) -> bool:
+    rounding = 1 / min(*one, *other)
+    return math.isclose(one[0] / one[1], other[0] / other[1], rel_tol=0.02 + rounding)
+
+
+def _edges_along(grey: Image.Image, photo: Image.Image) -> float:
+    """How much of the mask's outline has an edge of the photo running along it, however faint."""
+    outline, edges = (
+        np.gradient(ndimage.gaussian_filter(picture, (1, 1, 0)), axis=(0, 1))
+        for picture in (_thumbnail(grey), _thumbnail(photo))
+    )
+    along = length(outline[0] * edges[0] + outline[1] * edges[1])
+    return float((along / (length(np.hypot(*edges)) + 1)).sum())
+
+
+def _thumbnail(image: Image.Image) -> Floats:
+    return np.atleast_3d(np.asarray(image.resize((192, 192)), np.float32))
 
 
 def _lines_up(grey: Image.Image, photo: Image.Image, size: tuple[int, int]) -> bool:
