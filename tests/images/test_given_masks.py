@@ -120,11 +120,13 @@ def test_a_garment_with_wide_margins_is_brought_closer(size, place):
         assert overlap(silhouette, (pixels[..., 1] < 148) * 255) > 0.97
 
 
-def test_a_pair_of_the_networks_size_is_never_reframed():
+def test_a_photo_of_the_networks_size_is_never_reframed():
     photo, mask = (
-        ImageOps.pad(ImageOps.expand(picture, 100), MASK.size) for picture in (scene(), MASK)
+        ImageOps.pad(ImageOps.expand(picture, 60, backdrop), MASK.size, color=backdrop)
+        for picture, backdrop in ((shirt(), "white"), (MASK, "black"))
     )
-    assert (garment_pixels(photo, mask, SIZE)[0] == np.asarray(photo)).all()
+    for given in (mask, None):
+        assert (garment_pixels(photo, given, SIZE)[0] == np.asarray(photo)).all()
 
 
 def test_a_garment_that_cropping_removes_is_refused():

@@ -35,8 +35,7 @@ def garment_pixels(
             with blaming("mask", mask):
                 grey = given_mask(decode(mask, _detail(size), in_use), garment, photo)
 
-    prepared = mask is not None and garment.size == size[::-1]
-    if fit == "pad" and not prepared:
+    if fit == "pad" and garment.size != size[::-1]:
         framing = Framing.of_garment(garment.size, size[::-1], grey)
     else:
         framing = Framing.of(garment.size, size[::-1], fit)
