@@ -7,8 +7,11 @@ from metafit.export import function_bodies
 from metafit.export.graph import DOMAIN, tidy
 
 _DEFAULTS = {"Correlation": [ir.AttrFloat32("negative_slope", 1.0)]}
-# Without a namespace, TensorRT inlines the function and never looks for the plugin.
-_PLUGIN = [ir.AttrString("plugin_namespace", DOMAIN), ir.AttrString("plugin_version", "1")]
+_PLUGIN = [
+    ir.AttrString("plugin_namespace", DOMAIN),  # or TensorRT inlines the function instead
+    ir.AttrString("plugin_version", "1"),
+    ir.AttrInt64("layout", 0),  # its parser warns of every field that a node leaves out
+]
 
 
 def attach_functions(model: ir.Model) -> None:
