@@ -130,6 +130,23 @@ def test_the_parser_does_not_abort_where_the_user_imported_rtx_first(trt, tmp_pa
     assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
 
 
+def test_plugins_dropped_after_a_build_leave_the_heap_whole(trt, tmp_path):
+    script = (
+        "import pathlib, sys\n"
+        "from metafit.engines.tensorrt import EngineBuilder\n"
+        "builder = EngineBuilder('tensorrt-rtx', gpu='sm_86')\n"
+        "from metafit.plugins.tensorrt.ops import OPS\n"
+        "from metafit.plugins.tensorrt.plugin import Plugin\n"
+        "for _ in range(3):\n"
+        "    builder.build(pathlib.Path(sys.argv[1]))\n"
+        "    for _ in range(40):\n"
+        "        [Plugin(OPS['ComposeFlow'], {'layout': 0}) for _ in range(100)]"
+    )
+    command = [sys.executable, "-c", script, one_layer(tmp_path, "ComposeFlow")]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
 def test_one_library_to_a_process(trt):
     with pytest.raises(BackendError, match="already uses tensorrt-rtx"):
         library.load("tensorrt")

@@ -1,5 +1,6 @@
 """One `IPluginV3` class for every op. Import it after `library.load`."""
 
+import ctypes
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
@@ -42,6 +43,9 @@ class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPl
     def __init__(self, op: Op, values: Mapping[str, float]) -> None:
         for interface in Plugin.__bases__:
             interface.__init__(self)
+        # Python must never free a plugin. The bindings keep those that TensorRT has deleted on
+        # record by address, mistake a later one at that address for them, and delete twice.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
         self.plugin_name = op.name
         self.plugin_version = VERSION
         self.plugin_namespace = NAMESPACE
