@@ -8,9 +8,9 @@ import cv2
 import torch
 
 from metafit.models.lite import PfafnLite
-from tools.training.blend import BlendStage, PolishStage
+from tools.training.blend import BlendStage, PolishStage, SecondBlendStage, SecondPolishStage
 from tools.training.recipe import save_weights, train
-from tools.training.warp import WarpStage
+from tools.training.warp import SecondWarpStage, WarpStage
 
 
 def main() -> None:
@@ -33,6 +33,9 @@ def main() -> None:
         WarpStage(network, arguments.seed, steps=4200, batch=8),
         BlendStage(network, arguments.seed, steps=3900, batch=4, carry_steps=12000),
         PolishStage(network, arguments.seed, steps=1200, batch=4),
+        SecondBlendStage(network, arguments.seed, steps=6400, batch=4),
+        SecondWarpStage(network, arguments.seed, steps=7200, batch=8),
+        SecondPolishStage(network, arguments.seed, steps=1200, batch=4),
     ]
     train(network, stages, arguments.run / "checkpoint.pt")
     save_weights(network, arguments.run / "builtin.safetensors")

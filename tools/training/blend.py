@@ -57,6 +57,7 @@ class BlendStage(Stage):
     flow_noise = 2.5  # in pixels: a worse warp leaves more of the old top to practise on
     outer_blocks_from = 0.5
     hue_weight = 0.0
+    paint_weight = 2.5
 
     def __init__(
         self, network: PfafnLite, seed: int, steps: int, batch: int, carry_steps: int = 0
@@ -121,7 +122,7 @@ class BlendStage(Stage):
         error = composite(garment, torch.tanh(colour), torch.sigmoid(opacity)) - wanted
         # What the generator must paint itself is a small part of the picture, and the hard part.
         to_paint = (person - target).abs().amax(1, keepdim=True).mul(5).clamp(max=1)
-        weights = 1 + 2.5 * to_paint * (1 - wanted_blend)
+        weights = 1 + self.paint_weight * to_paint * (1 - wanted_blend)
         # Off the warped garment the blend mask is free to help erase the old top.
         blend = functional.binary_cross_entropy_with_logits(opacity, wanted_blend, mask + 0.02)
         losses = {
@@ -147,3 +148,20 @@ class PolishStage(BlendStage):
 
     def initialise(self) -> None:
         """Go on from the last stage's weights."""
+
+
+class SecondBlendStage(PolishStage):
+    """More practice at what is left: erasing the old top, and painting skin."""
+
+    rate = 2.8e-3
+    end_rate = rate / 3
+    stream = 5
+    flow_noise = 1.0
+    paint_weight = 4.0
+
+
+class SecondPolishStage(PolishStage):
+    rate = 8e-4
+    end_rate = rate / 3
+    stream = 7
+    paint_weight = 4.0

@@ -26,9 +26,9 @@ def _halved(array: Array) -> Array:
 
 
 @lru_cache(2 * data.WINDOW)
-def _example(seed: int, number: int) -> tuple[Array, ...]:
+def _example(seed: int, stream: int, number: int) -> tuple[Array, ...]:
     """Person and garment, then at half size the answers and the garment's silhouette."""
-    drawn = draw_sample(seed, 0, number)
+    drawn = draw_sample(seed, stream, number)
     mask = _halved(drawn.mask)
     inside, outside = (
         cv2.distanceTransform(side.view(np.uint8), cv2.DIST_L2, 3)
@@ -89,6 +89,7 @@ def _outline_loss(displacement: Tensor, shape: Tensor, worn: Tensor) -> Tensor:
 class WarpStage(Stage):
     rate = 3e-3
     end_rate = rate / 10
+    stream = 0
 
     def trained(self) -> list[nn.Module]:
         return [self.network.person_encoder, self.network.garment_encoder, self.network.heads]
@@ -100,7 +101,7 @@ class WarpStage(Stage):
 
     def losses(self, rng: Generator, step: int) -> dict[str, Tensor]:
         numbers = data.drawing_numbers(rng, step, self.batch)
-        examples = [_varied(rng, _example(self.seed, number)) for number in numbers]
+        examples = [_varied(rng, _example(self.seed, self.stream, number)) for number in numbers]
         people, garments, masks, answers, shapes = zip(*examples, strict=True)
         levels = LEVELS if step >= FINEST_LEVEL_FROM * self.steps else LEVELS - 1
         with torch.autocast("cpu", torch.bfloat16):
@@ -130,3 +131,12 @@ class WarpStage(Stage):
             "outline": _outline_loss(flows[-1] / 2, data.stacked(shapes).contiguous(), worn),
             "bending": 0.12 * _bending(coarse, core) + 0.01 * _bending(coarse, 1 - core),
         }
+
+
+class SecondWarpStage(WarpStage):
+    rate = 2e-3
+    end_rate = rate / 10
+    stream = 6
+
+    def initialise(self) -> None:
+        """Go on from the first round's weights."""
