@@ -1,6 +1,7 @@
 """`metafit-export build`."""
 
 import dataclasses
+import gc
 import logging
 from contextlib import closing
 from dataclasses import dataclass
@@ -63,6 +64,7 @@ def build_bundle(options: BuildOptions) -> Built:
 
         log.info("writing %s stages for %s", precision, backend)
         bundle = maker.write(draft, model)
+        gc.collect()  # the stages' graphs are cycles, and hold as much as loading them will take
 
         log.info("comparing with PyTorch")
         device = maker.open(bundle)
