@@ -2,11 +2,12 @@
 
     python -m benchmarks.rewrites CHECKPOINT --backend openvino
 
-A CPU back end is timed, in one interleaved run. For a GPU back end, which may not be at hand,
-it counts the FP16 graph's multiply-adds, bytes and nodes instead.
+On a CPU back end each variant is timed in turns with the whole. For a GPU back end, which may
+not be at hand, it counts the FP16 graph's multiply-adds, bytes and nodes instead.
 """
 
 import argparse
+import gc
 import math
 from pathlib import Path
 from typing import get_args
@@ -83,13 +84,14 @@ def main():
             stages = without(rewrite, traced, args.backend)
             print(f"{name:<32}{counts(stages):<32}{counts(stages[2:])}")
         return
-    all_timers = {}
-    for name, rewrite in variants.items():
-        all_timers |= timers(name, without(rewrite, traced, args.backend), args.backend)
-    latencies = interleaved(all_timers, 1, args.runs)
-    for name in variants:
-        encoders, rest = (latencies[f"{name}: {part}"].p50_ms for part in ("encoders", "rest"))
-        print(f"{name:<32}{f'{encoders + rest:.0f} ms':<32}{rest:.0f} ms")
+    whole = timers("all", without(None, traced, args.backend), args.backend)
+    for name, rewrite in list(variants.items())[1:]:
+        variant = timers("variant", without(rewrite, traced, args.backend), args.backend)
+        ms = {k: v.p50_ms for k, v in interleaved(whole | variant, 1, args.runs).items()}
+        new = sum(ms[key] for key in variant) / sum(ms[key] for key in whole)
+        print(f"{name:<32}{f'{new:.2f}×':<32}{ms['variant: rest'] / ms['all: rest']:.2f}×")
+        del variant
+        gc.collect()  # graphs are cycles, and each variant takes two gigabytes
 
 
 if __name__ == "__main__":

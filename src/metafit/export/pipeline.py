@@ -35,7 +35,7 @@ REWRITES: tuple[Rewrite, ...] = (
 _CONVOLUTIONS = (use_winograd, widen_narrow_upsampling)
 
 STAGE_REWRITES: dict[BackendName, tuple[Rewrite, ...]] = {
-    "onnxruntime": (*_CONVOLUTIONS, cancel_transposes),
+    "onnxruntime": _CONVOLUTIONS,
     "openvino": (*_CONVOLUTIONS, band_correlations, band_warps, cancel_transposes),
 }
 """For FP32 stages. They come after calibration, which needs to see convolutions as such."""
