@@ -12,9 +12,9 @@ DEFAULT_SIZE = (256, 192)
 LONGEST_SIDE = 2048
 LARGEST_BATCH = 256
 
-RangeMethod = Literal["mse", "percentile", "max"]
+RangeMethod = Literal["percentile", "mse", "max"]
 QUANTISED = ("int8", "fp8")
-DEFAULT_RANGE_METHOD: RangeMethod = "mse"
+DEFAULT_RANGE_METHOD: RangeMethod = "percentile"
 DEFAULT_QUANTISED_DB = 40.0
 
 
