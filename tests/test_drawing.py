@@ -51,7 +51,7 @@ def test_only_the_top_changes(samples):
 
 @pytest.mark.parametrize("seed", range(6))
 def test_mirroring_and_shifting_keep_the_flow_true(seed):
-    *_, answers, shape = warp._varied(np.random.default_rng(seed), warp._example(7, seed))
+    *_, answers, shape = warp._varied(np.random.default_rng(seed), warp._example(7, 0, seed))
     rows, columns = np.indices(answers.shape[:2], np.float32)
     landed = look_up(shape, answers[..., :2] / 2 + np.dstack([columns, rows]))[..., 0]
     assert landed[answers[..., 3] == 1].mean() > 0.985
