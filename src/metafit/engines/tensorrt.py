@@ -15,7 +15,6 @@ from metafit.plugins.cache import CacheFile
 from metafit.plugins.driver import Device
 from metafit.plugins.launch import launcher
 from metafit.plugins.tensorrt import library, register_plugins, trust
-from metafit.plugins.tensorrt.interrupts import cancelling_monitor
 from metafit.plugins.tensorrt.ops import NAMESPACE, OPS, VERSION
 from metafit.plugins.tensorrt.reports import logger, reporting
 
@@ -65,7 +64,6 @@ class EngineBuilder:
         with reporting(BuildError) as report, ExitStack() as stack:
             network, _parser = source.parse(builder, report)
             config = create_config(builder, network, self._target, self._max_batch)
-            config.progress_monitor = cancelling_monitor(report.interrupts)
             if self._native_plugins and source.custom_nodes:
                 config.plugins_to_serialize = [str(self._native_plugins)]
             if self._target.device and not library.is_rtx():  # RTX times nothing.

@@ -11,7 +11,6 @@ from typing import Any, ParamSpec, TypeVar
 
 from metafit.errors import BackendError
 from metafit.plugins.tensorrt import library
-from metafit.plugins.tensorrt.interrupts import holding_interrupts
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +27,6 @@ class Report:
     plugin_failures: list[str] = field(default_factory=list)
     layers: str = ""
     """The builder's list of what it made."""
-    interrupts: list[BaseException] = field(default_factory=list)
 
     @property
     def cause(self) -> str:
@@ -40,12 +38,11 @@ _open: dict[int, Report] = {}
 
 @contextmanager
 def reporting(error_type: type[Exception] = BackendError) -> Iterator[Report]:
-    """For calls into TensorRT. Raises an interrupt or a plugin's failure, which it would drop."""
+    """Collect this thread's errors. If a plugin failed, raise, whatever TensorRT made of it."""
     thread = threading.get_ident()
     report = _open[thread] = Report()
     try:
-        with holding_interrupts() as report.interrupts:
-            yield report
+        yield report
     finally:
         del _open[thread]
     if report.plugin_failures:
