@@ -15,12 +15,13 @@ from metafit.models.pfafn import Pfafn
 SIZE = (96, 64)
 
 
-def narrow_network(architecture="pfafn", seed=0):
+def narrow_network(architecture="pfafn", seed=0, corners="aligned"):
     torch.manual_seed(seed)
     if architecture == "pfafn":
         network = Pfafn((8, 8, 16, 16, 24), 32, (16, 8, 8), (8, 16, 16, 24, 24))
     else:
         network = PfafnLite((8, 16, 16, 24, 24), (16, 16, 8, 8, 8), (8, 16, 16, 24, 24))
+    network.corners = corners
     network.eval().requires_grad_(False)
     for name, layer in network.named_modules():
         if isinstance(layer, nn.Conv2d):
@@ -76,9 +77,10 @@ _traces = {}
 def traced(network, size=SIZE):
     """A fresh copy of the network's ONNX graph. Tracing takes seconds, so it is done once."""
     weights = tuple(float(value.double().sum()) for value in network.state_dict().values())
-    if (weights, size) not in _traces:
-        _traces[weights, size] = trace(network, size)
-    return _traces[weights, size].clone()
+    key = weights, size, network.corners
+    if key not in _traces:
+        _traces[key] = trace(network, size)
+    return _traces[key].clone()
 
 
 @contextlib.contextmanager

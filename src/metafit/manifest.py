@@ -8,6 +8,8 @@ from typing import Literal
 FORMAT_VERSION = 1
 
 Precision = Literal["fp32", "fp16", "int8", "fp8"]
+Corners = Literal["aligned", "unaligned"]
+"""Whether a flow's -1 and 1 are the centres of the outermost pixels, or their outer edges."""
 TargetName = Literal["auto", "tensorrt", "cuda", "cpu"]
 BackendName = Literal["tensorrt", "tensorrt-rtx", "onnxruntime-cuda", "onnxruntime", "openvino"]
 
@@ -56,6 +58,9 @@ class Manifest:
     executed_at_build: bool
     """False if the machine that built the bundle could not run it."""
     rebuild_command: str
+    corners: Corners = "aligned"
+    mean_floor_db: float | None = None
+    """What an 8-bit bundle's pictures were held to, as a mean over photos."""
 
     @property
     def tensors(self) -> dict[str, TensorSpec]:

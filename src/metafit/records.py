@@ -23,6 +23,9 @@ def _convert(kind: Any, value: Any, where: str) -> Any:
     origin, arguments = get_origin(kind), get_args(kind)
     if dataclasses.is_dataclass(kind) and isinstance(kind, type) and isinstance(value, dict):
         hints = get_type_hints(kind)
+        for field in dataclasses.fields(kind):
+            if field.name not in value and field.default is not dataclasses.MISSING:
+                del hints[field.name]
         return kind(**{k: _convert(t, value.get(k), f"{where}.{k}") for k, t in hints.items()})
     if origin is types.UnionType:  # only ever `X | None`
         return None if value is None else _convert(arguments[0], value, where)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from metafit.models.generator import Generator, composite
 from metafit.models.layers import COST_CHANNELS, conv3x3
 from metafit.models.network import LEVELS, TryOnNetwork, named_features, output_widths
-from metafit.models.sampling import offset_to_flow, sample, upsample_flow, upsample_nearest
+from metafit.models.sampling import offset_to_flow, upsample_flow, upsample_nearest
 from metafit.plugins.torch_ops import correlation
 
 # Coarsest level first. The encoders are shallow, so seeing the whole pose falls to the heads.
@@ -139,7 +139,7 @@ class PfafnLite(TryOnNetwork):
         for head, features, source in zip(self.heads, person, garment, strict=False):
             if levels:
                 coarse = levels[-1]
-                source = sample(source, offset_to_flow(coarse))
+                source = self.sampler.sample(source, offset_to_flow(coarse))
             else:
                 coarse = features[:, :2].float() * 0  # zeros that follow the batch size
             evidence = [correlate(features, source), features, coarse.to(features.dtype)]
@@ -153,8 +153,8 @@ class PfafnLite(TryOnNetwork):
 
         levels = self.displacements(person_pyramid, garment_pyramid, self.correlate)
         flow = offset_to_flow(levels[-1])
-        warped_garment = sample(garment, flow)
-        warped_mask = sample(mask, flow, padding="zeros")
+        warped_garment = self.sampler.sample(garment, flow)
+        warped_mask = self.sampler.sample(mask, flow, padding="zeros")
 
         rendered, blend_mask = self.generator(person, warped_garment, warped_mask)
         return {

@@ -5,6 +5,8 @@ from typing import ClassVar, Self
 
 from torch import Tensor, nn
 
+from metafit.manifest import Corners
+from metafit.models.sampling import Sampler
 from metafit.plugins.torch_ops import correlation
 
 LEVELS = 5
@@ -22,6 +24,15 @@ class TryOnNetwork(nn.Module):
     architecture: ClassVar[str]
     correlate: Correlate = correlation
     """Benchmarks put the plain PyTorch definition here, to time the network without us."""
+    sampler: Sampler = Sampler()
+
+    @property
+    def corners(self) -> Corners:
+        return self.sampler.corners
+
+    @corners.setter
+    def corners(self, corners: Corners) -> None:
+        self.sampler = Sampler(corners)
 
     @classmethod
     def shaped_like(cls, state: Mapping[str, Tensor]) -> Self:

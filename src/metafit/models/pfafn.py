@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from metafit.models.generator import Generator, composite
 from metafit.models.layers import COST_CHANNELS, OffsetHead, conv3x3, leaky
 from metafit.models.network import Correlate, TryOnNetwork, named_features, output_widths
-from metafit.models.sampling import offset_to_flow, sample, upsample_flow, upsample_nearest
+from metafit.models.sampling import Sampler, offset_to_flow, upsample_flow, upsample_nearest
 
 
 class PreActivatedConv(nn.Sequential):
@@ -70,13 +70,18 @@ class FlowLevel(nn.Module):
         self.refine = OffsetHead(2 * pyramid_width, head_widths)
 
     def forward(
-        self, person: Tensor, garment: Tensor, coarse_flow: Tensor | None, correlate: Correlate
+        self,
+        person: Tensor,
+        garment: Tensor,
+        coarse: Tensor | None,
+        correlate: Correlate,
+        sampler: Sampler,
     ) -> Tensor:
-        warped = garment if coarse_flow is None else sample(garment, coarse_flow)
-        step = offset_to_flow(self.match(leaky(correlate(warped, person))))
-        flow = step if coarse_flow is None else sample(coarse_flow, step)
-        step = offset_to_flow(self.refine(torch.cat([sample(garment, flow), person], 1)))
-        return upsample_flow(sample(flow, step))
+        warped = garment if coarse is None else sampler.sample(garment, coarse)
+        offset = self.match(leaky(correlate(warped, person)))
+        flow = offset_to_flow(offset) if coarse is None else sampler.compose(coarse, offset)
+        offset = self.refine(torch.cat([sampler.sample(garment, flow), person], 1))
+        return upsample_flow(sampler.compose(flow, offset))
 
 
 class GeneratorBlock(nn.Module):
@@ -120,13 +125,12 @@ class Pfafn(TryOnNetwork):
         person_pyramid = self.person_encoder(person)
         garment_pyramid = self.garment_encoder(garment)
 
-        flow = self.flow[0](person_pyramid[0], garment_pyramid[0], None, self.correlate)
-        for level in range(1, len(self.flow)):
-            flow = self.flow[level](
-                person_pyramid[level], garment_pyramid[level], flow, self.correlate
-            )
-        warped_garment = sample(garment, flow)
-        warped_mask = sample(mask, flow, padding="zeros")
+        flow = None
+        for level, *features in zip(self.flow, person_pyramid, garment_pyramid, strict=True):
+            flow = level(*features, flow, self.correlate, self.sampler)
+        assert flow is not None
+        warped_garment = self.sampler.sample(garment, flow)
+        warped_mask = self.sampler.sample(mask, flow, padding="zeros")
 
         rendered, opacity = self.generator(person, warped_garment, warped_mask)
         blend_mask = opacity * warped_mask
