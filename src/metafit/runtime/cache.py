@@ -3,9 +3,10 @@
 import threading
 from collections import OrderedDict
 from collections.abc import Sequence
+from typing import Any
 
 from metafit.runtime.tryon import TryOn
-from metafit.runtime.values import Encoding, Photo
+from metafit.runtime.values import Encoding, Photo, Trace
 
 DEFAULT_CACHE_BYTES = 250_000_000
 
@@ -19,6 +20,15 @@ class EncodingCache:
         self._model = model
         self._entries: OrderedDict[bytes | Photo, Encoding] = OrderedDict()
         self._lock = threading.Lock()
+
+    def batch(self, pairs: Sequence[tuple[Photo, Photo]]) -> list[Any]:
+        """`TryOn.batch`, which skips the encoder of each photo that was seen before."""
+        encodings = self.encode([photo for pair in pairs for photo in pair])
+        return self._model.batch(zip(encodings[::2], encodings[1::2], strict=True))
+
+    def trace(self, person: Photo, garment: Photo) -> Trace:
+        known_person, known_garment = self.encode([person, garment])
+        return self._model.trace(known_person, known_garment)
 
     def encode(self, photos: Sequence[Photo]) -> list[Encoding]:
         keys = [photo.key or photo for photo in photos]

@@ -88,6 +88,5 @@ class Batcher:
             job.future.set_result(Answer(result, seconds))
 
     def _run(self, jobs: list[_Job]) -> list[Any]:
-        encodings = self._cache.encode([side for job in jobs for side in (job.person, job.garment)])
-        pairs = list(zip(encodings[::2], encodings[1::2], strict=True))
-        return [self._model.trace(*pairs[0])] if jobs[0].traced else self._model.batch(pairs)
+        pairs = [(job.person, job.garment) for job in jobs]
+        return [self._cache.trace(*pairs[0])] if jobs[0].traced else self._cache.batch(pairs)
