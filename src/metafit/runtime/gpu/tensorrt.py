@@ -10,27 +10,21 @@ from metafit.bundle import Bundle
 from metafit.errors import BackendError, BundleError
 from metafit.manifest import Stage, TensorSpec
 from metafit.plugins.cache import CacheFile
-from metafit.plugins.driver import Device, open_device
+from metafit.plugins.driver import Device
 from metafit.plugins.launch import launcher
-from metafit.plugins.tensorrt import library, register_plugins, trust
+from metafit.plugins.tensorrt import library, trust
 from metafit.plugins.tensorrt.formats import fits_hwc8
 from metafit.plugins.tensorrt.ops import OPS
 from metafit.plugins.tensorrt.reports import logger, reporting
 from metafit.runtime.backend import Backend
 from metafit.runtime.gpu.backend import GpuBackend
+from metafit.runtime.gpu.compatibility import prepare_for_engines
 from metafit.runtime.gpu.executor import Enqueue
 
 
 def open_tensorrt(bundle: Bundle, device: int = 0) -> Backend:
-    manifest = bundle.manifest
-    name: library.LibraryName = "tensorrt" if manifest.backend == "tensorrt" else "tensorrt-rtx"
-    version = register_plugins(name).__version__
-    gpu = open_device(device)
-    if (built_with := manifest.libraries.get(name)) != version:
-        raise bundle.unusable(f"it was built with {name} {built_with}, and this is {version}")
-    if f"sm_{gpu.sm}" not in re.findall(r"sm_\d+", manifest.gpu or ""):
-        raise bundle.unusable(f"it is for {manifest.gpu}, and this GPU is sm_{gpu.sm} ({gpu.name})")
-    return GpuBackend(manifest, gpu, lambda: _Engines(bundle, gpu))
+    gpu = prepare_for_engines(bundle, device)
+    return GpuBackend(bundle.manifest, gpu, lambda: _Engines(bundle, gpu))
 
 
 class _Engines:
