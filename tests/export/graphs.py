@@ -5,7 +5,9 @@ from collections import Counter
 import numpy as np
 import onnx
 import onnx_ir as ir
+import torch
 
+from metafit.calibration.executor import execute
 from metafit.export.functions import attach_functions
 from metafit.export.graph import OPSET, Editor, serialise, shape, tidy
 from metafit.runtime.onnxruntime_cpu import load_graph
@@ -61,6 +63,13 @@ def random_inputs(model, seed=0):
 
 def op_counts(model):
     return Counter(node.op_type for node in model.graph)
+
+
+def assert_calibration_agrees(model):
+    inputs = random_inputs(model)
+    outputs = execute(model.graph, {name: torch.tensor(x) for name, x in inputs.items()})
+    for name, expected in run(model, inputs).items():
+        np.testing.assert_allclose(outputs[name], expected, atol=2e-5)
 
 
 def assert_exact(rewrite, model, tolerance=2e-5):

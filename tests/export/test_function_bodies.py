@@ -6,11 +6,12 @@ import pytest
 import torch
 from graphs import Draft, run
 
+from metafit.calibration.executor import execute as execute_graph
 from metafit.export.functions import inline_functions
 from metafit.export.graph import DOMAIN, nodes_of, serialise
 from metafit.export.rewrites.banded_nodes import band_correlations, band_warps
 from metafit.export.stages import with_dynamic_batch
-from metafit.models.sampling import offset_to_flow, sample
+from metafit.models.sampling import offset_to_flow
 from metafit.plugins.torch_ops import plain_correlation
 from metafit.runtime.openvino_cpu import CompiledGraph
 
@@ -45,12 +46,18 @@ def banded_for_any_batch(model, inputs):
     return run(model, inputs)
 
 
+def in_calibration(model, inputs):
+    outputs = execute_graph(model.graph, {name: torch.tensor(x) for name, x in inputs.items()})
+    return {name: tensor.numpy() for name, tensor in outputs.items()}
+
+
 @pytest.fixture(
     params=[
         (on_onnxruntime, 3),
         (on_openvino, 1),
         (banded_on_openvino, 1),
         (banded_for_any_batch, 3),
+        (in_calibration, 2),
     ],
     ids=lambda param: param[0].__name__,
 )
@@ -73,6 +80,16 @@ def check(execute, op_type, arrays, expected, tolerance=1e-5, **attributes):
     np.testing.assert_allclose(got, expected.numpy(), rtol=tolerance, atol=tolerance)
 
 
+def sample(source, flow, align_corners, padding="border"):
+    grid = flow.permute(0, 2, 3, 1)
+    return torch.nn.functional.grid_sample(source, grid, "bilinear", padding, bool(align_corners))
+
+
+def corners(seed):
+    """A node without the attribute is aligned."""
+    return [{}, {"align_corners": 1}, {"align_corners": 0}, {"align_corners": 0}][seed]
+
+
 def wide(*arrays):
     return [torch.tensor(array, dtype=torch.float64) for array in arrays]
 
@@ -92,18 +109,20 @@ def test_half_correlation_sums_in_fp32():
 
 @pytest.mark.parametrize("padding", ["border", "zeros"])
 @pytest.mark.parametrize("channels", [3, 17])
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(4))
 def test_warp(runtime, padding, channels, seed):
     (execute, batch), draft = runtime, Draft(seed)
     features, flow = draft.normal(batch, channels, *draft.sizes(2)), draft.normal(batch, 2, 9, 11)
     flow[..., 0, :4] = [-1, 1, -1e6, 1e6]
-    expected = sample(*wide(features, flow), padding)
-    check(execute, "Warp", [features, flow], expected, zero_padding=int(padding == "zeros"))
+    expected = sample(*wide(features, flow), corners(seed).get("align_corners", 1), padding)
+    zeros = int(padding == "zeros")
+    check(execute, "Warp", [features, flow], expected, zero_padding=zeros, **corners(seed))
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(4))
 def test_compose_flow(runtime, seed):
     (execute, batch), draft = runtime, Draft(seed)
     arrays = draft.normal(2, batch, 2, *draft.sizes(2, low=2))
     flow, offset = wide(*arrays)
-    check(execute, "ComposeFlow", list(arrays), sample(flow, offset_to_flow(offset)))
+    expected = sample(flow, offset_to_flow(offset), corners(seed).get("align_corners", 1))
+    check(execute, "ComposeFlow", list(arrays), expected, **corners(seed))

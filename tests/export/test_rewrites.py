@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 import pytest
-from graphs import Draft, assert_exact, op_counts
+from graphs import Draft, assert_calibration_agrees, assert_exact, op_counts
 from networks import narrow_network, traced
 
 from metafit.export.graph import nodes_of
@@ -166,17 +166,23 @@ def test_transposes_stay_around_what_is_not_pointwise(draft):
     assert assert_exact(cancel_transposes, model) == {"Transpose": 1, "Concat": 1, "Add": 1}
 
 
-@pytest.mark.parametrize(("align_corners", "warps"), [(1, 1), (0, 0)])
-def test_only_aligned_sampling_becomes_a_warp(draft, align_corners, warps):
+@pytest.mark.parametrize(
+    ("attributes", "warps"),
+    [({"align_corners": 1}, 1), ({"align_corners": 0}, 1), ({}, 1), ({"mode": "nearest"}, 0)],
+)
+def test_bilinear_sampling_becomes_a_warp(draft, attributes, warps):
     x, flow = draft.input("x", 2, *draft.sizes(3)), draft.input("flow", 2, 2, *draft.sizes(2))
     grid = draft.add("Transpose", flow, perm=[0, 2, 3, 1])
     padding = str(draft.random.choice(["zeros", "border"]))
-    sampled = draft.add("GridSample", x, grid, align_corners=align_corners, padding_mode=padding)
-    assert assert_exact(fuse_warps, draft.model(sampled))["Warp"] == warps
+    sampled = draft.add("GridSample", x, grid, padding_mode=padding, **attributes)
+    model = draft.model(sampled)
+    assert_calibration_agrees(model)
+    assert assert_exact(fuse_warps, model)["Warp"] == warps
 
 
-def test_the_network_gets_every_custom_node():
-    model = traced(narrow_network())
+@pytest.mark.parametrize("corners", ["aligned", "unaligned"])
+def test_the_network_gets_every_custom_node(corners):
+    model = traced(narrow_network(corners=corners))
     assert op_counts(model)["Correlation"] == 5
     for rewrite in (fuse_leaky_relu, fuse_warps, fuse_flow_composition):
         counts = assert_exact(rewrite, model, tolerance=1e-3)  # on noise, the flow is steep

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from metafit.plugins import plan
-from metafit.plugins.tensors import DeviceTensor, Operation, result_shape
+from metafit.plugins.tensors import DeviceTensor, Operation, Sampling, result_shape
 
 WILD = [np.nan, np.inf, -np.inf, 3e38, -3e38, 1e10, -1e10, 1.0, -1.0]
 
@@ -29,13 +29,16 @@ def gradient(upstream, other, of_b):
     return (grad_b[:, :, 3:-3, 3:-3] if of_b else grad_a) / other.shape[1]
 
 
-def warp(features, flow, zero_padding):
+def warp(features, flow, option):
     """As a sum over all pixels under a tent, so that it has no indices to get wrong."""
+    sampling = Sampling(int(option))
 
     def tent(grid, size):
-        position = (np.nan_to_num(grid, nan=-1e9, posinf=1e9, neginf=-1e9) + 1) / 2 * (size - 1)
-        position[~np.isfinite(grid) & (size == 1)] = -1e9  # Infinity times zero is NaN.
-        if not zero_padding:
+        first, last = (-0.5, size - 0.5) if Sampling.UNALIGNED in sampling else (0, size - 1)
+        share = (np.nan_to_num(grid, nan=-1e9, posinf=1e9, neginf=-1e9) + 1) / 2
+        position = first + share * (last - first)
+        position[~np.isfinite(grid) & (first == last)] = -1e9  # Infinity times zero is NaN.
+        if Sampling.ZERO_PADDING not in sampling:
             position = position.clip(0, size - 1)
         return np.maximum(0, 1 - abs(position[..., None] - np.arange(size)))
 
@@ -43,11 +46,11 @@ def warp(features, flow, zero_padding):
     return np.einsum("nyxi,nyxj,ncij->ncyx", rows, columns, features, optimize=True)
 
 
-def compose_flow(flow, offset, _):
+def compose_flow(flow, offset, option):
     sizes = np.array(flow.shape[:1:-1]).reshape(2, 1, 1)
     with np.errstate(all="ignore"):
         grid = (np.indices(flow.shape[2:])[::-1] + offset) / ((sizes - 1) / 2) - 1
-    return warp(flow, grid, zero_padding=False)
+    return warp(flow, grid, int(option) & Sampling.UNALIGNED)
 
 
 def _pad(array):
@@ -91,7 +94,7 @@ class Case:
 
     def __str__(self):
         parts = (self.kernel, "x".join(map(str, self.shape)), *self.layouts, self.option)
-        return "-".join(map(str, parts)) + ("-unaligned" if any(self.shifts) else "")
+        return "-".join(map(str, parts)) + ("-shifted" if any(self.shifts) else "")
 
     @property
     def operation(self):
@@ -184,18 +187,30 @@ def _for_type(t):
         ),
         *(
             case
-            for zeros in (0.0, 1.0)
+            for sampling in (0.0, 1.0, 2.0, 3.0)
             for case in (
-                Case(f"warp_vector_{t}", (2, 141, 5, 9), ("hwc8", "planar", "hwc8"), zeros),
-                Case(f"warp_vector_{t}", (1, 3, 4, 6), ("hwc8", "hwc8", 24), zeros),
-                Case(f"warp_scalar_{t}", (2, 11, 5, 34), PLANAR, zeros),
-                Case(f"warp_scalar_{t}", (1, 3, 6, 4), HWC8, zeros, (1, 0, 0)),
-                Case(f"warp_scalar_{t}", (1, 1, 1, 1), ("planar", "dense", "hwc8"), zeros),
+                Case(f"warp_vector_{t}", (2, 141, 5, 9), ("hwc8", "planar", "hwc8"), sampling),
+                Case(f"warp_vector_{t}", (1, 3, 4, 6), ("hwc8", "hwc8", 24), sampling),
+                Case(f"warp_scalar_{t}", (2, 11, 5, 34), PLANAR, sampling),
+                Case(f"warp_scalar_{t}", (1, 3, 6, 4), HWC8, sampling, (1, 0, 0)),
+                Case(f"warp_scalar_{t}", (1, 1, 1, 1), ("planar", "dense", "hwc8"), sampling),
             )
         ),
-        Case(f"compose_flow_{t}", (2, 2, 7, 35), ("planar", "hwc8", "planar")),
-        Case(f"compose_flow_{t}", (1, 2, 8, 6), ("dense", "planar", "hwc8"), shifts=(1, 1, 1)),
-        Case(f"compose_flow_{t}", (1, 2, 1, 3), PLANAR),
+        *(
+            case
+            for sampling in (0.0, 2.0)
+            for case in (
+                Case(f"compose_flow_{t}", (2, 2, 7, 35), ("planar", "hwc8", "planar"), sampling),
+                Case(
+                    f"compose_flow_{t}",
+                    (1, 2, 8, 6),
+                    ("dense", "planar", "hwc8"),
+                    sampling,
+                    (1, 1, 1),
+                ),
+                Case(f"compose_flow_{t}", (1, 2, 1, 3), PLANAR, sampling),
+            )
+        ),
     ]
 
 
@@ -221,4 +236,5 @@ def random_case(seed):
     else:
         shifts[0] |= layouts[0] != "planar"  # Or else a faster kernel would be chosen.
     shape = (int(random.integers(1, 3)), channels, int(height), int(width))
-    return Case(name, shape, tuple(layouts), float(random.integers(2)), tuple(shifts))
+    option = random.integers(4 if name.startswith(("warp", "compose")) else 2)
+    return Case(name, shape, tuple(layouts), float(option), tuple(shifts))

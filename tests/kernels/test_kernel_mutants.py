@@ -34,6 +34,11 @@ MUTANTS = [
     ("warp_vector_f16", "warp.cu", "c + i < features.channels ? sum : 0.0f", "sum"),
     ("warp_vector_f32", "warp.cu", "fmaxf(x, -reach)", "x"),
     ("compose_flow_f32", "warp.cu", "!composed.contains(y, x)", "false"),
+    ("warp_vector_f16", "warp.cu", "static_cast<int>(option) & 1", "option != 0"),
+    ("warp_scalar_f16", "warp.cu", "static_cast<int>(option) & 2", "0"),
+    ("warp_scalar_f32", "warp.cu", "share * size - 0.5f", "share * size"),
+    ("compose_flow_f16", "warp.cu", "pixel * size / (size - 1) - 0.5f", "pixel"),
+    ("compose_flow_f32", "warp.cu", "pixel * size / (size - 1)", "pixel"),
 ]  # fmt: skip
 
 _BARRIER_USERS = {

@@ -127,13 +127,14 @@ def test_unfit_inputs_are_refused(a, b, message):
 @pytest.mark.parametrize("device", ["emulated", CUDA], indirect=True)
 @pytest.mark.parametrize("layout", ["planar", "channels_last"])
 @pytest.mark.parametrize("padding", ["border", "zeros"])
-def test_warp_is_grid_sample(device, layout, padding):
+@pytest.mark.parametrize("aligned", [True, False])
+def test_warp_is_grid_sample(device, layout, padding, aligned):
     features = LAYOUTS[layout](normal(2, 8, 5, 7, device=device))
     flow = normal(2, 2, 6, 4, device=device, seed=1)
     expected = functional.grid_sample(
-        features, flow.permute(0, 2, 3, 1), padding_mode=padding, align_corners=True
+        features, flow.permute(0, 2, 3, 1), padding_mode=padding, align_corners=aligned
     )
-    warped = torch_cuda.warp(features, flow, zero_padding=padding == "zeros")
+    warped = torch_cuda.warp(features, flow, zero_padding=padding == "zeros", align_corners=aligned)
     torch.testing.assert_close(warped, expected)
 
 

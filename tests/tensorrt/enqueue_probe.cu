@@ -35,3 +35,15 @@ extern "C" int enqueue(int operation, int layout, const int* given, Tensor* laun
   delete plugin;
   return status;
 }
+
+// The kernel's option for a node with these fields.
+extern "C" float option(int operation, int count, const char* const* names, const float* values) {
+  using namespace metafit;
+  Fields fields{Operation(operation)};
+  for (int at = 0; at < count; ++at) {
+    const int whole = values[at];
+    if (!fields.read({names[at], &whole, PluginFieldType::kINT32, 1}))
+      fields.read({names[at], values + at, PluginFieldType::kFLOAT32, 1});
+  }
+  return fields.option();
+}

@@ -11,3 +11,16 @@ ENQUEUES = [
     ("Correlation", 1 + 8, (12, 12, 49), (HWC, LINEAR, HWC), [(12, 12), (12, 12), (49, 49)]),
     ("Warp", 1 + 16, (12, 2, 12), (HWC, LINEAR, LINEAR), [(12, 12), (2, 0), (12, 12)]),
 ]
+
+# The op, the fields of its node or engine, and the kernel's option. Older engines lack some fields.
+OPTIONS = [
+    ("Correlation", {}, 1),
+    ("Correlation", {"negative_slope": 0.25}, 0.25),
+    ("Warp", {}, 0),
+    ("Warp", {"zero_padding": 1}, 1),
+    ("Warp", {"zero_padding": 1, "align_corners": 1}, 1),
+    ("Warp", {"align_corners": 0}, 2),
+    ("Warp", {"zero_padding": 1, "align_corners": 0}, 3),
+    ("ComposeFlow", {}, 0),
+    ("ComposeFlow", {"align_corners": 0}, 2),
+]

@@ -27,7 +27,10 @@ def one_layer(folder, op, dtype="float16", batch=1):
         "Warp": ("{t}[{n},16,9,7]", "float[{n},2,5,6]", "{t}[{n},16,5,6]"),
         "ComposeFlow": ("float[{n},2,9,7]", "{t}[{n},2,9,7]", "float[{n},2,9,7]"),
     }[op]
-    attribute = {"Correlation": ", negative_slope=0.25", "Warp": ", zero_padding=1"}.get(op, "")
+    attribute = {
+        "Correlation": ", negative_slope=0.25",
+        "Warp": ", zero_padding=1, align_corners=0",
+    }.get(op, ", align_corners=0")
     signature = f"({first} a, {second} b) => ({result} c)".format(t=dtype, n=batch)
     return save(folder, f"g {signature} {{ [only] c = metafit.{op}<{PLUGIN}{attribute}>(a, b) }}")
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from plugin_calls import ENQUEUES
+from plugin_calls import ENQUEUES, OPTIONS
 from small_graphs import PLUGIN, between_convolutions, built_layers, flow_level, one_layer, save
 from support import lacking
 
@@ -97,7 +97,7 @@ def test_it_is_embedded_and_builds_as_the_python_plugin_does(
 
     start = python_engine.index(f"{op}\0".encode())  # The serialised fields follow the name.
     end = python_engine.index(b"layout", start) + len("layout") + 12
-    assert end - start < 100
+    assert end - start < 130
     assert python_engine[start:end] in native_engine
 
 
@@ -124,7 +124,9 @@ def test_it_spares_the_copies_that_the_python_plugins_do(builder, native, tmp_pa
     assert listings[0] == listings[1] != []
 
 
-def test_both_languages_hand_the_kernels_the_same_tensors(trt, native, tmp_path):
+@pytest.fixture(scope="module")
+def probe(native, tmp_path_factory):
+    tmp_path = tmp_path_factory.mktemp("probe")
     shutil.copytree(SOURCES.with_name("kernels"), tmp_path / "kernels")
     shutil.copytree(SOURCES, tmp_path / "native")
     shutil.copy(Path(__file__).with_name("enqueue_probe.cu"), tmp_path)
@@ -132,13 +134,23 @@ def test_both_languages_hand_the_kernels_the_same_tensors(trt, native, tmp_path)
     headers = f"-isystem={_headers(Path(os.environ['TENSORRT_ROOT'])).resolve()}"
     command = ["nvcc", "-std=c++17", "--shared", "-Xcompiler=-fPIC", "-I.", headers]
     subprocess.run([*command, "enqueue_probe.cu"], cwd=tmp_path, check=True)
-    enqueue = ctypes.CDLL(tmp_path / "a.out").enqueue
+    return ctypes.CDLL(tmp_path / "a.out")
 
+
+@pytest.mark.parametrize(("op", "values", "option"), OPTIONS)
+def test_both_languages_hand_the_kernels_the_same_option(probe, op, values, option):
+    names = (ctypes.c_char_p * len(values))(*map(str.encode, values))
+    numbers = (ctypes.c_float * len(values))(*values.values())
+    probe.option.restype = ctypes.c_float
+    assert probe.option(list(OPS).index(op), len(values), names, numbers) == option
+
+
+def test_both_languages_hand_the_kernels_the_same_tensors(trt, probe):
     for op, layout, channels, formats, expected in ENQUEUES:
         codes = [int(getattr(trt.TensorFormat, name)) for name in formats]
         launched = (plan.TensorArgument * 3)()
         given = (ctypes.c_int * 6)(*channels, *codes)
-        assert enqueue(list(OPS).index(op), layout, given, launched) == 0
+        assert probe.enqueue(list(OPS).index(op), layout, given, launched) == 0
         assert [(t.batch, t.channels, t.height, t.width, t.pitch) for t in launched] == [
             (2, count, 5, 6, pitch) for count, pitch in expected
         ]
@@ -159,6 +171,13 @@ def test_it_refuses_a_misfit_node_with_a_reason(builder, native, tmp_path):
         c = metafit.Warp<{PLUGIN}>(a, b) }}"""
     with pytest.raises(BuildError, match="metafit::Warp: the shapes of its tensors do not fit"):
         builder(native_plugins=native).build(save(tmp_path, text))
+
+
+def test_a_library_that_would_ignore_an_attribute_is_refused(builder, native, tmp_path):
+    older = tmp_path / "older.so"
+    older.write_bytes(native.read_bytes().replace(b"align_corners", b"something_old"))
+    with pytest.raises(BuildError, match="older metafit: its Warp lacks align_corners"):
+        builder(native_plugins=older).build(one_layer(tmp_path, "Warp"))
 
 
 def test_a_wrong_library_fails_at_once(builder, tmp_path):

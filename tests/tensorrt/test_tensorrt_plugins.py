@@ -8,7 +8,7 @@ from unittest.mock import ANY, Mock
 
 import numpy as np
 import pytest
-from plugin_calls import ENQUEUES
+from plugin_calls import ENQUEUES, OPTIONS
 from small_graphs import PLUGIN, built_layers, one_layer, save
 
 from metafit.errors import BackendError, BuildError
@@ -90,15 +90,7 @@ def test_enqueue_only_launches_with_each_layouts_pitch(
     kernels.load.assert_called_once()
 
 
-@pytest.mark.parametrize(
-    ("op", "values", "option"),
-    [
-        ("Correlation", {}, 1),
-        ("Correlation", {"negative_slope": 0.25}, 0.25),
-        ("Warp", {}, 0),
-        ("Warp", {"zero_padding": 1}, 1),
-    ],
-)
+@pytest.mark.parametrize(("op", "values", "option"), OPTIONS)
 def test_options_and_their_defaults_reach_the_kernel(trt, kernels, op, values, option):
     tensor = description(trt, (1, 2, 3, 4), "float32", "LINEAR")
     reloaded(trt, op, **values).enqueue([tensor] * 2, [tensor], [0, 0], [0], 0, 0)
@@ -140,7 +132,8 @@ def test_plugins_dropped_after_a_build_leave_the_heap_whole(trt, tmp_path):
         "for _ in range(3):\n"
         "    builder.build(pathlib.Path(sys.argv[1]))\n"
         "    for _ in range(40):\n"
-        "        [Plugin(OPS['ComposeFlow'], {'layout': 0}) for _ in range(100)]"
+        "        [Plugin(OPS['ComposeFlow'], {'align_corners': 1, 'layout': 0})"
+        " for _ in range(100)]"
     )
     command = [sys.executable, "-c", script, one_layer(tmp_path, "ComposeFlow")]
     done = subprocess.run(command, capture_output=True, text=True)

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from metafit.errors import BuildError
 from metafit.export.graph import attribute, constant, operands, shape
-from metafit.models.sampling import offset_to_flow, sample
+from metafit.models.sampling import offset_to_flow
 from metafit.plugins.torch_ops import correlation
 
 Inputs = Mapping[str, Tensor]
@@ -62,11 +62,17 @@ def apply(node: ir.Node, given: Sequence[Any]) -> Tensor:
             resized: Tensor = functional.interpolate(x, shape(node.outputs[0])[2:], mode=mode)
             return resized
         case "GridSample", x, grid:
-            return sample(x, grid.permute(0, 3, 1, 2), attribute(node, "padding_mode", "zeros"))
+            return functional.grid_sample(
+                x,
+                grid,
+                attribute(node, "mode", "bilinear"),
+                attribute(node, "padding_mode", "zeros"),
+                bool(attribute(node, "align_corners", 0)),
+            )
         case "Warp", x, flow:
-            return sample(x, flow, "zeros" if attribute(node, "zero_padding", 0) else "border")
+            return _warp(node, x, flow)
         case "ComposeFlow", flow, offset:
-            return sample(flow, offset_to_flow(offset))
+            return _warp(node, flow, offset_to_flow(offset))
         case "Correlation", a, b:
             return functional.leaky_relu(correlation(a, b), attribute(node, "negative_slope", 1.0))
     raise BuildError(f"calibration cannot run a {node.op_type} node; use fp32 or fp16")
@@ -83,6 +89,15 @@ def execute(graph: ir.Graph, inputs: Inputs, step: Step = apply) -> dict[str, Te
             if last_reader[value] is node and not value.is_graph_output():
                 known.pop(value, None)
     return {str(value.name): known[value] for value in graph.outputs}
+
+
+def _warp(node: ir.Node, source: Tensor, flow: Tensor) -> Tensor:
+    return functional.grid_sample(
+        source,
+        flow.permute(0, 2, 3, 1),
+        padding_mode="zeros" if attribute(node, "zero_padding", 0) else "border",
+        align_corners=bool(attribute(node, "align_corners", 1)),
+    )
 
 
 def _constant(value: ir.Value | None) -> Tensor | None:

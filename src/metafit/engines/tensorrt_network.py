@@ -10,7 +10,7 @@ from metafit.engines.tensorrt_copies import avoid_copies
 from metafit.engines.tensorrt_layout import drop_boundary_transposes
 from metafit.errors import BuildError
 from metafit.plugins.tensorrt import library
-from metafit.plugins.tensorrt.ops import LAYOUT, NAMESPACE
+from metafit.plugins.tensorrt.ops import LAYOUT, NAMESPACE, OPS, VERSION
 from metafit.plugins.tensorrt.reports import Report, logger, one_line
 
 
@@ -26,12 +26,16 @@ class Source:
         self.custom_nodes = [node for node in self._model.graph if node.domain == NAMESPACE]
         self.channels_last = set() if linear_io else drop_boundary_transposes(self._model.graph)
         layouts = avoid_copies(self.custom_nodes) if library.is_rtx() else {}
-        for node in self.custom_nodes:  # Also where it is 0: the parser warns of an absent field.
+        for node in self.custom_nodes:
             node.attributes.add(ir.AttrInt64(LAYOUT.name, int(layouts.get(node, 0))))
+            defaults = OPS[node.op_type].defaults if node.op_type in OPS else {}
+            for default in ir.convenience.convert_attributes(defaults):
+                node.attributes.setdefault(default.name, default)  # Or the parser warns.
 
     def parse(self, builder: Any, report: Report) -> tuple[Any, Any]:
         """The network, and the parser, which holds its weights until the engine is built."""
         trt = library.loaded()
+        self._check_creators(builder.get_plugin_registry())
         network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
         parser = trt.OnnxParser(network, logger())
         if not parser.parse(ir.to_proto(self._model).SerializeToString(), str(self.file)):
@@ -47,6 +51,17 @@ class Source:
         for op in sorted({node.op_type for node in self.custom_nodes}):
             if op.encode() not in engine:
                 raise BuildError(f"the engine for {self.file.name} lacks the {op} plugin")
+
+    def _check_creators(self, registry: Any) -> None:
+        """A plugin library from an older metafit would ignore the attributes that came later."""
+        for op in (OPS[name] for name in OPS.keys() & {n.op_type for n in self.custom_nodes}):
+            creator = registry.get_creator(op.name, VERSION, NAMESPACE)
+            known = {field.name for field in creator.field_names}
+            if unknown := [name for name in op.defaults if name not in known]:
+                raise BuildError(
+                    f"the plugin library is from an older metafit: its {op.name} lacks "
+                    f"{unknown[0]}.\nMake it again with: metafit-export plugins -o FILE"
+                )
 
     def _check_network(self, network: Any) -> None:
         """The parser silently inlines a node's function where it finds no plugin for it."""

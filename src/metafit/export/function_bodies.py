@@ -70,7 +70,7 @@ def Correlation(a: Tensor, b: Tensor, negative_slope: float) -> Tensor:
 
 
 @script(_METAFIT, default_opset=op)
-def Warp(features: Tensor, flow: Tensor, zero_padding: int) -> Tensor:
+def Warp(features: Tensor, flow: Tensor, zero_padding: int, align_corners: int) -> Tensor:
     """Bilinear sampling as four gathers of whole pixels, which suits wide channels-last maps."""
     channels = op.Shape(features, start=1, end=2)
     height = op.Shape(features, start=2, end=3)
@@ -79,7 +79,9 @@ def Warp(features: Tensor, flow: Tensor, zero_padding: int) -> Tensor:
     rows = op.Reshape(pixels, op.Concat([-1], channels, axis=0))
 
     last = op.Reshape(op.Cast(op.Concat(width, height, axis=0) - 1, to=_FLOAT), [2, 1, 1])
-    position = (flow + 1.0) * (last * 0.5)
+    # Unaligned, -1 and 1 lie half a pixel beyond the centres of the outer pixels.
+    beyond = 0.5 - 0.5 * op.Cast(op.Constant(value_int=align_corners), to=_FLOAT)
+    position = (flow + 1.0) * (last * 0.5 + beyond) - beyond
     before = op.Floor(position)
     after = before + 1.0
     clamped_before = op.Min(op.Max(before, 0.0), last)
@@ -108,7 +110,7 @@ def Warp(features: Tensor, flow: Tensor, zero_padding: int) -> Tensor:
 
 
 @script(_METAFIT, default_opset=op)
-def ComposeFlow(flow: Tensor, offset: Tensor) -> Tensor:
+def ComposeFlow(flow: Tensor, offset: Tensor, align_corners: int) -> Tensor:
     height = op.Shape(flow, start=2, end=3)
     width = op.Shape(flow, start=3, end=4)
     size = op.Concat(height, width, [1], axis=0)
@@ -117,4 +119,6 @@ def ComposeFlow(flow: Tensor, offset: Tensor) -> Tensor:
     pixel = 2.0 / op.Cast(op.Concat(width, height, axis=0) - 1, to=_FLOAT)
     identity = op.Cast(op.Concat(x, y, axis=2), to=_FLOAT) * pixel - 1.0
     grid = op.Transpose(op.Cast(offset, to=_FLOAT), perm=[0, 2, 3, 1]) * pixel + identity
-    return op.GridSample(flow, grid, mode="bilinear", padding_mode="border", align_corners=1)
+    return op.GridSample(
+        flow, grid, mode="bilinear", padding_mode="border", align_corners=align_corners
+    )

@@ -5,12 +5,11 @@ from onnx_ir.passes import common as passes
 
 from metafit.export import function_bodies
 from metafit.export.graph import DOMAIN, tidy
+from metafit.plugins.tensorrt.ops import LAYOUT, OPS, VERSION
 
-_DEFAULTS = {"Correlation": [ir.AttrFloat32("negative_slope", 1.0)]}
 _PLUGIN = [
     ir.AttrString("plugin_namespace", DOMAIN),  # or TensorRT inlines the function instead
-    ir.AttrString("plugin_version", "1"),
-    ir.AttrInt64("layout", 0),  # its parser warns of every field that a node leaves out
+    ir.AttrString("plugin_version", VERSION),
 ]
 
 
@@ -18,11 +17,11 @@ def attach_functions(model: ir.Model) -> None:
     """Do this last: optimisers inline whatever has a body."""
     custom = [node for node in model.graph if node.domain == DOMAIN]
     for node in custom:
-        for default in (*_DEFAULTS.get(node.op_type, ()), *_PLUGIN):
+        for default in (*ir.convenience.convert_attributes(OPS[node.op_type].defaults), *_PLUGIN):
             node.attributes.setdefault(default.name, default)
     for op_type in sorted({node.op_type for node in custom}):
         body = getattr(function_bodies, op_type).to_function_proto()
-        body.attribute.extend(marker.name for marker in _PLUGIN)
+        body.attribute.extend([LAYOUT.name, *(marker.name for marker in _PLUGIN)])
         function = ir.serde.deserialize_function(body)
         function.opset_imports[""] = model.opset_imports[""]
         model.functions[function.identifier()] = function

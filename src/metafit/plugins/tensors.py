@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from enum import StrEnum
+from enum import IntFlag, StrEnum
 
 from metafit.errors import InputError
 
@@ -18,8 +18,19 @@ class Operation(StrEnum):
 
     CORRELATION = "correlation"  # a, b, negative slope
     GRADIENT = "gradient"  # the correlation's gradient, then b and 0 for a's, or a and 1 for b's
-    WARP = "warp"  # features, flow, 1 for zero padding or 0 for border
-    COMPOSE_FLOW = "compose_flow"  # flow, offset
+    WARP = "warp"  # features, flow, `Sampling`
+    COMPOSE_FLOW = "compose_flow"  # flow, offset, `Sampling`; its padding is always the border
+
+
+class Sampling(IntFlag):
+    """The option of the operations that sample. With no flag: aligned corners, border padding."""
+
+    ZERO_PADDING = 1
+    UNALIGNED = 2
+
+    @classmethod
+    def of(cls, *, zero_padding: bool = False, align_corners: bool = True) -> "Sampling":
+        return cls(cls.ZERO_PADDING * zero_padding | cls.UNALIGNED * (not align_corners))
 
 
 @dataclass(frozen=True)

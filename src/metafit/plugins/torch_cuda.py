@@ -4,17 +4,24 @@ import torch
 from torch import Tensor
 
 from metafit.errors import BackendError, InputError
-from metafit.plugins.tensors import DeviceTensor, Operation, result_shape
+from metafit.plugins.tensors import DeviceTensor, Operation, Sampling, result_shape
 
 
-def warp(features: Tensor, flow: Tensor, *, zero_padding: bool = False) -> Tensor:
-    """`grid_sample` with aligned corners, for an FP32 flow of shape N × 2 × H × W. No gradient."""
-    return run(Operation.WARP, features, flow, zero_padding, memory_format(features))
+def warp(
+    features: Tensor, flow: Tensor, *, zero_padding: bool = False, align_corners: bool = True
+) -> Tensor:
+    """Bilinear `grid_sample`, for an FP32 flow of shape N × 2 × H × W. No gradient."""
+    sampling = Sampling.of(zero_padding=zero_padding, align_corners=align_corners)
+    return run(Operation.WARP, features, flow, sampling, memory_format(features))
 
 
-def compose_flow(flow: Tensor, offset: Tensor) -> Tensor:
-    """The FP32 `flow`, sampled `offset` pixels away from each pixel. No gradient."""
-    return run(Operation.COMPOSE_FLOW, flow, offset, 0.0, memory_format(flow))
+def compose_flow(flow: Tensor, offset: Tensor, *, align_corners: bool = True) -> Tensor:
+    """The FP32 `flow`, sampled `offset` pixels away from each pixel. No gradient.
+
+    That is `warp(flow, grid)`, where `grid` is (pixel + offset) / ((size − 1) / 2) − 1.
+    """
+    sampling = Sampling.of(align_corners=align_corners)
+    return run(Operation.COMPOSE_FLOW, flow, offset, sampling, memory_format(flow))
 
 
 def memory_format(tensor: Tensor) -> torch.memory_format:

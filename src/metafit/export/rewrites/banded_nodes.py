@@ -65,16 +65,21 @@ def band_warps(model: ir.Model, band_numbers: int = bands.BAND_NUMBERS) -> None:
         features, flow = operands(node)
         _, channels, *size = shape(features)
         padding = "zeros" if attribute(node, "zero_padding", 0) else "border"
+        aligned = attribute(node, "align_corners", 1)
         if channels < _NARROWEST_GATHER or padding == "zeros" or min(size) < 2:
             grid = editor.add("Transpose", flow, perm=TO_LAST)
-            result = editor.add("GridSample", features, grid, padding_mode=padding, align_corners=1)
+            result = editor.add(
+                "GridSample", features, grid, padding_mode=padding, align_corners=aligned
+            )
         else:
-            result = _gathered(editor, features, flow, band_numbers)
+            result = _gathered(editor, features, flow, aligned, band_numbers)
         replace(node.outputs[0], result)
     tidy(model)
 
 
-def _gathered(editor: Editor, features: ir.Value, flow: ir.Value, band_numbers: int) -> ir.Value:
+def _gathered(
+    editor: Editor, features: ir.Value, flow: ir.Value, aligned: int, band_numbers: int
+) -> ir.Value:
     """With border padding, on a map of at least 2 × 2."""
     add = editor.add
     _, channels, height, width = shape(features)
@@ -84,7 +89,10 @@ def _gathered(editor: Editor, features: ir.Value, flow: ir.Value, band_numbers: 
         """Along one axis, the first of the two pixels that are read, and both their weights."""
         last = np.array(size - 1, np.float32)
         position = add("Add", add("Gather", flow, np.array(axis), axis=1), one)
-        position = add("Clip", add("Mul", position, np.asarray(last / 2)), zero, last)
+        position = add("Mul", position, np.array((size - 1 if aligned else size) / 2, np.float32))
+        if not aligned:
+            position = add("Sub", position, np.array(0.5, np.float32))
+        position = add("Clip", position, zero, last)
         first = add("Min", add("Floor", position), np.asarray(last - 1))
         fraction = add("Sub", position, first)
         return add("Cast", first, to=ir.DataType.INT32), [add("Sub", one, fraction), fraction]

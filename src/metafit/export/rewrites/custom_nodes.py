@@ -43,14 +43,18 @@ def fuse_warps(model: ir.Model) -> None:
             transpose is not None
             and attribute(transpose, "perm", None) == [0, 2, 3, 1]
             and attribute(node, "mode", "bilinear") == "bilinear"
-            and attribute(node, "align_corners", 0) == 1
             and padding in ("zeros", "border")
         ):
-            flow, zeros = operands(transpose)[0], int(padding == "zeros")
-            replace(
+            warp = editor.add_like(
                 result,
-                editor.add_like(result, "Warp", source, flow, domain=DOMAIN, zero_padding=zeros),
+                "Warp",
+                source,
+                operands(transpose)[0],
+                domain=DOMAIN,
+                zero_padding=int(padding == "zeros"),
+                align_corners=attribute(node, "align_corners", 0),
             )
+            replace(result, warp)
     tidy(model)
 
 
@@ -61,7 +65,11 @@ def fuse_flow_composition(model: ir.Model) -> None:
         (flow, step), [result] = operands(node), node.outputs
         offset = _offset_behind(step)
         if offset and shape(flow) == shape(offset) and not attribute(node, "zero_padding", 0):
-            replace(result, editor.add_like(result, "ComposeFlow", flow, offset, domain=DOMAIN))
+            aligned = attribute(node, "align_corners", 1)
+            composed = editor.add_like(
+                result, "ComposeFlow", flow, offset, domain=DOMAIN, align_corners=aligned
+            )
+            replace(result, composed)
     tidy(model)
 
 

@@ -1,8 +1,28 @@
-// Bilinear sampling with aligned corners: of features by a flow, and of a flow by an offset.
+// Bilinear sampling: of features by a flow, and of a flow by an offset.
 // Positions and weights are FP32 whatever the features' type.
 #include "tensor.cuh"
 
 namespace {
+
+// The flags of `Sampling` in tensors.py, and where they put a position.
+struct Sampling {
+  bool zero_padding, unaligned;
+
+  DEVICE Sampling(float option)
+      : zero_padding(static_cast<int>(option) & 1), unaligned(static_cast<int>(option) & 2) {}
+
+  // The pixel that a coordinate in [-1, 1] names.
+  DEVICE float position(float coordinate, int size) const {
+    const float share = (coordinate + 1.0f) * 0.5f;
+    return unaligned ? share * size - 0.5f : share * (size - 1);
+  }
+
+  // The pixel that is read for `pixel`, which the network turns into a coordinate as if corners
+  // were aligned. If they are, that and `position` cancel.
+  DEVICE float round_trip(float pixel, int size) const {
+    return unaligned ? pixel * size / (size - 1) - 0.5f : pixel;
+  }
+};
 
 // The four pixels around a position. One outside the image is never read, and counts as zero.
 struct Taps {
@@ -44,9 +64,9 @@ struct Taps {
 
 template <class T>
 DEVICE Taps follow_flow(const Image<T>& features, const Image<float>& flow, int y, int x,
-                        bool zero_padding) {
-  return Taps(features, (*flow.at(1, y, x) + 1.0f) * 0.5f * (features.height - 1),
-              (*flow.at(0, y, x) + 1.0f) * 0.5f * (features.width - 1), zero_padding);
+                        Sampling sampling) {
+  return Taps(features, sampling.position(*flow.at(1, y, x), features.height),
+              sampling.position(*flow.at(0, y, x), features.width), sampling.zero_padding);
 }
 
 constexpr int kTileRows = 4;
@@ -57,7 +77,7 @@ constexpr int kVectorThreads = kTileRows * kVectorColumns * kPixelLanes;
 // and a tile's neighbouring pixels find each other's taps in the L1 cache.
 template <class T>
 DEVICE void warp_vectors(const Tensor& first, const Tensor& second, const Tensor& result,
-                         bool zero_padding) {
+                         Sampling sampling) {
   constexpr int kItems = 16 / sizeof(T), kLine = kPixelLanes * kItems;
   using Vector = Pack<T, kItems>;
   const Origin origin = tile_origin<kPacksPerLane * kLine, kTileRows, kVectorColumns>(result);
@@ -66,7 +86,7 @@ DEVICE void warp_vectors(const Tensor& first, const Tensor& second, const Tensor
   const int y = origin.y + pixel / kVectorColumns, x = origin.x + pixel % kVectorColumns;
   const int first_channel = origin.c + threadIdx.x % kPixelLanes * kItems;
   if (!warped.contains(y, x) || first_channel >= warped.stored_channels) return;
-  const Taps taps = follow_flow(features, Image<float>(second, origin.n), y, x, zero_padding);
+  const Taps taps = follow_flow(features, Image<float>(second, origin.n), y, x, sampling);
 
   // All loads come before the first store, which might alias them for all the compiler knows.
   Vector corners[kPacksPerLane][4] = {};
@@ -101,13 +121,13 @@ constexpr int kScalarThreads = kTileRows * kScalarColumns;
 // Any layout. A warp takes a row of 32 pixels, which is contiguous in a planar result.
 template <class T>
 DEVICE void warp_scalars(const Tensor& first, const Tensor& second, const Tensor& result,
-                         bool zero_padding) {
+                         Sampling sampling) {
   const Origin origin = tile_origin<kScalarChannels, kTileRows, kScalarColumns>(result);
   const Image<T> features(first, origin.n), warped(result, origin.n);
   const int y = origin.y + threadIdx.x / kScalarColumns;
   const int x = origin.x + threadIdx.x % kScalarColumns;
   if (!warped.contains(y, x)) return;
-  const Taps taps = follow_flow(features, Image<float>(second, origin.n), y, x, zero_padding);
+  const Taps taps = follow_flow(features, Image<float>(second, origin.n), y, x, sampling);
 
   float values[kScalarChannels];
 #pragma unroll
@@ -116,26 +136,26 @@ DEVICE void warp_scalars(const Tensor& first, const Tensor& second, const Tensor
   for (int i = 0; i < kScalarChannels; ++i) warped.write(origin.c + i, y, x, values[i]);
 }
 
-// Turning an offset into a grid and the grid back into pixels cancels, so neither is done.
 template <class T>
-DEVICE void compose(const Tensor& first, const Tensor& second, const Tensor& result) {
+DEVICE void compose(const Tensor& first, const Tensor& second, const Tensor& result,
+                    Sampling sampling) {
   const Origin origin = tile_origin<kAllChannels, kTileRows, kScalarColumns>(result);
   const Image<float> flow(first, origin.n), composed(result, origin.n);
   const Image<T> offset(second, origin.n);
   const int y = origin.y + threadIdx.x / kScalarColumns;
   const int x = origin.x + threadIdx.x % kScalarColumns;
   if (!composed.contains(y, x)) return;
-  const Taps taps(flow, y + to_float(*offset.at(1, y, x)), x + to_float(*offset.at(0, y, x)),
-                  false);
+  const Taps taps(flow, sampling.round_trip(y + to_float(*offset.at(1, y, x)), flow.height),
+                  sampling.round_trip(x + to_float(*offset.at(0, y, x)), flow.width), false);
   const float flow_x = taps.sample(flow, 0), flow_y = taps.sample(flow, 1);
   for (int c = 0; c < composed.stored_channels; ++c) composed.write(c, y, x, c ? flow_y : flow_x);
 }
 
 }  // namespace
 
-KERNEL(warp_vector_f16, kVectorThreads) { warp_vectors<Half>(first, second, result, option != 0); }
-KERNEL(warp_vector_f32, kVectorThreads) { warp_vectors<float>(first, second, result, option != 0); }
-KERNEL(warp_scalar_f16, kScalarThreads) { warp_scalars<Half>(first, second, result, option != 0); }
-KERNEL(warp_scalar_f32, kScalarThreads) { warp_scalars<float>(first, second, result, option != 0); }
-KERNEL(compose_flow_f16, kScalarThreads) { compose<Half>(first, second, result); }
-KERNEL(compose_flow_f32, kScalarThreads) { compose<float>(first, second, result); }
+KERNEL(warp_vector_f16, kVectorThreads) { warp_vectors<Half>(first, second, result, option); }
+KERNEL(warp_vector_f32, kVectorThreads) { warp_vectors<float>(first, second, result, option); }
+KERNEL(warp_scalar_f16, kScalarThreads) { warp_scalars<Half>(first, second, result, option); }
+KERNEL(warp_scalar_f32, kScalarThreads) { warp_scalars<float>(first, second, result, option); }
+KERNEL(compose_flow_f16, kScalarThreads) { compose<Half>(first, second, result, option); }
+KERNEL(compose_flow_f32, kScalarThreads) { compose<float>(first, second, result, option); }

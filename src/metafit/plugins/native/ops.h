@@ -31,6 +31,8 @@ class Fields {
       fields_[count++] = {"negative_slope", &negative_slope_, PluginFieldType::kFLOAT32, 1};
     if (operation_ == Operation::kWarp)
       fields_[count++] = {"zero_padding", &zero_padding_, PluginFieldType::kINT32, 1};
+    if (operation_ != Operation::kCorrelation)
+      fields_[count++] = {"align_corners", &align_corners_, PluginFieldType::kINT32, 1};
     fields_[count++] = {"layout", &layout_, PluginFieldType::kINT32, 1};
     collection_ = {count, fields_};
     return &collection_;
@@ -48,7 +50,11 @@ class Fields {
     return true;
   }
 
-  float option() const { return operation_ == Operation::kWarp ? zero_padding_ : negative_slope_; }
+  // The slope, or the flags of `Sampling` in tensors.py.
+  float option() const {
+    if (operation_ == Operation::kCorrelation) return negative_slope_;
+    return (zero_padding_ ? 1 : 0) | (align_corners_ ? 0 : 2);
+  }
 
   // The flags of `Layout` in tensorrt/formats.py.
   int32_t layout() const { return layout_; }
@@ -58,8 +64,8 @@ class Fields {
  private:
   Operation operation_;
   float negative_slope_ = 1;
-  int32_t zero_padding_ = 0, layout_ = 0;
-  PluginField fields_[2];
+  int32_t zero_padding_ = 0, align_corners_ = 1, layout_ = 0;
+  PluginField fields_[3];
   PluginFieldCollection collection_{};
 };
 

@@ -17,7 +17,7 @@ class Creator(trt.IPluginCreatorV3One):  # type: ignore[misc, name-defined]
         self.plugin_version = VERSION
         self.plugin_namespace = NAMESPACE
         self._op = op
-        self._defaults = {attribute.name: attribute.default for attribute in op.attributes}
+        self._defaults = op.defaults
         self._fields = fields(op, self._defaults)
         self.field_names = self._collection = trt.PluginFieldCollection(self._fields)
 

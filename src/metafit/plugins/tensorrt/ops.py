@@ -1,9 +1,10 @@
 """The custom ONNX nodes, for the Python plugins and the C++ ones alike."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from metafit.plugins.tensors import Operation
+from metafit.plugins.tensors import Operation, Sampling
 
 NAMESPACE = "metafit"
 VERSION = "1"
@@ -18,6 +19,10 @@ class Attribute:
     default: float
 
 
+# A default is what bundles from before the attribute existed mean, so it never changes.
+NEGATIVE_SLOPE = Attribute("negative_slope", "float32", 1.0)
+ZERO_PADDING = Attribute("zero_padding", "int32", 0)
+ALIGN_CORNERS = Attribute("align_corners", "int32", 1)
 LAYOUT = Attribute("layout", "int32", 0)
 """The flags of `formats.Layout`, which the engine builder sets."""
 
@@ -26,19 +31,32 @@ LAYOUT = Attribute("layout", "int32", 0)
 class Op:
     name: str
     operation: Operation
-    option: Attribute | None
-    """What the kernel gets as its option."""
+    settings: tuple[Attribute, ...]
+    """The attributes that decide what it computes."""
 
     @property
     def attributes(self) -> tuple[Attribute, ...]:
-        return (self.option, LAYOUT) if self.option else (LAYOUT,)
+        return (*self.settings, LAYOUT)
+
+    @property
+    def defaults(self) -> dict[str, float]:
+        return {attribute.name: attribute.default for attribute in self.attributes}
+
+    def option(self, values: Mapping[str, float]) -> float:
+        """What the kernel gets, for these values of the attributes."""
+        if self.operation is Operation.CORRELATION:
+            return values[NEGATIVE_SLOPE.name]
+        return Sampling.of(
+            zero_padding=bool(values.get(ZERO_PADDING.name)),
+            align_corners=bool(values[ALIGN_CORNERS.name]),
+        )
 
 
 OPS = {
     op.name: op
     for op in [
-        Op("Correlation", Operation.CORRELATION, Attribute("negative_slope", "float32", 1)),
-        Op("Warp", Operation.WARP, Attribute("zero_padding", "int32", 0)),
-        Op("ComposeFlow", Operation.COMPOSE_FLOW, None),
+        Op("Correlation", Operation.CORRELATION, (NEGATIVE_SLOPE,)),
+        Op("Warp", Operation.WARP, (ZERO_PADDING, ALIGN_CORNERS)),
+        Op("ComposeFlow", Operation.COMPOSE_FLOW, (ALIGN_CORNERS,)),
     ]
 }

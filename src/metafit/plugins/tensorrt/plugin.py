@@ -52,7 +52,7 @@ class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPl
         self.num_outputs = 1
         self._op = op
         self._values = values
-        self._option = float(values[op.option.name]) if op.option else 0.0
+        self._option = float(op.option(values))
         self._layout = Layout(int(values[LAYOUT.name]))
         self._fields = fields(op, values)
         self._collection = trt.PluginFieldCollection(self._fields)
