@@ -214,7 +214,7 @@ def test_errors_name_the_role_the_file_and_the_cause(tmp_path, content, cause):
 
 
 @pytest.mark.parametrize(
-    "source", [None, np.zeros((3, 9, 9), np.uint8), np.zeros((9, 9, 3)), np.zeros((0, 9), np.uint8)]
+    "source", [None, np.zeros((5, 9, 9), np.uint8), np.zeros((9, 9, 3)), np.zeros((0, 9), np.uint8)]
 )
 def test_other_objects_are_refused(source):
     with pytest.raises(InputError, match=r"expected|no pixels"):

@@ -1,8 +1,9 @@
 """Photos as people have them → the pixels that the network takes."""
 
-from metafit.images.decode import PHOTO_SUFFIXES, PIXEL_LIMIT, ImageSource
+from metafit.images.decode import PHOTO_SUFFIXES, PIXEL_LIMIT
 from metafit.images.framing import Fit
 from metafit.images.inputs import garment_mask, garment_pixels, person_pixels
+from metafit.images.sources import ImageSource
 
 __all__ = [
     "PHOTO_SUFFIXES",

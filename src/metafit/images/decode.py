@@ -1,13 +1,10 @@
 """Any photo source → a loaded Pillow image, no larger than the job needs, and which way is up."""
 
-import io
-import os
 import struct
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import IO, TypeAlias
 
 import numpy as np
@@ -22,14 +19,14 @@ from PIL.TiffImagePlugin import TiffImageFile
 from PIL.WebPImagePlugin import WebPImageFile
 
 from metafit.errors import InputError
+from metafit.images.sources import ImageSource, opened
 
 Pixels: TypeAlias = NDArray[np.uint8]
-ImageSource: TypeAlias = str | os.PathLike[str] | bytes | Image.Image | Pixels
 
 PIXEL_LIMIT = 250_000_000
 
 PHOTO_SUFFIXES = frozenset(
-    {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".heic", ".heif", ".hif"}
+    {".jpg", ".jpeg", ".jfif", ".mpo", ".png", ".webp", ".avif", ".heic", ".heif", ".hif"}
     | {".tif", ".tiff", ".bmp", ".gif"}
 )
 
@@ -73,39 +70,21 @@ def turned(image: Image.Image, orientation: int) -> Image.Image:
     return image.transpose(_TURNS[orientation]) if orientation in _TURNS else image
 
 
-@contextmanager
-def blaming(role: str, source: ImageSource) -> Iterator[None]:
-    """Put what was being read, and its file's name, in front of any complaint about it."""
-    try:
-        yield
-    except InputError as error:
-        name = source if isinstance(source, str | os.PathLike) else getattr(source, "filename", "")
-        raise InputError(f"{role} {name}: {error}" if name else f"{role}: {error}") from error
-
-
 def decode(source: ImageSource, detail: int, in_use: ExitStack) -> Decoded:
     """Read `source`, keeping at least `detail` pixels on each side that has so many.
 
     A huge picture keeps other threads' huge pictures waiting until `in_use` closes.
     """
     try:
-        if isinstance(source, Image.Image):
-            return _load(source, detail, in_use, ours=False)
-        if isinstance(source, np.ndarray):
-            return _load(_from_array(source), detail, in_use, ours=True)
-        if isinstance(source, bytes):
-            return _load(_identify(io.BytesIO(source)), detail, in_use, ours=True)
-        if isinstance(source, str | os.PathLike):
-            with Path(source).open("rb") as file:
-                return _load(_identify(file), detail, in_use, ours=True)
+        with opened(source) as content:
+            if isinstance(content, Image.Image):
+                return _load(content, detail, in_use, ours=content is not source)
+            return _load(_identify(content), detail, in_use, ours=True)
     except (InputError, MemoryError):
         raise
     except Exception as error:  # each decoder has its own ways of reporting damage
         cause = getattr(error, "strerror", None) or f"the picture is damaged or cut short ({error})"
         raise InputError(" ".join(cause.split())) from error
-    raise InputError(
-        f"expected a path, bytes, a PIL image or a uint8 array, not {type(source).__name__}"
-    )
 
 
 def _identify(file: IO[bytes]) -> Image.Image:
@@ -135,19 +114,6 @@ def _heif(file: IO[bytes]) -> Image.Image:
         raise InputError("reading HEIC needs `pip install pillow-heif`") from error
     reader: Callable[[IO[bytes]], Image.Image] = HeifImageFile
     return reader(file)
-
-
-def _from_array(array: Pixels) -> Image.Image:
-    pixels = array[..., 0] if array.shape[2:] == (1,) else array
-    grey = pixels.ndim == 2 and pixels.dtype in (np.uint8, np.bool_)
-    colour = pixels.shape[2:] in ((3,), (4,)) and pixels.dtype == np.uint8
-    if not (grey or colour):
-        raise InputError(
-            "expected a uint8 array of shape H×W, H×W×3 (RGB) or H×W×4 (RGBA), "
-            f"not {array.dtype} of shape {array.shape}"
-        )
-    _check_size(pixels.shape[1], pixels.shape[0])
-    return Image.fromarray(pixels)
 
 
 def _load(image: Image.Image, detail: int, in_use: ExitStack, *, ours: bool) -> Decoded:

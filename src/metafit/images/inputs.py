@@ -6,9 +6,10 @@ from PIL import Image
 
 from metafit.errors import InputError
 from metafit.images import colour
-from metafit.images.decode import ImageSource, Pixels, blaming, decode
+from metafit.images.decode import Pixels, decode
 from metafit.images.framing import Fit, Framing
 from metafit.images.masks import given_mask, own_mask
+from metafit.images.sources import ImageSource, blaming
 
 _MASK_DETAIL = 1024
 
