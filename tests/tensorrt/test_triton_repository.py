@@ -100,10 +100,12 @@ def test_engines_get_both_profiles_and_the_flag_that_loads_their_plugins(bundle,
     assert "--backend-config=tensorrt,version-compatible=true" in caplog.text
 
 
-def test_cuda_bundles_do_without_tf32(bundle, tmp_path):
-    write_repository(relabelled(bundle, backend="onnxruntime-cuda"), tmp_path)
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])
+def test_only_fp32_is_kept_off_the_tensor_cores(bundle, tmp_path, precision):
+    write_repository(relabelled(bundle, backend="onnxruntime-cuda", precision=precision), tmp_path)
     accelerators = read_configs(tmp_path)["tryon_warp"].optimization.execution_accelerators
-    assert accelerators.gpu_execution_accelerator[0].parameters == {"use_tf32": "0"}
+    settings = [dict(entry.parameters) for entry in accelerators.gpu_execution_accelerator]
+    assert settings == ([{"use_tf32": "0"}] if precision == "fp32" else [])
 
 
 @pytest.mark.parametrize(

@@ -36,7 +36,8 @@ def write_repository(bundle: Bundle, folder: Path) -> None:
     command = ["tritonserver", f"--model-repository={folder.absolute()}"]
     if manifest.backend == "tensorrt":
         version_used = manifest.libraries.get("tensorrt")
-        log.info("Triton must have TensorRT %s, and a GPU like %s", version_used, manifest.gpu)
+        log.info("Triton must have TensorRT %s", version_used)
+        log.warning("on any model of GPU but %s, these engines may deadlock", manifest.gpu)
         command.append("--backend-config=tensorrt,version-compatible=true")  # Allows host code.
     log.info("serve it with: %s", shlex.join(command))
 

@@ -33,7 +33,8 @@ def stage_config(manifest: Manifest, stage: Stage) -> str:
         config["dynamic_batching"] = {}  # It takes what is queued, and makes no request wait.
         if manifest.backend == "tensorrt":
             instances["profile"] = ["0", "1"]  # Left out, it has only the first: batch 1.
-    if manifest.backend == "onnxruntime-cuda":
+    if manifest.backend == "onnxruntime-cuda" and manifest.precision == "fp32":
+        # For FP32 alone: it would keep FP16 convolutions off the tensor cores too.
         cuda = {"name": "cuda", "parameters": _map({"use_tf32": "0"})}
         config["optimization"] = {"execution_accelerators": {"gpu_execution_accelerator": cuda}}
     return _text(config)
