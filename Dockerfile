@@ -1,11 +1,14 @@
 # Serves the bundle mounted at /bundle. There is no PyTorch in it. See docs/deployment.md.
 FROM python:3.12-slim
 
-# cpu, tensorrt or tensorrt-rtx: the one that the bundle was built for.
+# The extra that the bundle needs: cpu, cuda, tensorrt or tensorrt-rtx, or one of their -cu12 twins.
 ARG BACKEND=cpu
+# Engines load only in the version that built them, which is under "libraries" in manifest.json.
+ARG TENSORRT_VERSION=
 COPY pyproject.toml README.md LICENSE /metafit/
 COPY src /metafit/src
 RUN pip install --no-cache-dir "/metafit[serve,${BACKEND}]" \
+        ${TENSORRT_VERSION:+"${BACKEND}==${TENSORRT_VERSION}.*"} \
     && useradd --create-home --uid 10001 metafit
 
 USER 10001

@@ -7,9 +7,25 @@ trap 'rm -rf "$scratch"' EXIT
 cd "$scratch"
 
 "${PYTHON:-python3}" -m venv builder
-builder/bin/pip install -q torch==2.13.0 "metafit[export,cpu,tensorrt-rtx] @ git+file://localhost$checkout"
+builder/bin/pip install -q uv torch==2.13.0 "metafit[export,cpu,tensorrt-rtx] @ git+file://localhost$checkout"
 builder/bin/metafit-export build --target cpu -o bundle
 builder/bin/metafit-export build --target tensorrt --gpu sm_89 -o engines
+
+# Each GPU extra resolves, alone and beside export, to one ONNX Runtime and one CUDA. This reads
+# metadata alone, and leaves out TensorRT's libraries, which some versions fetch from NVIDIA.
+printf 'tensorrt-cu%s-libs\n' 12 13 >excluded
+for extra in {cuda,tensorrt,tensorrt-rtx}{,-cu12}; do
+    [[ $extra == *-cu12 ]] && cuda=12 other=13 || cuda=13 other=12
+    for extras in "$extra,serve" "export,$extra"; do
+        echo "metafit[$extras] @ file://$checkout" |
+            builder/bin/uv pip compile - -q --python builder --no-annotate --no-header \
+                --python-platform x86_64-manylinux_2_28 --excludes excluded >resolved
+        if [[ $(grep -c ^onnxruntime resolved) != 1 ]] ||
+            ! grep -q "^cuda-bindings==$cuda" resolved || grep -q -e "-cu$other" resolved; then
+            echo "[$extras] resolves to packages that clash:" && cat resolved && exit 1
+        fi
+    done
+done
 
 "${PYTHON:-python3}" -m venv runner
 runner/bin/pip wheel -q --no-deps "git+file://localhost$checkout"

@@ -151,12 +151,13 @@ def test_a_file_that_is_not_onnx_is_named(builder, tmp_path, content):
         builder().build(tmp_path / "stage.onnx")
 
 
-def with_gpu(monkeypatch, sm, rtx=True):
+def with_gpu(monkeypatch, sm, rtx=True, driver=13000):
     from metafit.plugins.driver import Device
 
     device = sm and Device(0, "Some GPU", divmod(sm, 10), 1, None)
     monkeypatch.setattr("metafit.engines.tensorrt_target._device", lambda index: device)
     monkeypatch.setattr(library, "is_rtx", lambda: rtx)
+    monkeypatch.setattr("cuda.bindings.driver.cuDriverGetVersion", lambda: (0, driver))
 
 
 @pytest.mark.parametrize(
@@ -170,6 +171,7 @@ def with_gpu(monkeypatch, sm, rtx=True):
         (89, True, {"gpu": "sm_89"}, "sm_89 (Some GPU)"),
         (90, True, {"gpu": None}, "sm_90 (Some GPU)"),
         (90, False, {"gpu": None, "precision": "fp8"}, "sm_90 (Some GPU)"),
+        (75, False, {"gpu": None, "precision": "int8"}, "sm_75 (Some GPU)"),
     ],
 )
 def test_the_target(builder, monkeypatch, here, rtx, options, gpu):
@@ -187,6 +189,8 @@ def test_the_target(builder, monkeypatch, here, rtx, options, gpu):
         (None, True, {"gpu": "RTX 4090"}, InputError, "such as sm_86"),
         (None, True, {"gpu": "sm_86", "precision": "fp8"}, InputError, "sm_89 or newer"),
         (70, False, {"gpu": None}, InputError, "sm_75 or newer"),
+        (None, True, {"gpu": "sm_75", "precision": "int8"}, InputError, "no INT8 on sm_75"),
+        (75, True, {"gpu": None, "precision": "int8"}, InputError, "no INT8 on sm_75"),
     ],
 )
 def test_an_impossible_target_fails_at_once(
@@ -195,6 +199,29 @@ def test_an_impossible_target_fails_at_once(
     with_gpu(monkeypatch, here, rtx)
     with pytest.raises(error, match=message):
         builder(**options)
+
+
+def test_an_old_driver_stops_only_a_build_for_its_own_gpu(builder, monkeypatch):
+    with_gpu(monkeypatch, 89, driver=11080)
+    with pytest.raises(BackendError, match=r"driver supports CUDA 11\.8"):
+        builder(gpu=None)
+    assert builder(gpu="sm_86").gpu == "sm_86"
+
+
+@pytest.mark.parametrize(
+    ("here", "rtx", "precision", "warning"),
+    [
+        (90, True, "fp16", r"not made for sm_90 .* --backend tensorrt .*pip install .*"),
+        (89, True, "int8", r"int8 takes about 40% more launches than fp16 .*"),
+        (89, True, "fp8", r"fp8 takes about 40% more launches than fp16 .*"),
+        (89, True, "fp16", None),
+        (90, False, "int8", None),
+    ],
+)
+def test_a_poor_choice_is_named(builder, monkeypatch, caplog, here, rtx, precision, warning):
+    with_gpu(monkeypatch, here, rtx)
+    builder(gpu=None, precision=precision)
+    assert re.search(warning, caplog.text) if warning else not caplog.text
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")

@@ -10,7 +10,7 @@ from polygraphy.exception import PolygraphyException
 from polygraphy.logger import G_LOGGER
 
 from metafit.engines.tensorrt_network import inputs
-from metafit.engines.tensorrt_target import Target, rtx_sms
+from metafit.engines.tensorrt_target import Target
 from metafit.errors import BuildError
 from metafit.plugins.tensorrt import library
 from metafit.plugins.tensorrt.reports import one_line
@@ -30,7 +30,7 @@ def create_config(builder: Any, network: Any, target: Target, max_batch: int) ->
                 profiles[-1].add(tensor.name, (smallest, *item), (largest, *item), (largest, *item))
         if not library.is_rtx():
             create = CreateConfig(profiles=profiles)
-        elif set(target.sms) <= set(rtx_sms(trt)):
+        elif set(target.sms) <= set(library.rtx_sms()):
             capabilities = [divmod(sm, 10) for sm in target.sms]
             create = CreateConfigRTX(profiles=profiles, compute_capabilities=capabilities)
         else:

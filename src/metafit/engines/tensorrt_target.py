@@ -1,16 +1,20 @@
 """Which GPUs an engine is built for."""
 
+import logging
 import re
 from dataclasses import dataclass
-from typing import Any
 
 from metafit.errors import BackendError, InputError
+from metafit.extras import tensorrt_cuda
 from metafit.manifest import Precision
 from metafit.plugins.compiler import OLDEST_SM
-from metafit.plugins.driver import Device, device_count, open_device
+from metafit.plugins.driver import Device, check_driver, device_count, open_device
 from metafit.plugins.tensorrt import library
 
+log = logging.getLogger(__name__)
+
 _OLDEST_FP8_SM = 89
+_TURING = 75
 # NVIDIA advises against sharing an engine with SM 75, which slows the newer GPUs down.
 _OLDEST_PORTABLE_SM = 80
 
@@ -27,7 +31,17 @@ class Target:
 
 
 def choose_target(gpu: str | None, device_index: int, precision: Precision) -> Target:
-    """For the loaded library: the GPU asked for, else the one here, else all that RTX shares."""
+    """The loaded library's target, provided that its engines would work there."""
+    target = _find_target(gpu, device_index, precision)
+    if target.device:
+        check_driver(library.loaded_name(), tensorrt_cuda(library.loaded_name()))
+    if library.is_rtx():
+        _review_for_rtx(target, precision)
+    return target
+
+
+def _find_target(gpu: str | None, device_index: int, precision: Precision) -> Target:
+    """The GPU asked for, else the one here, else all that RTX shares."""
     asked = None if gpu is None else _parse(gpu)
     device = _device(device_index)
     oldest = _OLDEST_FP8_SM if precision == "fp8" else OLDEST_SM
@@ -40,9 +54,9 @@ def choose_target(gpu: str | None, device_index: int, precision: Precision) -> T
     sm = asked or (device.sm if device else None)
     if sm is None:
         oldest = max(oldest, _OLDEST_PORTABLE_SM)
-        return Target(tuple(sm for sm in rtx_sms(library.loaded()) if sm >= oldest), None)
+        return Target(tuple(sm for sm in library.rtx_sms() if sm >= oldest), None)
     if device is None or device.sm != sm:
-        device, known = None, rtx_sms(library.loaded())
+        device, known = None, library.rtx_sms()
         if sm not in known:
             raise InputError(
                 f"TensorRT-RTX builds for {Target(known, None)}, not sm_{sm}.\n"
@@ -53,10 +67,20 @@ def choose_target(gpu: str | None, device_index: int, precision: Precision) -> T
     return Target((sm,), device)
 
 
-def rtx_sms(trt: Any) -> tuple[int, ...]:
-    """What TensorRT-RTX can build for without having the GPU."""
-    names = trt.ComputeCapability.__members__
-    return tuple(sorted(int(name[2:]) for name in names if re.fullmatch(r"SM\d+", name)))
+def _review_for_rtx(target: Target, precision: Precision) -> None:
+    if precision == "int8" and _TURING in target.sms:
+        raise InputError(
+            f"TensorRT-RTX has no INT8 on sm_{_TURING}: it would convolve in FP16, between twice "
+            "as many launches.\nUse --precision fp16, or --backend tensorrt."
+        )
+    if precision in ("int8", "fp8"):
+        log.warning(
+            "on TensorRT-RTX, %s takes about 40%% more launches than fp16 and may be slower; "
+            "time both with metafit-bench",
+            precision,
+        )
+    if not set(target.sms) <= set(library.rtx_sms()):
+        log.warning("TensorRT-RTX is not made for %s; %s", target, library.instead_of_rtx())
 
 
 def _parse(gpu: str) -> int:

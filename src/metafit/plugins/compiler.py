@@ -8,6 +8,7 @@ from typing import Any
 from cuda.bindings import nvrtc
 
 from metafit.errors import BackendError
+from metafit.extras import install_command
 from metafit.plugins.cache import CacheFile
 
 SOURCES = Path(__file__).with_name("kernels")
@@ -33,9 +34,9 @@ def compile_cubin(source: str, sm: int) -> bytes:
         raise BackendError(f"The kernels need a GPU of SM {OLDEST_SM} or newer, not SM {sm}.")
     if sm not in _call(nvrtc.nvrtcGetSupportedArchs):
         major, minor = version()
+        package = "nvidia-cuda-nvrtc-cu12" if major == 12 else f"'nvidia-cuda-nvrtc=={major}.*'"
         raise BackendError(
-            f"NVRTC {major}.{minor} does not know SM {sm}: "
-            "pip install --upgrade cuda-bindings nvidia-cuda-nvrtc"
+            f"NVRTC {major}.{minor} does not know SM {sm}: pip install --upgrade {package}"
         )
     headers, options = _headers(), _options(sm)
     program = _call(
@@ -82,8 +83,8 @@ def _call(function: Callable[..., Any], *arguments: Any) -> Any:
         status, *results = function(*arguments)
     except RuntimeError as error:  # The bindings raise this when the library is absent.
         raise BackendError(
-            "NVRTC, which compiles the kernels, was not found: pip install nvidia-cuda-nvrtc "
-            "(nvidia-cuda-nvrtc-cu12 beside cuda-bindings 12)"
+            "NVRTC, which compiles the kernels, was not found. "
+            f"In metafit's checkout: {install_command('kernels')}"
         ) from error
     if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
         raise BackendError(f"{function.__name__} failed with {status.name}.")

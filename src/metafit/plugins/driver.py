@@ -9,8 +9,11 @@ from typing import Any
 from cuda.bindings import driver as cuda
 
 from metafit.errors import BackendError
+from metafit.extras import bindings_cuda, installed_version
 
 _WITHOUT_GPU = "Without a GPU, build the bundle with --target cpu."
+_FIRST_DRIVERS = {12: "R535 or later", 13: "R580 or later"}
+_CUDA_OF_R535 = 12020
 
 
 def call(function: Callable[..., tuple[Any, ...]], *arguments: Any) -> Any:
@@ -61,6 +64,27 @@ def device_count() -> int:
     """How many GPUs are visible. Raises BackendError if there is no driver or no GPU."""
     call(cuda.cuInit, 0)
     return int(call(cuda.cuDeviceGetCount))
+
+
+def check_driver(extra: str, library_cuda: int | None = None) -> None:
+    """Refuse a driver older than the bindings, or than the CUDA of the library that `extra` brings.
+
+    A driver runs all of its own major version of CUDA, and nothing of a later one.
+    """
+    supported = call(cuda.cuDriverGetVersion)
+    major, minor = supported // 1000, supported % 1000 // 10
+    needed = max(library_cuda or 0, bindings_cuda() or 0)
+    if major >= needed:
+        return
+    remedy = f"Update the driver to {_FIRST_DRIVERS.get(needed, 'a newer one')}"
+    if major == 12 and supported >= _CUDA_OF_R535:
+        # A new one, since the packages for CUDA 12 and 13 overwrite each other's files.
+        extras = f"export,{extra}-cu12" if installed_version("torch") else f"{extra}-cu12"
+        remedy += f", or in a new virtual environment: pip install '.[{extras}]'"
+    raise BackendError(
+        f"The NVIDIA driver supports CUDA {major}.{minor}, and the packages installed for "
+        f"{extra} need CUDA {needed}.\n{remedy}"
+    )
 
 
 @functools.cache

@@ -12,9 +12,9 @@ from typing import Any
 
 from cuda.bindings import driver as cuda
 
-from metafit.errors import BackendError, InputError
+from metafit.errors import InputError
 from metafit.plugins import compiler, plan
-from metafit.plugins.driver import Device, call
+from metafit.plugins.driver import Device, call, check_driver
 from metafit.plugins.tensors import DeviceTensor, Operation, check
 
 _MAX_BLOCKS = 2**31 - 1
@@ -76,7 +76,7 @@ class Launcher:
         return self._functions[kernel.name]
 
     def _load_source(self, source: str) -> None:
-        _check_driver()
+        check_driver("kernels")
         cubin = compiler.cached_cubin(source, self.device.sm)
         shared_limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         with self.device.current():
@@ -86,16 +86,6 @@ class Launcher:
                     function = call(cuda.cuModuleGetFunction, module, kernel.name.encode())
                     call(cuda.cuFuncSetAttribute, function, shared_limit, kernel.shared_bytes)
                     self._functions[kernel.name] = function
-
-
-def _check_driver() -> None:
-    """A driver loads machine code from any NVRTC of its own major version, but no later one."""
-    driver, (nvrtc, _) = call(cuda.cuDriverGetVersion) // 1000, compiler.version()
-    if driver < nvrtc:
-        raise BackendError(
-            f"The NVIDIA driver supports CUDA {driver}, but NVRTC is from CUDA {nvrtc}. Update the "
-            f"driver, or: pip install 'cuda-bindings=={driver}.*' nvidia-cuda-nvrtc-cu{driver}"
-        )
 
 
 @functools.cache

@@ -1,12 +1,13 @@
 """The one place that imports TensorRT or TensorRT-RTX. A process gets one of them."""
 
 import importlib
+import re
 import sys
 import threading
 from typing import Any, Literal
 
 from metafit.errors import BackendError
-from metafit.extras import needs_extra
+from metafit.extras import install_command, needs_extra, tensorrt_package
 from metafit.plugins.tensorrt.soname import add_alias
 
 LibraryName = Literal["tensorrt", "tensorrt-rtx"]
@@ -42,6 +43,17 @@ def is_rtx() -> bool:
     return loaded_name() == "tensorrt-rtx"
 
 
+def rtx_sms() -> tuple[int, ...]:
+    """The GPUs that the loaded TensorRT-RTX is made for, and builds for without having them."""
+    names = loaded().ComputeCapability.__members__
+    return tuple(sorted(int(name[2:]) for name in names if re.fullmatch(r"SM\d+", name)))
+
+
+def instead_of_rtx() -> str:
+    """The advice for any other GPU, such as an H100."""
+    return f"build with --backend tensorrt (in metafit's checkout: {install_command('tensorrt')})"
+
+
 def _import(name: LibraryName) -> Any:
     with needs_extra(name):
         trt = importlib.import_module(name.replace("-", "_"))
@@ -50,7 +62,7 @@ def _import(name: LibraryName) -> Any:
         oldest = ".".join(map(str, _OLDEST[name]))
         raise BackendError(
             f"{name} {trt.__version__} is too old for metafit's plugins: "
-            f"pip install '{name}>={oldest}'"
+            f"pip install '{tensorrt_package(name)}>={oldest}'"
         )
     if name == "tensorrt-rtx" and sys.platform == "linux":
         # At a plugin node the parser opens this name, which the wheel lacks, and aborts.

@@ -10,8 +10,9 @@ from cuda.bindings import driver as cuda
 
 from metafit.bundle import Bundle
 from metafit.errors import BackendError
+from metafit.extras import install_command
 from metafit.manifest import Stage
-from metafit.plugins.driver import call, open_device
+from metafit.plugins.driver import call, check_driver, open_device
 from metafit.runtime.backend import Backend
 from metafit.runtime.gpu.backend import GpuBackend
 from metafit.runtime.gpu.executor import Enqueue
@@ -24,15 +25,21 @@ _HEAVY_OPS = {"Conv", "ConvTranspose", "GridSample", "InstanceNormalization", "M
 
 
 def open_onnxruntime_cuda(bundle: Bundle, device: int = 0) -> Backend:
-    if _PROVIDER not in onnxruntime.get_available_providers():
-        raise BackendError(
-            "the installed ONNX Runtime has no CUDA provider; its two packages overwrite each "
-            "other.\nRun: pip uninstall -y onnxruntime onnxruntime-gpu && "
-            "pip install 'onnxruntime-gpu[cuda,cudnn]'"
-        )
+    check_installation()
     gpu = open_device(device)
     onnxruntime.preload_dlls()  # It does not look among pip's CUDA and cuDNN by itself.
     return GpuBackend(bundle.manifest, gpu, lambda: _Sessions(bundle, device))
+
+
+def check_installation() -> None:
+    """Raise unless this ONNX Runtime has a CUDA provider, and one that the driver can run."""
+    built_for = getattr(onnxruntime, "cuda_version", "")  # Empty in the CPU's package.
+    check_driver("cuda", int(built_for.partition(".")[0]) if built_for else None)
+    if _PROVIDER not in onnxruntime.get_available_providers():
+        raise BackendError(
+            "the installed ONNX Runtime has no CUDA provider; its two packages overwrite each "
+            f"other.\nIn metafit's checkout: {install_command('cuda')}"
+        )
 
 
 class _Sessions:
@@ -82,8 +89,13 @@ def _session(bundle: Bundle, stage: Stage, device: int) -> Any:
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     if bundle.manifest.max_batch == 1:
         options.add_free_dimension_override_by_name("batch", 1)
-    # The default search times every algorithm again for each new batch size.
-    settings = {"device_id": device, "use_tf32": 0, "cudnn_conv_algo_search": "HEURISTIC"}
+    settings = {
+        "device_id": device,
+        # At 0, no convolution runs on the tensor cores, not even in FP16.
+        "use_tf32": int(bundle.manifest.precision != "fp32"),
+        # The default search times every algorithm again for each new batch size.
+        "cudnn_conv_algo_search": "HEURISTIC",
+    }
     try:
         session = onnxruntime.InferenceSession(
             bundle.folder / stage.file, options, [(_PROVIDER, settings)], enable_fallback=0
@@ -93,7 +105,7 @@ def _session(bundle: Bundle, stage: Stage, device: int) -> Any:
     if _PROVIDER not in session.get_providers():
         raise BackendError(
             "ONNX Runtime could not start its CUDA provider, most often for want of CUDA or "
-            "cuDNN.\nRun: pip install 'onnxruntime-gpu[cuda,cudnn]'"
+            f"cuDNN.\nIn metafit's checkout: {install_command('cuda')}"
         )
     on_cpu = _HEAVY_OPS.intersection(
         node.op_type
