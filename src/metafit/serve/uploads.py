@@ -1,7 +1,8 @@
 """Reading a try-on request, in memory only."""
 
 import asyncio
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 from fastapi import HTTPException, Request
@@ -10,6 +11,8 @@ from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import ClientDisconnect
 
 UPLOAD_SECONDS = 60
+SMALL_UPLOAD_BYTES = 2_000_000
+LARGE_UPLOADS_BYTES = 192_000_000
 
 _FILE = {"type": "string", "format": "binary"}
 FIELDS = {
@@ -73,6 +76,34 @@ async def read_upload(request: Request, max_bytes: int) -> Upload:
     return Upload(files["person"], garment, files.get("mask"), texts.get("format"))
 
 
+class _Room:
+    """Large uploads wait here, in order and unread, so that together they take bounded memory."""
+
+    def __init__(self) -> None:
+        self._taken, self._door, self._freed = 0, asyncio.Lock(), asyncio.Event()
+
+    @asynccontextmanager
+    async def holding(self, size: int) -> AsyncIterator[None]:
+        async with self._door:
+            while self._taken and self._taken + size > LARGE_UPLOADS_BYTES:
+                self._freed.clear()
+                await self._freed.wait()
+            self._taken += size
+        try:
+            yield
+        finally:
+            self._taken -= size
+            self._freed.set()
+
+
+async def _wait_for_room(request: Request, size: int) -> None:
+    """It is held until the request has been answered, when FastAPI unwinds this stack."""
+    state = request.app.state
+    state.upload_room = getattr(state, "upload_room", None) or _Room()
+    stack = request.scope["fastapi_middleware_astack"]
+    await stack.enter_async_context(state.upload_room.holding(size))
+
+
 class _Parser(MultiPartParser):
     """Starlette's own drops an unfinished last field without a word."""
 
@@ -86,21 +117,28 @@ async def _parse(request: Request, max_bytes: int) -> FormData:
     if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
         raise HTTPException(415, "send the photos as multipart/form-data")
     too_large = HTTPException(413, f"the upload is over this server's {max_bytes / 1e6:g} MB")
-    if int(request.headers.get("content-length", 0)) > max_bytes:
+    declared = int(request.headers.get("content-length", 0))
+    chunked = not declared or "transfer-encoding" in request.headers
+    if declared > max_bytes:
         raise too_large
+    loop, deadline = asyncio.get_running_loop(), asyncio.timeout(UPLOAD_SECONDS)
 
     async def limited() -> AsyncGenerator[bytes, None]:
         received = 0
         async for chunk in request.stream():
             if (received := received + len(chunk)) > max_bytes:
                 raise too_large
+            if received - len(chunk) <= SMALL_UPLOAD_BYTES < received:
+                deadline.reschedule(None)  # the wait is not the client's doing
+                await _wait_for_room(request, max_bytes if chunked else declared)
+                deadline.reschedule(loop.time() + UPLOAD_SECONDS)
             yield chunk
 
     parser = _Parser(request.headers, limited(), max_files=8, max_fields=8)
     parser.spool_max_size = max_bytes  # by default, a file over 1 MB goes to disk
     parser.max_part_size = max_bytes
     try:
-        async with asyncio.timeout(UPLOAD_SECONDS):
+        async with deadline:
             form = await parser.parse()
         if not parser.ended:
             await form.close()
