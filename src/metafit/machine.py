@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 _CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
+_M_ARENA_MAX = -8
 
 
 def processor_name() -> str:
@@ -29,7 +30,7 @@ def peak_memory_bytes() -> int | None:
     if sys.platform == "win32":
         return None
     if sys.platform == "linux":  # where getrusage starts from the parent's peak
-        return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+        return _status_bytes("VmHWM")
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
@@ -39,6 +40,28 @@ def release_free_memory() -> None:
     """glibc keeps what a thread has freed for that thread alone, unless told to give it back."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def spare_memory_bytes() -> float:
+    """What `ulimit -v` and `ulimit -d` still let this process allocate, on Linux."""
+    if sys.platform != "linux":
+        return math.inf
+    import resource
+
+    caps = {"VmSize": resource.RLIMIT_AS, "VmData": resource.RLIMIT_DATA}
+    limits = {use: resource.getrlimit(cap)[0] for use, cap in caps.items()}
+    spare = [limit - _status_bytes(use) for use, limit in limits.items() if limit >= 0]
+    return min(spare, default=math.inf)
+
+
+def save_address_space() -> None:
+    """Under `ulimit -v`, keep glibc from reserving 64 MB of it for each thread."""
+    if spare_memory_bytes() < math.inf and platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
+
+
+def _status_bytes(field: str) -> int:
+    return 1024 * int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0])
 
 
 def is_x86() -> bool:

@@ -8,11 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pillow_heif
 import pytest
-from drawn_photos import SIZE, encoded, scene, shirt, shirt_mask
+from drawn_photos import SIZE, encoded, overlap, scene, shirt, shirt_mask
 from PIL import Image, ImageCms
 
 from metafit.errors import InputError
-from metafit.images import garment_mask, garment_pixels, person_pixels
+from metafit.images import PHOTO_SUFFIXES, garment_mask, garment_pixels, person_pixels
 
 CLEAN = scene()
 GREY = CLEAN.convert("L")
@@ -36,14 +36,18 @@ def saved(image, kind, **options):
     if kind != "HEIF":
         return encoded(image, kind, **options)
     file = io.BytesIO()
-    pillow_heif.from_pillow(image).save(file, **options)
+    pillow_heif.from_pillow(image).save(file, enc_params={"preset": "ultrafast"}, **options)
     return file.getvalue()
 
 
-def turned(image, kind, orientation):
+def tagged(image, kind, orientation, **options):
     exif = Image.Exif()
     exif[0x0112] = orientation
-    return saved(image.transpose(STORED_AS[orientation]), kind, exif=exif.tobytes())
+    return saved(image, kind, exif=exif.tobytes(), **options)
+
+
+def turned(image, kind, orientation, **options):
+    return tagged(image.transpose(STORED_AS[orientation]), kind, orientation, **options)
 
 
 def test_a_clean_photo_passes_unchanged_from_every_source(tmp_path):
@@ -80,10 +84,43 @@ def test_a_mask_fits_a_turned_photo_whichever_way_its_tool_saw_it(orientation, s
     mask = shirt_mask().rotate(12).resize(size, Image.Resampling.NEAREST)
     photo = Image.composite(Image.new("RGB", size, "navy"), scene(size=size), mask)
     file, expected = turned(photo, "PNG", orientation), garment_pixels(photo, mask, SIZE)[1]
-    tagged = turned(mask, "PNG", orientation)
-    stale = encoded(mask, exif=Image.open(io.BytesIO(tagged)).getexif())
-    for form in (mask, tagged, stale, mask.transpose(STORED_AS[orientation])):
+    stale = tagged(mask, "PNG", orientation)
+    for form in (
+        mask,
+        turned(mask, "PNG", orientation),
+        stale,
+        mask.transpose(STORED_AS[orientation]),
+    ):
         assert (garment_pixels(file, form, SIZE)[1] == expected).all()
+
+
+@pytest.mark.parametrize("orientation", STORED_AS)
+@pytest.mark.parametrize("kind", ["JPEG", "WEBP", "AVIF", "HEIF", "TIFF"])
+def test_a_mask_fits_a_turned_photo_in_every_format(kind, orientation):
+    size = (96, 128) if orientation % 2 else (100, 100)
+    mask = shirt_mask().rotate(12).resize(size, Image.Resampling.NEAREST)
+    photo = Image.composite(Image.new("RGB", size, "navy"), scene(size=size), mask)
+    options = {"speed": 10} if kind == "AVIF" else {}
+    file, expected = (
+        turned(photo, kind, orientation, **options),
+        garment_pixels(photo, mask, SIZE)[1],
+    )
+    stored = mask.transpose(STORED_AS[orientation])
+    forms = [mask, stored, *(tagged(form, kind, orientation, **options) for form in (stored, mask))]
+    for form in forms:
+        assert overlap(garment_pixels(file, form, SIZE)[1], expected) > 0.99
+    if kind == "HEIF":  # what counts is the container's turn, which EXIF need not repeat
+        assert file.count(b"\x01\x12\0\3") == 1
+        untagged = file.replace(b"\x01\x12\0\3", b"\x01\x13\0\3")
+        for source in (untagged, pillow_heif.HeifImageFile(io.BytesIO(file))):
+            assert overlap(garment_pixels(source, stored, SIZE)[1], expected) > 0.99
+
+
+def test_a_stereo_photo_is_its_first_jpeg():
+    first = scene(size=(1200, 1600))
+    stereo = turned(first, "MPO", 6, save_all=True, append_images=[scene(1)])
+    assert (person_pixels(stereo, SIZE) == person_pixels(turned(first, "JPEG", 6), SIZE)).all()
+    assert ".mpo" in PHOTO_SUFFIXES
 
 
 def test_broken_metadata_is_ignored():

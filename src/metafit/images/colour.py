@@ -13,10 +13,11 @@ from metafit.images.decode import Decoded
 def srgb(decoded: Decoded) -> Image.Image:
     """The upright photo as RGB, on white wherever it is transparent."""
     image = _eight_bit(decoded.image)
-    if image.mode not in ("L", "RGB", "CMYK", "LAB"):
-        image = image.convert("LA" if image.mode in ("1", "LA") else "RGBA")
-    elif image.has_transparency_data:
-        image = image.convert(f"{image.mode}A")
+    if image.mode in ("L", "RGB", "CMYK", "LAB"):
+        if image.has_transparency_data:
+            image = image.convert(f"{image.mode}A")
+    elif image.mode not in ("LA", "RGBA"):
+        image = image.convert("LA" if image.mode == "1" else "RGBA")
     image = decoded.upright(image)
 
     opacity = image.getchannel("A") if image.mode in ("LA", "RGBA") else None

@@ -1,11 +1,11 @@
 """Any photo source → a loaded Pillow image, no larger than the job needs, and which way is up."""
 
 import struct
-import threading
-from collections.abc import Callable
-from contextlib import ExitStack, nullcontext, suppress
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
-from typing import IO, TypeAlias
+from typing import IO, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,9 +19,14 @@ from PIL.TiffImagePlugin import TiffImageFile
 from PIL.WebPImagePlugin import WebPImageFile
 
 from metafit.errors import InputError
-from metafit.images.sources import ImageSource, opened
+from metafit.images import footprint
+from metafit.images.budget import budget
+from metafit.images.heif import HeifHeader, read_header
+from metafit.images.sources import Content, ImageSource, opened, sharing
+from metafit.images.turns import TURNS, turned, turned_size
 
 Pixels: TypeAlias = NDArray[np.uint8]
+Result = TypeVar("Result")
 
 PIXEL_LIMIT = 250_000_000
 
@@ -30,84 +35,150 @@ PHOTO_SUFFIXES = frozenset(
     | {".tif", ".tiff", ".bmp", ".gif"}
 )
 
-_TURNS = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
-_HUGE_PIXELS = 25_000_000
-_huge_images = threading.RLock()  # each takes up to 13 bytes a pixel, however small its file
-_callers_images = threading.Lock()  # threads may share one that Pillow has yet to load
-
 
 @dataclass(frozen=True)
 class Decoded:
-    """An image in its stored mode and orientation. It may be the caller's: never change it."""
+    """An image in its stored mode. It may be the caller's: never change it."""
 
     image: Image.Image
-    stored_size: tuple[int, int]
+    size: tuple[int, int]
+    """Width and height of the upright original."""
     orientation: int
+    """How the file stores the picture."""
+    is_upright: bool
+    """The readers of TIFF and HEIC turn the image themselves."""
     detail: int
-
-    @property
-    def size(self) -> tuple[int, int]:
-        """Width and height of the upright original."""
-        return self.stored_size[::-1] if self.orientation >= 5 else self.stored_size
 
     def upright(self, image: Image.Image) -> Image.Image:
         """Shrink `image`, a conversion of ours, towards `detail` pixels a side and turn it up."""
-        factors = max(1, image.width // self.detail), max(1, image.height // self.detail)
+        factors = _shrinking(image.size, self.detail)
         if factors != (1, 1):
             image = image.reduce(factors)
-        return turned(image, self.orientation)
+        return image if self.is_upright else turned(image, self.orientation)
 
 
-def turned(image: Image.Image, orientation: int) -> Image.Image:
-    return image.transpose(_TURNS[orientation]) if orientation in _TURNS else image
+def decode(
+    source: ImageSource, detail: int, use: Callable[[Decoded], Result], *, as_mask: bool = False
+) -> Result:
+    """Read `source`, keeping at least `detail` pixels on each side that has so many, and `use` it.
 
-
-def decode(source: ImageSource, detail: int, in_use: ExitStack) -> Decoded:
-    """Read `source`, keeping at least `detail` pixels on each side that has so many.
-
-    A huge picture keeps other threads' huge pictures waiting until `in_use` closes.
+    That takes a share of the memory budget, which ends with the call: `use` must return
+    nothing of full size, and decode nothing else.
     """
+    with opened(source) as content:
+        needed = footprint.opening_bytes(content)
+        while True:
+            with budget.share(needed) as resize, _leaving_nothing():
+                picture = _Picture(content, detail, as_mask)
+                try:
+                    needed = picture.peak_bytes
+                    if resize(needed):
+                        return use(picture.load())
+                finally:
+                    del picture  # even an open one takes memory, so it is opened again after a wait
+
+
+@contextmanager
+def _explaining() -> Iterator[None]:
     try:
-        with opened(source) as content:
-            if isinstance(content, Image.Image):
-                return _load(content, detail, in_use, ours=content is not source)
-            return _load(_identify(content), detail, in_use, ours=True)
+        yield
     except (InputError, MemoryError):
         raise
+    except Image.DecompressionBombError as error:
+        raise InputError(f"it is too large for Pillow; scale it down first ({error})") from error
     except Exception as error:  # each decoder has its own ways of reporting damage
         cause = getattr(error, "strerror", None) or f"the picture is damaged or cut short ({error})"
         raise InputError(" ".join(cause.split())) from error
 
 
-def _identify(file: IO[bytes]) -> Image.Image:
+@contextmanager
+def _leaving_nothing() -> Iterator[None]:
+    """An error that the caller keeps would keep the pixels, in its traceback's variables."""
+    try:
+        yield
+    except (InputError, MemoryError) as error:
+        for link in filter(None, (error, error.__cause__)):
+            traceback.clear_frames(link.__traceback__)
+        raise
+
+
+class _Picture:
+    """One whose header has been read, and what loading and using it will take."""
+
+    def __init__(self, content: Content, detail: int, as_mask: bool) -> None:
+        self._detail = detail
+        self._file = file = None if isinstance(content, Image.Image | np.ndarray) else content
+        self._lock = sharing.images if isinstance(content, Image.Image) else nullcontext()
+        with _explaining(), self._lock:
+            self._image, self._heif = image, heif = _open(content)
+            self._size = image.size
+            _check_size(*image.size)
+            # A JPEG decodes straight to as little as 1/8 scale; a HEIC may have a large thumbnail.
+            drafted = file and image.draft(None, (detail, detail))
+            plain_heic = (image.format, image.mode) == ("HEIF", "RGB")
+            self._in_bands = bool(file and plain_heic and not drafted and not as_mask)
+            self.peak_bytes = footprint.peak_bytes(
+                content, image, self._size, heif, detail, as_mask=as_mask, in_bands=self._in_bands
+            )
+
+    def load(self) -> Decoded:
+        image, size = self._image, self._size
+        with _explaining(), self._lock:
+            applied = 1
+            if image.format == "TIFF":
+                applied = _orientation(image)
+            elif image.format == "HEIF":
+                tagged = image.info.get("original_orientation") or 1
+                applied = self._heif.orientation if self._file else tagged
+            if self._file and self._in_bands:
+                return Decoded(
+                    _shrunken_heic(self._file, self._detail), size, applied, True, self._detail
+                )
+            image.load()
+            if image.format == "TIFF":
+                size = image.size
+            if (left := _orientation(image)) != 1:
+                return Decoded(image, turned_size(size, left), left, False, self._detail)
+            return Decoded(image, size, applied, True, self._detail)
+
+
+def _open(content: Content) -> tuple[Image.Image, HeifHeader]:
     """Stands in for Image.open, which would run any registered plugin, Ghostscript's too, and
     refuses a 200-megapixel photo unless its process-wide limit is changed."""
-    signature = file.read(12)
+    heif = HeifHeader()
+    if isinstance(content, Image.Image):
+        return content, heif
+    if isinstance(content, np.ndarray):
+        _check_size(content.shape[1], content.shape[0])
+        return Image.fromarray(content), heif
+    content.seek(0)
+    signature = content.read(12)
     if not signature:
         raise InputError("the file is empty")
     readers: list[Callable[[IO[bytes]], Image.Image]]
     if signature[4:8] == b"ftyp":
-        readers = [AvifImageFile, _heif]
+        readers, heif = [AvifImageFile, _heic], read_header(content)
+        _check_size(*heif.size)  # the decoders' own limits would pass for damage
     elif signature[8:] == b"WEBP":
         readers = [WebPImageFile]
     else:
-        readers = [JpegImageFile, PngImageFile, TiffImageFile, BmpImageFile, GifImageFile]
+        readers = [JpegImageFile, PngImageFile, _Tiff, BmpImageFile, GifImageFile]
     for reader in readers:
-        file.seek(0)
+        content.seek(0)
         with suppress(SyntaxError, RuntimeError):
-            return reader(file)
+            return reader(content), heif
     raise InputError("not a readable JPEG, PNG, WebP, AVIF, HEIC, TIFF, BMP or GIF picture")
 
 
-def _heif(file: IO[bytes]) -> Image.Image:
+class _Tiff(TiffImageFile):
+    def load_prepare(self) -> None:
+        """Pillow would apply its process-wide limit here, were the image not allocated yet."""
+        size = self.tag_v2[ExifTags.Base.ImageWidth], self.tag_v2[ExifTags.Base.ImageLength]
+        self.im = Image.new(self.mode, size, None).im
+        super().load_prepare()
+
+
+def _heic(file: IO[bytes]) -> Image.Image:
     try:  # late, so that those who cannot ship its GPL wheel may leave it out
         from pillow_heif import HeifImageFile
     except ImportError as error:
@@ -116,17 +187,25 @@ def _heif(file: IO[bytes]) -> Image.Image:
     return reader(file)
 
 
-def _load(image: Image.Image, detail: int, in_use: ExitStack, *, ours: bool) -> Decoded:
-    width, height = image.size
-    _check_size(width, height)
-    if ours:
-        image.draft(None, (detail, detail))  # a JPEG decodes straight to as little as 1/8 scale
-    if image.width * image.height > _HUGE_PIXELS:
-        in_use.enter_context(_huge_images)
-    with nullcontext() if ours else _callers_images:
-        image.load()
-        orientation = _orientation(image)
-    return Decoded(image, (width, height), orientation, detail)
+def _shrunken_heic(file: IO[bytes], detail: int) -> Image.Image:
+    """Band by band from libheif's buffer: a 200-megapixel photo leaves no room for a copy."""
+    from pillow_heif import open_heif
+
+    file.seek(0)
+    heic = open_heif(file, remove_stride=False)
+    pixels, stride, (width, height) = memoryview(heic.data), heic.stride, heic.size
+    across, down = _shrinking(heic.size, detail)
+    small = Image.new("RGB", (-(-width // across), -(-height // down)))
+    small.info = heic.info
+    for top in range(0, height, 16 * down):
+        size = width, min(16 * down, height - top)
+        band = Image.frombytes("RGB", size, pixels[top * stride :], "raw", "RGB", stride)
+        small.paste(band.reduce((across, down)), (0, top // down))
+    return small
+
+
+def _shrinking(size: tuple[int, int], detail: int) -> tuple[int, int]:
+    return max(1, size[0] // detail), max(1, size[1] // detail)
 
 
 def _check_size(width: int, height: int) -> None:
@@ -144,4 +223,4 @@ def _orientation(image: Image.Image) -> int:
         orientation = image.getexif().get(ExifTags.Base.Orientation)
     except (SyntaxError, ValueError, struct.error):  # viewers, too, ignore broken EXIF
         return 1
-    return int(orientation) if orientation in _TURNS else 1
+    return int(orientation) if orientation in TURNS else 1

@@ -1,12 +1,14 @@
 """The network's inputs, from photos."""
 
-from contextlib import ExitStack
+from typing import NamedTuple
 
 from PIL import Image
 
 from metafit.errors import InputError
 from metafit.images import colour
-from metafit.images.decode import Pixels, decode
+from metafit.images.budget import budget
+from metafit.images.decode import Decoded, Pixels, decode
+from metafit.images.footprint import full_size_mask_bytes
 from metafit.images.framing import Fit, Framing
 from metafit.images.masks import given_mask, own_mask
 from metafit.images.sources import ImageSource, blaming
@@ -14,37 +16,54 @@ from metafit.images.sources import ImageSource, blaming
 _MASK_DETAIL = 1024
 
 
+class _Photo(NamedTuple):
+    """What outlives decoding."""
+
+    image: Image.Image
+    size: tuple[int, int]
+    orientation: int
+
+
+def _photo(decoded: Decoded) -> _Photo:
+    return _Photo(colour.srgb(decoded), decoded.size, decoded.orientation)
+
+
+def _with_own_mask(decoded: Decoded) -> tuple[_Photo, Image.Image]:
+    photo = _photo(decoded)
+    return photo, own_mask(decoded, photo.image)
+
+
 def person_pixels(source: ImageSource, size: tuple[int, int], fit: Fit = "pad") -> Pixels:
     """The upright photo as H×W×3 sRGB, where `size` is (H, W)."""
-    with ExitStack() as in_use, blaming("person photo", source):
-        person = decode(source, _detail(size), in_use)
-        photo = colour.srgb(person)
-    return Framing.of(person.size, size[::-1], fit).photo(photo)
+    with blaming("person photo", source):
+        person = decode(source, _detail(size), _photo)
+        return Framing.of(person.size, size[::-1], fit).photo(person.image)
 
 
 def garment_pixels(
     source: ImageSource, mask: ImageSource | None, size: tuple[int, int], fit: Fit = "pad"
 ) -> tuple[Pixels, Pixels]:
     """The photo as H×W×3 sRGB and its mask as H×W×1 of 0 and 255, found if none is given."""
-    with ExitStack() as in_use:
+    if mask is None:
         with blaming("garment photo", source):
-            garment = decode(source, _detail(size), in_use)
-            photo = colour.srgb(garment)
-            if mask is None:
-                grey = own_mask(garment, photo)
-        if mask is not None:
-            with blaming("mask", mask):
-                grey = given_mask(decode(mask, _detail(size), in_use), garment, photo)
-
-    if fit == "pad" and garment.size != size[::-1]:
-        framing = Framing.of_garment(garment.size, size[::-1], grey)
+            garment, grey = decode(source, _detail(size), _with_own_mask)
     else:
-        framing = Framing.of(garment.size, size[::-1], fit)
-    silhouette = framing.mask(grey)
-    if not silhouette.any():
         with blaming("garment photo", source):
+            garment = decode(source, _detail(size), _photo)
+        with blaming("mask", mask):
+            grey = decode(
+                mask, _detail(size), lambda read: given_mask(read, *garment), as_mask=True
+            )
+
+    with blaming("garment photo", source):
+        if fit == "pad" and garment.size != size[::-1]:
+            framing = Framing.of_garment(garment.size, size[::-1], grey)
+        else:
+            framing = Framing.of(garment.size, size[::-1], fit)
+        silhouette = framing.mask(grey)
+        if not silhouette.any():
             raise InputError(f"nothing of the garment is left at this size with fit={fit}")
-    return framing.photo(photo), silhouette
+        return framing.photo(garment.image), silhouette
 
 
 def garment_mask(source: ImageSource) -> Image.Image:
@@ -53,10 +72,12 @@ def garment_mask(source: ImageSource) -> Image.Image:
     It is the photo's alpha channel if that cuts something out, else the garment's silhouette
     against a plain backdrop. Raises InputError if there is neither.
     """
-    with ExitStack() as in_use, blaming("garment photo", source):
-        garment = decode(source, _MASK_DETAIL, in_use)
-        grey = own_mask(garment, colour.srgb(garment))
-    return grey.resize(garment.size, Image.Resampling.BILINEAR).point([0] * 128 + [255] * 128)
+    with blaming("garment photo", source):
+        garment, grey = decode(source, _MASK_DETAIL, _with_own_mask)
+        with budget.share(full_size_mask_bytes(garment.size)):
+            return grey.resize(garment.size, Image.Resampling.BILINEAR).point(
+                [0] * 128 + [255] * 128
+            )
 
 
 def _detail(size: tuple[int, int]) -> int:

@@ -1,7 +1,6 @@
 """A garment's mask: read from a picture of one, or taken from the garment's own photo."""
 
 import math
-from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,8 +10,9 @@ from scipy import ndimage
 from metafit.errors import InputError
 from metafit.images import colour
 from metafit.images.backdrop import Floats, length
-from metafit.images.decode import Decoded, Pixels, turned
+from metafit.images.decode import Decoded, Pixels
 from metafit.images.silhouette import find_silhouette
+from metafit.images.turns import turned, turned_back, turned_size
 
 
 def own_mask(garment: Decoded, photo: Image.Image) -> Image.Image:
@@ -25,25 +25,30 @@ def own_mask(garment: Decoded, photo: Image.Image) -> Image.Image:
     return cutout
 
 
-def given_mask(mask: Decoded, garment: Decoded, photo: Image.Image) -> Image.Image:
-    """Upright grey levels, 128 or more on the garment."""
-    stored = replace(mask, orientation=1)
-    grey = _cutout(stored) or colour.grey_levels(stored)
+def given_mask(
+    mask: Decoded, photo: Image.Image, size: tuple[int, int], orientation: int
+) -> Image.Image:
+    """Upright grey levels, 128 or more on the garment. `size` and `orientation` are the photo's."""
+    grey = _cutout(mask) or colour.grey_levels(mask)
     levels = np.asarray(grey)
     _check_levels(levels)
     if levels.min() >= 128:
         return grey
 
     # Some tools ignore a photo's orientation, and some apply it but copy the tag all the same.
+    stored, stored_size = (
+        turned_back(grey, mask.orientation),
+        turned_size(mask.size, mask.orientation),
+    )
     fitting = []
-    for orientation in dict.fromkeys([mask.orientation, garment.orientation, 1]):
-        candidate, size = turned(grey, orientation), replace(mask, orientation=orientation).size
-        if _same_shape(size, garment.size) or _lines_up(candidate, photo, garment.size):
+    for turn in dict.fromkeys([mask.orientation, orientation, 1]):
+        candidate = turned(stored, turn)
+        if _same_shape(turned_size(stored_size, turn), size) or _lines_up(candidate, photo, size):
             fitting.append(candidate)
     if not fitting:
         raise InputError(
             "it is {}×{}, another shape than the garment photo's {}×{}; "
-            "was one of them cropped or turned?".format(*mask.size, *garment.size)
+            "was one of them cropped or turned?".format(*mask.size, *size)
         )
     if len(fitting) == 1:
         return fitting[0]

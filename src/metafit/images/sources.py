@@ -1,19 +1,20 @@
-"""Whatever a caller gives as a photo → a binary file or a Pillow image, and a name for it."""
+"""Whatever a caller gives as a photo → a binary file or pixels, and a name for it."""
 
 import inspect
 import io
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import IO, Any, Protocol, TypeAlias
+from typing import IO, Any, Protocol, TypeAlias, cast
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
 from metafit.errors import InputError
+from metafit.images.budget import MEMORY_LIMIT
 
 
 class Array(Protocol):
@@ -26,8 +27,22 @@ ImageSource: TypeAlias = (
     str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes] | Image.Image | Array
 )
 
+Content: TypeAlias = IO[bytes] | Image.Image | NDArray[Any]
+
 _CHANNELS = (1, 3, 4)
-_callers_files = threading.Lock()  # threads may share one, and with it its position
+_LONGEST_STREAM = MEMORY_LIMIT // 4
+
+
+class _Sharing:
+    """Threads may share a caller's file, or an image that Pillow has yet to load."""
+
+    def __init__(self) -> None:
+        self.files, self.images = threading.Lock(), threading.Lock()
+
+
+sharing = _Sharing()
+if hasattr(os, "register_at_fork"):  # a child has none of the threads that held them
+    os.register_at_fork(after_in_child=sharing.__init__)  # type: ignore[misc]
 
 
 @contextmanager
@@ -37,6 +52,9 @@ def blaming(role: str, source: ImageSource) -> Iterator[None]:
         yield
     except InputError as error:
         raise InputError(f"{role}{_name(source)}: {error}") from error
+    except MemoryError as error:
+        cause = "this process has too little memory to read it" + (f" ({error})" * bool(error.args))
+        raise InputError(f"{role}{_name(source)}: {cause}") from error
 
 
 def _name(source: ImageSource) -> str:
@@ -47,27 +65,37 @@ def _name(source: ImageSource) -> str:
 
 
 @contextmanager
-def opened(source: ImageSource) -> Iterator[IO[bytes] | Image.Image]:
-    """A file that is ours alone to read, or an image that may be the caller's."""
+def opened(source: ImageSource) -> Iterator[Content]:
+    """A file that is ours alone to seek in, or the caller's pixels."""
+    with ExitStack() as stack:
+        try:
+            content = _content(source, stack)
+        except InputError:
+            raise
+        except (OSError, ValueError, EOFError) as error:
+            raise InputError(getattr(error, "strerror", None) or str(error)) from error
+        yield content
+
+
+def _content(source: ImageSource, stack: ExitStack) -> Content:
     if isinstance(source, Image.Image):
-        yield source
-    elif isinstance(source, str | os.PathLike):
-        with Path(source).open("rb") as file:
-            yield file
-    elif isinstance(source, bytes | bytearray | memoryview):
-        yield io.BytesIO(source)
-    elif hasattr(source, "read"):
-        yield io.BytesIO(_content(source))
-    elif hasattr(source, "__array__"):
-        yield Image.fromarray(_pixels(source))
-    else:
-        raise InputError(
-            "expected a path, bytes, an open binary file, a PIL image, or a uint8 array or tensor, "
-            f"not {type(source).__name__}"
-        )
+        return source
+    if isinstance(source, str | os.PathLike):
+        file = stack.enter_context(Path(source).open("rb"))  # noqa: SIM115
+        return file if file.seekable() else _stream(file)
+    if isinstance(source, bytes | bytearray | memoryview):
+        return io.BytesIO(source)
+    if hasattr(source, "read"):
+        return _callers_file(source)
+    if hasattr(source, "__array__"):
+        return _pixels(source)
+    raise InputError(
+        "expected a path, bytes, an open binary file, a PIL image, or a uint8 array or tensor, "
+        f"not {type(source).__name__}"
+    )
 
 
-def _content(file: Any) -> bytes:
+def _callers_file(file: Any) -> IO[bytes]:
     """All of it, wherever it stands: one that was just written or read stands at its end."""
     if inspect.iscoroutinefunction(file.read):
         raise InputError("it is an asynchronous file; give `await file.read()`")
@@ -78,15 +106,51 @@ def _content(file: Any) -> bytes:
     if isinstance(file.read(0), str):
         raise InputError('the file is open as text; open it with "rb"')
 
+    if isinstance(file, io.BytesIO):
+        return io.BytesIO(file.getvalue())  # which copies nothing
     if hasattr(file, "seekable") and file.seekable():
-        with _callers_files:
-            position = file.tell()
-            file.seek(0)
-            content = file.read()
-            file.seek(position)
-    elif (content := file.read()) == b"":
+        return cast(IO[bytes], _View(file))
+    return _stream(file)
+
+
+class _View:
+    """A position of our own in a caller's file, which may be too large to copy."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file, self._position = file, 0
+
+    def read(self, size: int = -1) -> bytes:
+        with self._borrowed():
+            return self._file.read(size)
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        with self._borrowed():
+            self._file.seek(offset, whence)
+        return self._position
+
+    def tell(self) -> int:
+        return self._position
+
+    @contextmanager
+    def _borrowed(self) -> Iterator[None]:
+        with sharing.files:
+            theirs = self._file.tell()
+            try:
+                self._file.seek(self._position)
+                yield
+                self._position = self._file.tell()
+            finally:
+                self._file.seek(theirs)
+
+
+def _stream(stream: IO[bytes]) -> IO[bytes]:
+    copy = io.BytesIO()
+    while chunk := stream.read(1 << 20):
+        if copy.tell() + copy.write(chunk) > _LONGEST_STREAM:
+            raise InputError(f"the stream is over {_LONGEST_STREAM // 10**6} MB; give it as a file")
+    if not copy.tell():
         raise InputError("the stream is empty or has been read; to use it twice, give its bytes")
-    return bytes(content)
+    return copy
 
 
 def _pixels(source: Array) -> NDArray[Any]:
