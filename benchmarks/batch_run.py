@@ -28,7 +28,7 @@ def stage_seconds(model, pairs):
 
 def run(model, pairs):
     with tempfile.TemporaryDirectory() as folder:
-        outputs = Outputs.in_folder(pairs, Path(folder), None, None, [])
+        outputs = Outputs(pairs, Path(folder))
         renderer = local_renderer(model)
         report = run_batch(renderer, outputs, resume=False, cache_bytes=DEFAULT_CACHE_BYTES)
     assert report.written == len(pairs), report.failures

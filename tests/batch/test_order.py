@@ -1,28 +1,36 @@
 import random
 from collections import OrderedDict
+from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
-from metafit.batch.jobs import Job
 from metafit.batch.order import schedule
+from metafit.batch.pairs import Pairs
 
 BYTES = {"person": 20, "garment": 10}
 MANIFEST = SimpleNamespace(output_bytes=BYTES.get)
 
 
+def pairs_of(people, garments, listed=None):
+    rows = listed and np.int32(random.Random(0).sample(listed, len(listed)))
+    outfits = [(Path(f"g{number}"), None) for number in range(garments)]
+    return Pairs([Path(f"p{number}") for number in range(people)], outfits, rows)
+
+
 def encodings(pairs, cache_bytes):
-    """How many a least-recently-used cache needs, after shuffling and scheduling."""
-    jobs = [Job(None, f"p{person}", f"g{garment}", None) for person, garment in pairs]
-    random.Random(0).shuffle(jobs)
-    plan = schedule(jobs, MANIFEST, cache_bytes)
-    assert sorted(map(id, plan.jobs)) == sorted(map(id, jobs))
+    """How many a least-recently-used cache needs."""
+    plan = schedule(pairs, MANIFEST, cache_bytes)
+    ordered = list(plan.pairs)
+    assert len(ordered) == len(pairs)
+    assert set(ordered) == set(pairs)
     assert plan.cache_bytes <= cache_bytes
     cache, misses = OrderedDict(), 0
-    for job in plan.jobs:
+    for pair in ordered:
         for role, size in BYTES.items():
-            misses += cache.pop(getattr(job, role), None) is None
-            cache[getattr(job, role)] = size
+            misses += cache.pop(getattr(pair, role), None) is None
+            cache[getattr(pair, role)] = size
         while sum(cache.values()) > plan.cache_bytes:
             cache.popitem(last=False)
     return misses
@@ -41,8 +49,10 @@ def encodings(pairs, cache_bytes):
 )
 def test_a_cross_product_does_not_thrash(people, garments, cache_bytes, most):
     pairs = [(person, garment) for person in range(people) for garment in range(garments)]
-    assert encodings(pairs, cache_bytes) <= most
+    assert encodings(pairs_of(people, garments), cache_bytes) <= most
+    assert encodings(pairs_of(people, garments, pairs), cache_bytes) <= most
 
 
 def test_garments_with_people_of_their_own_are_encoded_once():
-    assert encodings([(person, person % 30) for person in range(600)], 1000) == 630
+    pairs = pairs_of(600, 30, [(person, person % 30) for person in range(600)])
+    assert encodings(pairs, 1000) == 630

@@ -1,9 +1,10 @@
 import csv
+import itertools
 import os
 import signal
+import sys
 import weakref
-from contextlib import ExitStack, nullcontext
-from functools import cache
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -12,38 +13,22 @@ from drawn_photos import scene, shirt_mask
 from PIL import Image
 from shop import FOLDERS, inodes, pictures, stock
 
-from metafit import TryOn
 from metafit.batch import render
 from metafit.batch.outputs import Outputs
-from metafit.batch.pairs import crossed_pairs
+from metafit.batch.pairs import Pairs, crossed_pairs
 from metafit.batch.run import local_renderer, run_batch
-from metafit.cli.run import main
+from metafit.errors import AccuracyError
+from metafit.runtime.cache import EncodingCache
 from metafit.sheets import STAGES
 
 ONE = ["--person", "test_img/p0.jpg", "--garment", "test_clothes/g0.jpg"]
 OUT = Path("out")
 
 
-@pytest.fixture(scope="module")
-def load():
-    """Loading is most of a small run's time, so the runs here share their models."""
-    with ExitStack() as stack:
-        yield cache(lambda path, fit: stack.enter_context(TryOn.load(path, threads=1, fit=fit)))
-
-
 @pytest.fixture
-def model(load, bundle):
-    return load(bundle, "pad")
-
-
-@pytest.fixture
-def run(bundle, load, tmp_path, monkeypatch):
+def run(metafit_run, tmp_path):
     stock(tmp_path, people=3, garments=2)
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(
-        "metafit.cli.run.load_model", lambda args: nullcontext(load(args.engine, args.fit))
-    )
-    return lambda *options: main(["--engine", str(bundle), *options])
+    return metafit_run
 
 
 def expected(model, person, garment, masked=True):
@@ -69,7 +54,8 @@ def test_folders_and_a_pairs_file_give_the_models_own_pictures(run, model):
     assert run("--dataroot", ".", "--pairs", "pairs.txt", "-o", "listed") == 0
     wanted = {f"{p}__{g}.png": expected(model, p, g) for p, g in pairs}
     assert len(set(wanted.values())) == 6
-    assert pictures(OUT) == pictures(Path("listed")) == wanted
+    assert run(*FOLDERS, "--pairs", "pairs.txt", "-o", "both") == 0
+    assert pictures(OUT) == pictures(Path("listed")) == pictures(Path("both")) == wanted
 
 
 def test_a_bad_photo_costs_only_its_own_pairs(run, capsys):
@@ -86,7 +72,7 @@ def test_a_bad_photo_costs_only_its_own_pairs(run, capsys):
     scene(1).save("test_img/p1.jpg")
     Path("test_img/p3.jpg").unlink()
     assert run(*FOLDERS, "-o", "out") == 0
-    assert len(list(OUT.iterdir())) == 6
+    assert len(list(OUT.glob("[!.]*"))) == 6
 
 
 def test_resuming_renders_exactly_what_changed(run, build):
@@ -131,6 +117,8 @@ def test_a_result_whose_photo_went_bad_is_set_aside(run):
         ([*ONE, "-o", "a.png", "--sheet", "test_clothes/g0.jpg"], "would overwrite the input"),
         ([*ONE, "--mask", "mask.png", "-o", "a.png", "--save-stages", "."], "would overwrite"),
         (["--dataroot", ".", "--pairs", "pairs.txt", "-o", "linked"], "would overwrite"),
+        ([*FOLDERS, "-o", "out", "--save-stages", "s", "--sheet", "s/p0__g0/flow.png"], "share"),
+        ([*ONE, "--pairs", "pairs.txt", "-o", "out"], "--person takes a folder"),
         ([*FOLDERS, "-o", "linked"], "is an input"),
         ([*FOLDERS, "-o", "out", "--sheet", "test_clothes/all.png"], "is an input"),
         ([*ONE, "-o", "a.png", "--sheet", "./A.png"], "share the name"),
@@ -173,17 +161,14 @@ def test_ctrl_c_leaves_whole_pictures_and_the_next_run_finishes(run, monkeypatch
     for number in range(3, 60):
         scene(number).save(f"test_img/p{number}.jpg")
 
-    def interrupting(items, label, _):
-        for item in items:
-            if label == "trying on":
-                signal.raise_signal(signal.SIGINT)
-            yield item
-
     with monkeypatch.context() as patch:
-        patch.setattr("metafit.batch.run.progress", interrupting)
+        patch.setattr(
+            "metafit.batch.results.Results.record", lambda *_: signal.raise_signal(signal.SIGINT)
+        )
         assert run(*FOLDERS, "-o", "out") == 130
     done = inodes(OUT)
-    assert 0 < len(done) == len(list(OUT.iterdir())) < 120
+    assert not list(OUT.glob("*.partial"))
+    assert 0 < len(done) == len(list(OUT.glob("[!.]*"))) < 120
     assert run(*FOLDERS, "-o", "out", "--sheet", "sheets/all.jpg") == 0
     assert len(inodes(OUT)) == 120
     assert done.items() < inodes(OUT).items()
@@ -206,7 +191,7 @@ def test_each_photo_is_decoded_and_encoded_once_and_few_are_held(tmp_path, model
     monkeypatch.setattr(model, "encode", counting)
     monkeypatch.setattr(model, "prepare_person", lambda path: decoded.append(path) or prepare(path))
     pairs = crossed_pairs(tmp_path / "test_img", tmp_path / "test_clothes")
-    report = run_batch(local_renderer(model), Outputs.in_folder(pairs, tmp_path / "out"))
+    report = run_batch(local_renderer(model), Outputs(pairs, tmp_path / "out"))
     assert (report.written, len(decoded), len(encoded)) == (200, 100, 102)
     assert max(held) < 30
 
@@ -220,3 +205,52 @@ def test_batches_give_each_pair_its_own_picture_around_a_failure(run, build):
     for name in alone:
         a, b = (np.frombuffer(run[name], np.uint8).astype(int) for run in (alone, batched))
         assert abs(a - b).max() <= 1
+
+
+def test_a_pair_that_the_network_fails_on_fails_alone(run, build, load, monkeypatch):
+    engine, batch = build(max_batch=4), EncodingCache.batch
+    spoiled = load(engine, "pad").prepare_person("test_img/p1.jpg").key
+
+    def failing(cache, pairs):
+        if any(person.key == spoiled for person, _ in pairs):
+            raise AccuracyError("the result is not a number")
+        return batch(cache, pairs)
+
+    monkeypatch.setattr(EncodingCache, "batch", failing)
+    assert run(*FOLDERS, "-o", "out", "--engine", str(engine)) == 1
+    assert set(pictures(OUT)) == {f"p{p}__g{g}.png" for p in (0, 2) for g in (0, 1)}
+    assert (OUT / "metafit-failures.csv").read_text().count("not a number") == 2
+
+
+def test_a_cross_product_is_not_listed(tmp_path, model, monkeypatch):
+    stock(tmp_path, people=1, garments=1)
+    photos = [tmp_path / f"test_img/p{number}.jpg" for number in range(3000)]
+    pairs = Pairs(photos, [(photo, None) for photo in photos])
+    made, pair = itertools.count(), Pairs.pair
+
+    def counted(*arguments):
+        assert next(made) < 1000
+        return pair(*arguments)
+
+    monkeypatch.setattr(Pairs, "pair", counted)
+    monkeypatch.setattr("metafit.batch.results.Results.record", lambda *_: sys.exit())
+    with pytest.raises(SystemExit):
+        run_batch(local_renderer(model), Outputs(pairs, tmp_path / "out", tmp_path / "sheet.png"))
+
+
+@pytest.mark.parametrize("name", ["a\x1b[2Jb", "a\nb", "a\rb", "a\x9bb", "a\u202eb", "a\udcffb"])
+def test_names_reach_the_terminal_spelled_out(run, name, capsys):
+    Path(f"test_img/{name}.jpg").write_text("no photo")
+    Path("test_clothes").rename(name)
+    shirt_mask().save(f"{name}/g0_mask.png")
+    for options in (
+        ["--person", "test_img", "--garment", name, "-o", f"out{name}"],
+        ["--person", f"test_img/{name}.jpg", *ONE[2:3], f"{name}/g0.jpg", "-o", "a.png"],
+        ["--dataroot", name, "--pairs", "pairs.txt", "-o", "out"],
+        [*FOLDERS, "-o", "out", name],
+    ):
+        with suppress(SystemExit):
+            run(*options)
+        shown = "".join(capsys.readouterr())
+        assert ascii(name)[1:-1] in shown
+        assert name not in shown

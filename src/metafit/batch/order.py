@@ -4,61 +4,70 @@ As in a blocked matrix product, a few photos of one side stay in the cache while
 of theirs goes past once.
 """
 
-from collections import defaultdict
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-from metafit.batch.jobs import Job
+import numpy as np
+from numpy.typing import NDArray
+
+from metafit.batch.pairs import Pair, Pairs
 from metafit.manifest import Manifest
 
 _WIDEST = 16  # a passing photo then costs each pair 1/16 of an encoder; more saves little
 _PASSING = 3  # the last one is still among the recently used, and threads may be on the next two
+_PERSON, _GARMENT = 0, 1
 
 
 @dataclass(frozen=True)
 class Schedule:
-    jobs: list[Job]
+    pairs: Iterator[Pair]
     cache_bytes: int
     """What this order needs. More would only fill up with encodings that are never used again."""
     encodings: int
     """How many it takes, if the cache keeps what it is meant to."""
 
 
-def schedule(jobs: Sequence[Job], manifest: Manifest, cache_bytes: int) -> Schedule:
-    person, garment = manifest.output_bytes("person"), manifest.output_bytes("garment")
-    by_garment = [(job.garment, job.person) for job in jobs]
+def schedule(pairs: Pairs, manifest: Manifest, cache_bytes: int) -> Schedule:
+    sizes = manifest.output_bytes("person"), manifest.output_bytes("garment")
+    # Pairs that share little are served as well by one photo of each side.
+    least = min(cache_bytes, sizes[_GARMENT] + _PASSING * sizes[_PERSON])
+    options = (_GARMENT, cache_bytes), (_PERSON, cache_bytes), (_GARMENT, least)
     return min(
-        _blocked(jobs, by_garment, garment, person, cache_bytes),
-        _blocked(jobs, [(job.person, job.garment) for job in jobs], person, garment, cache_bytes),
-        # Pairs that share little are served as well by one photo of each side.
-        _blocked(jobs, by_garment, garment, person, min(cache_bytes, garment + _PASSING * person)),
+        (_blocked(pairs, kept, sizes, room) for kept, room in options),
         key=lambda option: (option.encodings, option.cache_bytes),
     )
 
 
-def _blocked(
-    jobs: Sequence[Job],
-    sides: Sequence[tuple[str, str]],
-    kept_bytes: int,
-    passing_bytes: int,
-    cache_bytes: int,
-) -> Schedule:
-    width = max(1, min(_WIDEST, (cache_bytes - _PASSING * passing_bytes) // kept_bytes))
-    rank: dict[str, int] = {}
-    partners: dict[str, list[tuple[int, Job]]] = defaultdict(list)
-    for job, (kept, passing) in zip(jobs, sides, strict=True):
-        partners[kept].append((rank.setdefault(passing, len(rank)), job))
-    # Photos with a partner in common share a block.
-    rows = sorted(partners.values(), key=lambda row: min(partner for partner, _ in row))
+def _blocked(pairs: Pairs, kept: int, sizes: tuple[int, int], cache_bytes: int) -> Schedule:
+    counts, passing = (len(pairs.people), len(pairs.outfits)), 1 - kept
+    width = max(1, min(_WIDEST, (cache_bytes - _PASSING * sizes[passing]) // sizes[kept]))
+    if pairs.listed is None:
+        rows = _crossed(counts[kept], counts[passing], width)
+        passes = math.ceil(counts[kept] / width) * counts[passing]
+    else:
+        rows, passes = _listed(pairs.listed[:, kept], pairs.listed[:, passing], width)
+    ordered = (pairs.pair(row[kept], row[passing]) for row in rows)
+    needed = min(width, counts[kept]) * sizes[kept] + _PASSING * sizes[passing]
+    return Schedule(ordered, min(needed, cache_bytes), counts[kept] + passes)
 
-    ordered: list[Job] = []
-    encodings = len(rows)
-    for start in range(0, len(rows), width):
-        columns: dict[int, list[Job]] = defaultdict(list)
-        for row in rows[start : start + width]:
-            for partner, job in row:
-                columns[partner].append(job)
-        ordered.extend(job for column in columns.values() for job in column)
-        encodings += len(columns)
-    needed = min(width, len(rows)) * kept_bytes + _PASSING * passing_bytes
-    return Schedule(ordered, min(needed, cache_bytes), encodings)
+
+def _crossed(kept: int, passing: int, width: int) -> Iterator[tuple[int, int]]:
+    for start in range(0, kept, width):
+        for partner in range(passing):
+            for photo in range(start, min(start + width, kept)):
+                yield photo, partner
+
+
+def _listed(
+    kept: NDArray[np.int32], passing: NDArray[np.int32], width: int
+) -> tuple[Iterator[tuple[int, int]], int]:
+    """The pairs in order, and how often a photo goes past a block."""
+    first_partner = np.full(kept.max() + 1, passing.max())
+    np.minimum.at(first_partner, kept, passing)
+    # Photos with a partner in common share a block.
+    block = first_partner.argsort(kind="stable").argsort() // width
+    visit = block[kept] << 32 | passing
+    order = visit.argsort(kind="stable")
+    passes = 1 + np.count_nonzero(np.diff(visit[order]))
+    return ((kept[row], passing[row]) for row in order), int(passes)

@@ -1,109 +1,142 @@
 """Where a run writes, and the proof beforehand that none of it lands on an input."""
 
 import math
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain
 from pathlib import Path
-from typing import Self
 
-from metafit.batch.names import folded, result_stems
-from metafit.batch.pairs import Pair
+from metafit.batch.folders import folded
+from metafit.batch.names import PlainNames, untagged
+from metafit.batch.pairs import Pairs
+from metafit.batch.stamps import FORMATS
 from metafit.errors import InputError
+from metafit.progress import printable, progress
 from metafit.sheets import STAGES
 
 PAIRS_ON_A_SHEET = 24
-FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
-
-
-@dataclass(frozen=True, slots=True)
-class Target:
-    """One pair's files."""
-
-    pair: Pair
-    picture: Path
-    stages: Path | None
-
-    @property
-    def files(self) -> list[Path]:
-        stages = [self.stages / f"{name}.png" for name in STAGES] if self.stages else []
-        return [*stages, self.picture]
 
 
 @dataclass(frozen=True)
 class Outputs:
     """Making one raises InputError if a file would replace an input or another output."""
 
-    targets: Sequence[Target]
-    sheets: Sequence[Path]
-    failure_list: Path | None
+    pairs: Pairs
+    output: Path
+    """The folder of results or, if `single`, the one picture."""
+    sheet: Path | None = None
+    stages: Path | None = None
     other_inputs: Sequence[Path] = ()
     """Files besides the photos, and folders whose photos are listed."""
+    single: bool = False
 
-    @classmethod
-    def of_one(
-        cls,
-        pair: Pair,
-        picture: Path,
-        sheet: Path | None = None,
-        stages: Path | None = None,
-        other_inputs: Sequence[Path] = (),
-    ) -> Self:
-        return cls([Target(pair, picture, stages)], _pages(sheet, 1), None, other_inputs)
+    @cached_property
+    def names(self) -> PlainNames:
+        return PlainNames(self.pairs)
 
-    @classmethod
-    def in_folder(
-        cls,
-        pairs: Sequence[Pair],
-        folder: Path,
-        sheet: Path | None = None,
-        stages: Path | None = None,
-        other_inputs: Sequence[Path] = (),
-    ) -> Self:
-        targets = [
-            Target(pair, folder / f"{stem}.png", stages / stem if stages else None)
-            for pair, stem in zip(pairs, result_stems(pairs), strict=True)
-        ]
-        return cls(
-            targets, _pages(sheet, len(pairs)), folder / "metafit-failures.csv", other_inputs
-        )
+    @property
+    def failure_list(self) -> Path:
+        return self.output / "metafit-failures.csv"
+
+    def page(self, number: int) -> Path:
+        assert self.sheet
+        return self.sheet.with_stem(f"{self.sheet.stem}-{number}") if number > 1 else self.sheet
+
+    def is_page(self, path: Path) -> bool:
+        """Whether it is of this run's sheet, under any number."""
+        return self.sheet is not None and self._page_number(path) > 0
+
+    def is_input(self, path: Path) -> bool:
+        return _identity(path) in self._inputs
 
     def __post_init__(self) -> None:
-        photos = {path for target in self.targets for path in target.pair if path}
-        inputs = {_identity(path): path for path in chain(photos, self.other_inputs)}
-        inputs.pop(None, None)
+        if self.single:
+            stages = stage_files(self.stages)
+            files, folders = [self.output, *stages], [self.output.parent, self.stages]
+        else:
+            files, folders = [self.failure_list], [self.output, self.stages]
+        for folder in (*folders, self.sheet and self.sheet.parent):
+            if folder:
+                self._check_folder(folder)
 
-        places: dict[Path, str] = {}
-        written: set[str] = set()
-        for path in self._files():
-            if path.parent not in places:
-                if _identity(path.parent) in inputs:  # the next run would take it for a photo
-                    raise InputError(f"{path.parent} is an input; write somewhere else")
-                places[path.parent] = _place(path.parent)
-            if source := inputs.get(_identity(path)):
-                raise InputError(f"writing {path} would overwrite the input {source}")
-            if path.is_dir():
-                raise InputError(f"cannot write {path}: it is a folder")
-            if path != self.failure_list and path.suffix.lower() not in FORMATS:
-                raise InputError(f"cannot write {path}: end its name with .png, .jpg or .webp")
-            place = folded(f"{places[path.parent]}/{path.name}")
-            if place in written:
+        places = [folded(str(path.parent.resolve() / path.name)) for path in files]
+        for path in files:
+            if places.count(places[files.index(path)]) > 1 or self._is_written_page(path):
                 raise InputError(f"two outputs would share the name {path}")
-            written.add(place)
+        if self.sheet and not self.single and self._is_result(self.sheet):
+            raise InputError(f"two outputs would share the name {self.sheet}")
+        for path in filter(None, (self.output if self.single else None, self.sheet)):
+            if path.suffix.lower() not in FORMATS and not path.is_dir():
+                raise InputError(f"cannot write {path}: end its name with .png, .jpg or .webp")
+        for path in progress(chain(files, self._in_the_way()), "looking at the output folder"):
+            if source := self._inputs.get(_identity(path)):
+                raise InputError(printable(f"writing {path} would overwrite the input {source}"))
+            if path.is_dir():
+                raise InputError(printable(f"cannot write {path}: it is a folder"))
 
-    def _files(self) -> Iterator[Path]:
-        for target in self.targets:
-            yield from target.files
-        yield from self.sheets
-        if self.failure_list:
-            yield self.failure_list
+    @cached_property
+    def _inputs(self) -> dict[tuple[int, int] | None, Path]:
+        inputs = {_identity(path): path for path in chain(self.pairs.photos, self.other_inputs)}
+        inputs.pop(None, None)
+        return inputs
+
+    def _check_folder(self, folder: Path) -> None:
+        real = folder.resolve()
+        nearest = next(path for path in (real, *real.parents) if path.exists())
+        if not nearest.is_dir():
+            raise InputError(f"cannot write into {folder}: {nearest} is a file")
+        if self.is_input(folder):  # the next run would take the results for photos
+            raise InputError(f"{folder} is an input; write somewhere else")
+
+    def _in_the_way(self) -> Iterator[Path]:
+        """What is already there under a name that the run may write. Its names are not listed."""
+        if self.sheet:
+            yield from filter(self._is_written_page, _entries(self.sheet.parent))
+        if not self.single:
+            yield from (
+                p for p in _entries(self.output) if p.suffix == ".png" and self._wants(p.stem)
+            )
+            for folder in _entries(self.stages) if self.stages else []:
+                yield from stage_files(folder) if self._wants(folder.name) else []
+
+    def _wants(self, stem: str) -> bool:
+        return bool(self.names.uses(stem) or self.names.uses(untagged(stem)))
+
+    def _is_result(self, path: Path) -> bool:
+        folder = path.parent.resolve()
+        if self.stages and folder.parent == self.stages.resolve() and self._wants(folder.name):
+            return path.stem in STAGES
+        return folder == self.output.resolve() and self._wants(path.stem)
+
+    def _is_written_page(self, path: Path) -> bool:
+        return 0 < self._page_number(path) <= math.ceil(len(self.pairs) / PAIRS_ON_A_SHEET)
+
+    def _page_number(self, path: Path) -> int:
+        """Zero if it is no page."""
+        if self.sheet is None:
+            return 0
+        ending = path.stem.rpartition("-")[2]
+        for number in (1, int(ending)) if ending.isdecimal() else (1,):
+            if folded(self.page(number).name) == folded(path.name):
+                return number if path.parent.resolve() == self.sheet.parent.resolve() else 0
+        return 0
 
 
-def _pages(sheet: Path | None, pairs: int) -> list[Path]:
-    if sheet is None:
-        return []
-    later = range(2, math.ceil(pairs / PAIRS_ON_A_SHEET) + 1)
-    return [sheet, *(sheet.with_stem(f"{sheet.stem}-{number}") for number in later)]
+def stage_files(folder: Path | None) -> list[Path]:
+    return [folder / f"{name}.png" for name in STAGES] if folder else []
+
+
+def pictures_in(folder: Path) -> Iterator[Path]:
+    return (path for path in _entries(folder) if path.suffix == ".png" and path.is_file())
+
+
+def _entries(folder: Path) -> Iterator[Path]:
+    """One at a time: there may be millions."""
+    if (real := folder.resolve()).is_dir():
+        with os.scandir(real) as entries:
+            yield from (folder / entry.name for entry in entries)
 
 
 def _identity(path: Path) -> tuple[int, int] | None:
@@ -113,11 +146,3 @@ def _identity(path: Path) -> tuple[int, int] | None:
     except (OSError, RuntimeError):
         return None
     return status.st_dev, status.st_ino
-
-
-def _place(folder: Path) -> str:
-    folder = folder.resolve()
-    nearest = next(path for path in (folder, *folder.parents) if path.exists())
-    if not nearest.is_dir():
-        raise InputError(f"cannot write into {folder}: {nearest} is a file")
-    return str(folder)

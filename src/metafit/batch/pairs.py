@@ -2,16 +2,25 @@
 
 import logging
 import os
-from collections import defaultdict
-from functools import cache
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
+from metafit.batch.folders import Finder, folded, masked_stem, photos_in
+from metafit.batch.layouts import Layout, layouts_in
 from metafit.batch.pairs_file import read_names
 from metafit.errors import InputError
-from metafit.images import PHOTO_SUFFIXES
+from metafit.progress import printable, progress
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
+
+Outfit = tuple[Path, Path | None]
+"""A garment and its mask."""
 
 
 class Pair(NamedTuple):
@@ -20,32 +29,70 @@ class Pair(NamedTuple):
     mask: Path | None = None
 
 
+@dataclass(frozen=True, eq=False)
+class Pairs:
+    """Pairs by the million: each is made only when it is asked for."""
+
+    people: Sequence[Path]
+    outfits: Sequence[Outfit]
+    listed: NDArray[np.int32] | None = None
+    """A row of two indices for each pair. Without it, every person has every outfit."""
+
+    def __len__(self) -> int:
+        return len(self.people) * len(self.outfits) if self.listed is None else len(self.listed)
+
+    def __iter__(self) -> Iterator[Pair]:
+        crossed = product(range(len(self.people)), range(len(self.outfits)))
+        return (self.pair(*row) for row in (crossed if self.listed is None else self.listed))
+
+    def pair(self, person: int, outfit: int) -> Pair:
+        return Pair(self.people[person], *self.outfits[outfit])
+
+    @property
+    def photos(self) -> set[Path]:
+        return {*self.people, *(path for outfit in self.outfits for path in outfit if path)}
+
+
 def dataroot_pairs(dataroot: Path, pairs_file: Path) -> list[Pair]:
-    """Each distinct pair that the file lists, in its order. The photos are not opened.
+    """Each distinct pair that the file lists, in its order. The photos are not opened."""
+    return list(listed_pairs(layouts_in(dataroot, pairs_file), pairs_file))
 
-    Names are looked up in test_img/, test_clothes/ and, if it is there, test_edge/.
-    """
-    people, garments, edges = (dataroot / f"test_{kind}" for kind in ("img", "clothes", "edge"))
-    for folder in (people, garments):
-        if not folder.is_dir():
-            raise InputError(
-                f"there is no folder {folder}; "
-                "a dataroot holds test_img/, test_clothes/ and, optionally, test_edge/"
-            )
-    masks = _MaskFolder(edges, garments)
-    locate, find_mask = cache(Path.joinpath), cache(masks.find)  # one Path a photo, not a line
-    pairs = (
-        Pair(
-            locate(people, person),
-            locate(garments, garment),
-            locate(edges, mask) if mask else find_mask(locate(garments, garment)),
+
+def listed_pairs(layouts: Sequence[Layout], pairs_file: Path) -> Pairs:
+    """Of several layouts, each row takes the one that has its photos."""
+    find = Finder()
+
+    def is_stem(word: str) -> bool:
+        return any(find.has_stem(folder, word) for layout in layouts for folder in layout[:2])
+
+    people: dict[Path, int] = {}
+    outfits: dict[Outfit, int] = {}
+
+    def indices(person: str, garment: str, mask: str) -> tuple[int, int]:
+        home = layouts[0] if len(layouts) == 1 else _home(layouts, find, person, garment)
+        worn = find.photo(home.garments, garment)
+        edge = find.photo(home.masks, mask) if mask else find.mask(home.masks, home.garments, worn)
+        return (
+            people.setdefault(find.photo(home.people, person), len(people)),
+            outfits.setdefault((worn, edge), len(outfits)),
         )
-        for person, garment, mask in read_names(pairs_file)
-    )
-    return list(dict.fromkeys(pairs))
+
+    rows = progress(read_names(pairs_file, is_stem), "finding the photos")
+    listed = np.fromiter((at for names in rows for at in indices(*names)), np.int32).reshape(-1, 2)
+    _, firsts = np.unique(listed.view(np.int64), return_index=True)
+    return Pairs(list(people), list(outfits), listed[np.sort(firsts)])
 
 
-def crossed_pairs(person: Path, garment: Path, mask: Path | None = None) -> list[Pair]:
+def _home(layouts: Sequence[Layout], find: Finder, person: str, garment: str) -> Layout:
+    has_person = [at for at in layouts if os.path.lexists(find.photo(at.people, person))]
+    has_both = [at for at in has_person if os.path.lexists(find.photo(at.garments, garment))]
+    if len({find.photo(at.people, person) for at in has_both}) > 1:
+        first, second = (layout.people.parent for layout in has_both[:2])
+        raise InputError(f"{person} is in both {first} and {second}; give one as --dataroot")
+    return (has_both or has_person or layouts)[0]
+
+
+def crossed_pairs(person: Path, garment: Path, mask: Path | None = None) -> Pairs:
     """Every person with every garment. Each argument is one picture or a folder of them."""
     for role, path in (("person photo", person), ("garment photo", garment), ("mask", mask)):
         if path is not None and not path.exists():
@@ -53,81 +100,37 @@ def crossed_pairs(person: Path, garment: Path, mask: Path | None = None) -> list
     people, outfits = _photos(person), garments_with_masks(garment, mask)
     if mask is not None and (unmasked := [path for path, found in outfits if not found]):
         if len(unmasked) == len(outfits):
+            name, stem = printable(unmasked[0].name), printable(unmasked[0].stem)
             raise InputError(
                 f"no mask in {mask} is named after a garment; "
-                f"{unmasked[0].name} takes {unmasked[0].stem}.png or {unmasked[0].stem}_mask.png"
+                f"{name} takes {stem}.png or {stem}_mask.png"
             )
-        logger.info("garments with no mask in %s, so it is found: %d", mask, len(unmasked))
-    return [Pair(path, *outfit) for path in people for outfit in outfits]
+        log.info("garments with no mask in %s, so it is found: %d", mask, len(unmasked))
+    return Pairs(people, outfits)
 
 
-def garments_with_masks(garment: Path, mask: Path | None) -> list[tuple[Path, Path | None]]:
+def garments_with_masks(garment: Path, mask: Path | None) -> list[Outfit]:
     """In a folder, `shirt_mask.png` beside `shirt.jpg` is no garment, but its default mask."""
+    find = Finder()
     if not garment.is_dir():
         if mask is not None and mask.is_dir():
-            mask = _MaskFolder(mask, garment.parent).find(garment)
+            mask = find.mask(mask, garment.parent, garment)
         return [(garment, mask)]
     if mask is not None and not mask.is_dir():
         raise InputError(f"a folder of garments needs a folder of masks, which {mask} is not")
-    photos, masks = _photos(garment), _MaskFolder(mask or garment, garment)
-    mask_stems = {f"{path.stem}_mask" for path in photos}
-    garments = [path for path in photos if path.stem not in mask_stems]
+    photos = _photos(garment)
+    stems = {folded(path.stem) for path in photos}
+    garments = [
+        p for p in photos if masked_stem(p) == p.stem or folded(masked_stem(p)) not in stems
+    ]
     if beside := len(photos) - len(garments):
-        logger.info("pictures in %s taken for masks, by their names: %d", garment, beside)
-    return [(path, masks.find(path)) for path in garments]
+        log.info("pictures in %s taken for masks, by their names: %d", garment, beside)
+    return [(path, find.mask(mask or garment, garment, path)) for path in garments]
 
 
 def _photos(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
-    if photos := _listed(path):
+    if photos := photos_in(path):
         return photos
     raise InputError(f"there are no photos directly in {path}")
-
-
-def _listed(folder: Path) -> list[Path]:
-    """Hidden files are left out: macOS keeps a `._NAME.jpg` of metadata beside each photo."""
-    return sorted(
-        path
-        for path in folder.iterdir()
-        if path.suffix.lower() in PHOTO_SUFFIXES
-        and not path.name.startswith(".")
-        and not path.is_dir()
-    )
-
-
-class _MaskFolder:
-    """Masks that are named after the garments in another folder, in any picture format."""
-
-    def __init__(self, masks: Path, garments: Path) -> None:
-        self._masks = masks
-        self._garments = garments
-        self._by_stem: dict[Path, dict[str, list[Path]]] = {}
-
-    def find(self, garment: Path) -> Path | None:
-        name = Path(os.path.relpath(garment, self._garments))
-        if ".." in name.parts:
-            return None
-        stems = self._index(self._masks / name.parent)
-        candidates = stems.get(name.stem, []) + stems.get(f"{name.stem}_mask", [])
-        same_name = self._masks / name
-        if same_name in candidates and not (garment.exists() and same_name.samefile(garment)):
-            return same_name
-        # a.png is the mask of the garment a.png if there is one, and not of a.jpg as well.
-        candidates = [
-            mask
-            for mask in candidates
-            if mask.stem != name.stem or not garment.with_name(mask.name).exists()
-        ]
-        if len(candidates) > 1:
-            raise InputError(
-                f"both {candidates[0]} and {candidates[1]} could be the mask of {garment}; keep one"
-            )
-        return candidates[0] if candidates else None
-
-    def _index(self, folder: Path) -> dict[str, list[Path]]:
-        if folder not in self._by_stem:
-            self._by_stem[folder] = defaultdict(list)
-            for path in _listed(folder) if folder.is_dir() else []:
-                self._by_stem[folder][path.stem].append(path)
-        return self._by_stem[folder]

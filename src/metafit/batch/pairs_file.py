@@ -1,167 +1,147 @@
-"""The names in a pairs file, however it was typed or exported."""
+"""The names in a pairs file. It has one separator and one header; a row is a pair or an error."""
 
 import csv
+import io
 import logging
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 
 from metafit.errors import InputError
+from metafit.images import PHOTO_SUFFIXES
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
-Names = tuple[str, str, str | None]
-
-_FILE_NAME = re.compile(r".\.[a-z][a-z0-9]{1,4}$", re.IGNORECASE)
-_HOLDS_A_FILE_NAME = re.compile(r"\w\.[a-z][a-z0-9]{2,3}\b", re.IGNORECASE)
-# In order of precedence: "cloth_mask" is a mask and "garment_image" a garment.
-_HEADINGS = {
-    "mask": re.compile("mask|edge"),
-    "garment": re.compile("garment|cloth|shirt|product"),
-    "person": re.compile("person|people|model|human"),
-}
-_OF_A_PICTURE = re.compile("file|path|photo|picture|image|img")
-_QUOTED_CELL = r'(?<![^\n\t,;|])(?:"[^"]*")+(?![^\n\t,;|])'
-# A line, or several where a spreadsheet has quoted a cell with line breaks in it.
-_ROW = re.compile(rf'^(?:# .*|(?:[^"\n]+|{_QUOTED_CELL}|")*)', re.MULTILINE)
-_SHEET_ERROR = re.compile(r"#(N/A|[A-Z/0]+[!?])([\t,;|]|$)")
-
-
-@dataclass(frozen=True)
-class _Columns:
-    count: int = 2
-    person: int = 0
-    garment: int = 1
-    mask: int | None = None
+_ENDING = r"\.[a-zA-Z][a-zA-Z0-9]{1,4}"
+_FILE_NAME = re.compile(f".+{_ENDING}")
+_PHOTO = re.compile(rf"(?:{'|'.join(map(re.escape, PHOTO_SUFFIXES))})\b", re.IGNORECASE)
+_SHEET_ERROR = re.compile(r"#(N/A|[A-Z/0]+[!?])([\s,;|]|$)")
+_PERSON, _GARMENT = "person|people|model|human", "garment|cloth(?:es|ing)?|t?shirt|product"
+_PICTURE = "(?:(?:file|path|photo|picture|image|img|shot)s?(?:name)?)"
+_HEADINGS = [  # of each column, the likeliest first
+    [role, f"{_PICTURE}+(?:{word})|(?:{word}){_PICTURE}+", f"(?:{word})(?:s|name|id)?", *other]
+    for role, word, *other in (
+        ("person", _PERSON, "(?:image|img?)s?(?:name|path|file)?"),
+        ("garment", _GARMENT, "cname"),
+        ("mask", f"(?:{_GARMENT})?(?:mask|edge)"),
+    )
+]
 
 
-def read_names(path: Path) -> Iterator[Names]:
-    """Yield each line's person, garment and, if the header has such a column, mask."""
-    columns, started, last_title = _Columns(), False, 0
-    advice = "more columns need a header that says which are `person` and `garment`"
-    for number, line in _rows(_text(path)):
-        if _is_comment(line, columns):
-            header = _header(line.lstrip("# \t"))
-            if header and header.count == 2 and not started:  # as numpy.savetxt writes one
-                columns = header
-            elif re.match(r"\s*#+[^#\s]", line) and _names(line, columns):
-                logger.warning("%s, line %d is a comment; quote a name with a #", path, number)
-        elif names := _names(line, columns) or _names(line.partition(" # ")[0], columns):
-            if last_title and not started:
-                logger.info("%s names no photo up to line %d; passed over", path, last_title)
+def read_names(path: Path, is_stem: Callable[[str], bool]) -> Iterator[tuple[str, ...]]:
+    """Yield each row's person, garment and mask, which may be empty.
+
+    `is_stem` knows the photos, and so tells a first row without endings from a title.
+    """
+    columns, header, started = [0, 1], list[str](), False
+    expected = "two file names, quoted if need be; more columns need a header like `person,garment`"
+    for number, line, cells in _rows(path):
+        at_top = not started and not header
+        # A table's first cell may start with # too: a heading, an order number or #N/A.
+        in_table = r"#[\t,;|]" if at_top else r"#[^\s#].*[\s,;|]" if 0 not in columns else "$"
+        is_comment = line[0] == "#" and not (_SHEET_ERROR.match(line) or re.match(in_table, line))
+        # Two words are a header however they are spaced, and in a comment, as NumPy writes it.
+        words = re.findall(r"\w+", line) if at_top and (is_comment or cells[0].strip("#")) else []
+        if len(words) == 2 and (found := _columns(words)):
+            columns, cells = found, words
+        if is_comment:
+            if re.match(r"#+[^#\s]", line) and _names(cells, columns, header):
+                log.warning("%s, line %d is a comment; quote a name with a #", path, number)
+        elif names := _names(cells, columns, header):
             started = True
             yield names
-        elif (header := _header(line)) and not (started and re.search(r"\d", line)):
-            columns = header
-            advice = (
-                f"by the header in line {number}, they are columns "
-                f"{header.person + 1} and {header.garment + 1} of {header.count}"
+        elif at_top and (found := _columns(cells)):
+            columns, header = found, cells
+            expected = (
+                f"file names under {cells[found[0]]!r} and {cells[found[1]]!r} of line {number}"
             )
-        elif not started and not _HOLDS_A_FILE_NAME.search(line):
-            last_title = number
-        else:
-            raise InputError(
-                f"{path}, line {number}: expected a person's and a garment's file name, "
-                f"not {line[:120]!r}.\nQuote names with spaces; {advice}."
-            )
+        elif at_top and not _could_be_a_row(line, [cell for cell in cells if cell], is_stem):
+            log.warning("%s, line %d names no photo; passed over: %r", path, number, line[:60])
+        elif cells != header:  # joined files repeat it
+            raise InputError(f"{path}, line {number}: expected {expected}.\nIt is {line[:120]!r}.")
     if not started:
         raise InputError(f"{path} lists no pairs; a line is like `person.jpg garment.jpg`")
 
 
-def _rows(text: str) -> Iterator[tuple[int, str]]:
-    """Those that are not blank, each as one line and with the number of its first."""
-    number = 1
-    for row in _ROW.findall(text):
-        if row.strip().strip(",;|\t \"'"):
-            yield number, row.replace("\n", " ")
-        number += 1 + row.count("\n")
-
-
-def _is_comment(line: str, columns: _Columns) -> bool:
-    """A table's first cell may start with # too: a heading `#`, an order number, or `#N/A`."""
-    line = line.lstrip()
-    if _SHEET_ERROR.match(line):
-        return False
-    if re.match(r"#[\t,;|]", line) and (header := _header(line)):
-        return header.count == 2
-    if 0 not in (columns.person, columns.garment) and re.match(r"#\w", line):
-        return not _names(line, columns)
-    return line.startswith("#")
-
-
-def _text(path: Path) -> str:
+def _rows(path: Path) -> Iterator[tuple[int, str, list[str]]]:
+    """The number, first line and cells of each row that is not blank."""
     try:
-        text = path.read_text(encoding="utf-8")
+        with path.open("rb") as file:
+            start = file.read(2**16)
+            if start.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0")):
+                raise InputError(f"pairs file {path} is a spreadsheet; save it as CSV (UTF-8)")
+            if b"\0" in start or b"\0" in (data := start + file.read()):
+                raise UnicodeError
+        data = data.replace("\ufeff".encode(), b"")  # joined files have a BOM each
+        quote, separator = _style((data[:8192] + b"\n" + data[-8192:]).decode(errors="ignore"))
+        lines = enumerate(io.TextIOWrapper(io.BytesIO(data), "utf-8"), 1)
+        for number, line in lines:
+            later = () if separator == " " or line.lstrip().startswith("# ") else lines
+            cells = _cells(line, quote, separator, (text for _, text in later))
+            # To csv, two ditto marks are one cell with the rows between them in it.
+            if any(
+                "\n" in c and separator in c and (c[0] == "\n" or _PHOTO.search(c)) for c in cells
+            ):
+                raise InputError(
+                    f"{path}, line {number}: a {quote} takes in the next row; remove it"
+                )
+            if line.replace('""', "").strip(",;| \t\n\xa0") or any(map(_PHOTO.search, cells)):
+                yield number, line.strip(), [cell.strip() for cell in cells]
     except OSError as error:
         raise InputError(f"pairs file {path}: {error.strerror}") from error
-    except UnicodeDecodeError as error:
+    except UnicodeError as error:
         raise InputError(f"pairs file {path} is not UTF-8 text; save it as UTF-8") from error
-    if "\0" in text:
-        raise InputError(f"pairs file {path} is not UTF-8 text; save it as UTF-8")
-    return text.replace("\ufeff", "")  # files joined with cat have a BOM each
+    except csv.Error as error:
+        raise InputError(f"{path}, line {number}: too long a cell, or a quote left open") from error
 
 
-def _readings(line: str) -> Iterator[list[str]]:
-    """The line's cells under each separator and style of quoting, the least ambiguous first."""
-    for separator in "\t,;| ":
-        spaced = re.sub("[\t\u00a0]", " ", line.strip()) if separator == " " else line
-        curled = spaced.replace("”", "“")  # some editors curl quotes as they are typed
-        for quote, text in (('"', spaced), ("'", spaced), ("“", curled)):
-            try:
-                reader = csv.reader(
-                    [text], delimiter=separator, quotechar=quote, skipinitialspace=True
-                )
-                yield [cell.strip() for cell in next(reader)]
-            except csv.Error:  # a cell far longer than any file name
-                return
+def _cells(line: str, quote: str, separator: str, later: Iterable[str] = ()) -> list[str]:
+    if quote == "“":  # some editors curl quotes as they are typed
+        line, quote = re.sub("[“”]", '"', line), '"'
+    if separator == " ":
+        line = re.sub("[\t\xa0]", " ", line).strip()
+    row = chain([line], later)
+    return next(csv.reader(row, delimiter=separator, quotechar=quote, skipinitialspace=True))
 
 
-def _names(line: str, columns: _Columns) -> Names | None:
-    for cells in _readings(line):
-        if columns.count == 2:
-            cells = [cell for cell in cells if cell]
-        if any(cells[columns.count :]):
-            continue
-        cells = [cell.replace("\\", "/") for cell in cells] + [""] * columns.count
-        person, garment = cells[columns.person], cells[columns.garment]
-        mask = "" if columns.mask is None else cells[columns.mask]
-        if _FILE_NAME.search(person) and _FILE_NAME.search(garment):
-            return person, garment, mask or None
-    return None
+def _style(sample: str) -> tuple[str, str]:
+    """The quote and the separator: what most often follows a file's name."""
+    lines = [line.strip() for line in sample.splitlines() if not line.startswith("# ")]
+    closing = set(re.findall(rf"{_ENDING}(['”])", text := "\n".join(lines)))
+    quote = "“" if "”" in closing else "'" if "'" in closing and '"' not in text else '"'
+
+    def fit(separator: str) -> int:
+        after_name = rf"{_ENDING}[\"'”]? *" + (r"\s" if separator == " " else f"[{separator}]")
+        headers = sum(bool(_columns(_cells(line, quote, separator))) for line in lines[:9])
+        return headers + 2 * sum(bool(re.search(after_name, line)) for line in lines)
+
+    return quote, max("\t,;| ", key=fit)
 
 
-def _header(line: str) -> _Columns | None:
-    if _HOLDS_A_FILE_NAME.search(line):
-        return None
-    for cells in _readings(line.lower()):
-        named = [cell for cell in cells if cell]
-        # Empty cells only align two names, unless the first is one: pandas's index has no name.
-        headings = named if len(named) == 2 and cells[0] else cells
-        roles = [_role(cell) for cell in headings]
-        if len(named) == 2:  # beside "cloth", the data sets call the person "image"
-            roles = [
-                role or ("person" if re.match(r"(image|img?)(\b|_)", cell) else None)
-                for role, cell in zip(roles, headings, strict=True)
-            ]
-        person, garment, mask = (
-            _likeliest(role, headings, roles) for role in ("person", "garment", "mask")
-        )
-        if len(person) == len(garment) == 1 and len(mask) <= 1:
-            return _Columns(len(roles), *person, *garment, *mask)
-    return None
+def _names(cells: list[str], columns: list[int], header: list[str]) -> tuple[str, ...] | None:
+    row = cells if len(header) > 2 else [cell for cell in cells if cell]
+    names = [*(row[at] if at < len(row) else "" for at in columns), ""][:3]
+    extra = [cell for cell in row[len(header) or 2 :] if cell]  # data sets add a category
+    fits = len(extra) < 2 and not any(map(_PHOTO.search, extra))
+    if fits and all(map(_FILE_NAME.fullmatch, (*names[:2], names[2] or names[0]))):
+        return tuple(names)
+    before, *remark = re.split(r"[\0 ]#(?:[\0 ]|$)", "\0".join(cells), maxsplit=1)
+    return _names(before.strip().split("\0"), columns, header) if remark else None
 
 
-def _likeliest(role: str, headings: list[str], roles: list[str | None]) -> list[int]:
-    """The columns with the best claim to a role: `garment`, then `product image`, then the rest."""
-    claims = {
-        column: (heading == role, bool(_OF_A_PICTURE.search(heading)), role in heading)
-        for column, heading in enumerate(headings)
-        if roles[column] == role
-    }
-    best = max(claims.values(), default=None)
-    return [column for column, claim in claims.items() if claim == best]
+def _columns(cells: list[str]) -> list[int] | None:
+    """Where a header has the person, the garment and perhaps the mask."""
+    headings = [re.sub(r"\([^()]*\)|[\W_]", "", cell.lower()) for cell in cells]
+    claims = (
+        ([at for at, text in enumerate(headings) if re.fullmatch(form, text)] for form in forms)
+        for forms in _HEADINGS
+    )
+    person, garment, mask = (next(filter(None, ranked), list[int]()) for ranked in claims)
+    return person + garment + mask if len(person) == len(garment) == 1 >= len(mask) else None
 
 
-def _role(heading: str) -> str | None:
-    return next((role for role, words in _HEADINGS.items() if words.search(heading)), None)
+def _could_be_a_row(line: str, cells: list[str], is_stem: Callable[[str], bool]) -> bool:
+    both_roles = len(cells) == 2 and all(re.search(r, line.lower()) for r in (_PERSON, _GARMENT))
+    named = len(cells) > 1 and any(map(is_stem, cells[:2]))
+    return both_roles or named or bool(_PHOTO.search(line) or _SHEET_ERROR.match(line))

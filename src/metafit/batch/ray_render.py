@@ -3,9 +3,10 @@
 import logging
 import math
 import pickle
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +14,8 @@ import ray
 import ray.data
 from ray.data.exceptions import ExecutionTimeoutError
 
-from metafit.batch.jobs import Job
-from metafit.batch.order import Schedule
 from metafit.batch.ray_cluster import ray_cluster
-from metafit.batch.render import Outcome, render
+from metafit.batch.render import Job, Outcome, render
 from metafit.batch.run import Renderer
 from metafit.bundle import Bundle
 from metafit.errors import BackendError, MetafitError
@@ -31,6 +30,9 @@ _CORES = 4
 # Pairs in a shard, which is what Ray renders again when a worker is lost. One must end well
 # within the half hour after which Ray Data takes a run for stuck.
 _GPU_SHARD, _CPU_SHARD = 1024, 128
+# Ray Data wants its input listed, so a long run goes in rounds. Each loads the model again; the
+# first is short so that pictures come soon.
+_FIRST_ROUND, _SHARDS_A_WORKER = 10_000, 128
 
 
 @dataclass(frozen=True)
@@ -55,12 +57,19 @@ def ray_renderer(
 ) -> Renderer:
     """Every machine must see the bundle, photos and outputs at the same absolute paths."""
 
-    def render_there(plan: Schedule) -> Generator[Outcome, None, None]:
+    def render_there(jobs: Iterator[Job], cache_bytes: int) -> Generator[Outcome, None, None]:
         on_gpu = (backend or bundle.manifest.backend) not in ("onnxruntime", "openvino")
         with ray_cluster(address) as machines:
             count, cores = size_pool(machines, on_gpu, workers, threads)
             model = _Model(bundle.folder.absolute(), bundle.fingerprint, backend, cores, fit)
-            yield from _render(plan, model, count, on_gpu)
+            size = _GPU_SHARD if on_gpu else _CPU_SHARD
+            first = list(islice(jobs, _FIRST_ROUND))
+            log.info("rendering on %d Ray workers", min(count, len(first)))
+            # Four shards a worker let all finish at about the same time.
+            shards = list(_shards(iter(first), min(size, math.ceil(len(first) / (4 * count)))))
+            while shards:
+                yield from _render(shards, model, cache_bytes, min(count, len(shards)), on_gpu)
+                shards = list(islice(_shards(jobs, size), _SHARDS_A_WORKER * count))
 
     return Renderer(bundle, fit, render_there)
 
@@ -87,42 +96,41 @@ def size_pool(
     return workers or room, threads
 
 
-def _render(
-    plan: Schedule, model: _Model, workers: int, on_gpu: bool
-) -> Generator[Outcome, None, None]:
-    # Consecutive pairs share photos; four shards a worker let all finish at about the same time.
-    size = min(_GPU_SHARD if on_gpu else _CPU_SHARD, math.ceil(len(plan.jobs) / (4 * workers)))
-    shards = [plan.jobs[start : start + size] for start in range(0, len(plan.jobs), size)]
-    workers = min(workers, len(shards))
-    log.info("rendering on %d Ray workers", workers)
+def _shards(jobs: Iterator[Job], size: int) -> Iterator[bytes]:
+    """Runs of consecutive pairs, which share photos."""
+    while shard := list(islice(jobs, size)):
+        yield pickle.dumps(shard)
 
+
+def _render(
+    shards: list[bytes], model: _Model, cache_bytes: int, workers: int, on_gpu: bool
+) -> Generator[Outcome, None, None]:
     context = ray.data.DataContext.get_current()
     context.enable_progress_bars = False
     logging.getLogger("ray.data").setLevel(logging.CRITICAL)
-    rows = [{"number": number, "jobs": pickle.dumps(jobs)} for number, jobs in enumerate(shards)]
+    rows = [{"jobs": shard} for shard in shards]
     results = ray.data.from_items(rows, override_num_blocks=len(rows)).map(
         _Worker,
-        fn_constructor_args=(model, plan.cache_bytes),
+        fn_constructor_args=(model, cache_bytes),
         compute=ray.data.ActorPoolStrategy(size=workers, max_tasks_in_flight_per_actor=2),
         num_cpus=model.threads,
         num_gpus=int(on_gpu),
     )
     try:
         for result in results.iter_rows():
-            yield from _outcomes(shards[result["number"]], pickle.loads(result["errors"]))
+            yield from _checked(pickle.loads(result["outcomes"]))
     except (ray.exceptions.RayError, ExecutionTimeoutError) as error:
         cause = str(error).strip().splitlines()[-1]
         raise BackendError(f"Ray gave up: {cause}\nRun again to resume.") from error
 
 
-def _outcomes(jobs: list[Job], errors: dict[Path, str | None] | Exception) -> list[Outcome]:
-    if isinstance(errors, Exception):
-        raise errors
-    outcomes = [Outcome(job, errors[job.target.picture]) for job in jobs]
-    for job, error in outcomes:
-        if error is None and not job.target.picture.exists():
+def _checked(outcomes: list[Outcome] | Exception) -> list[Outcome]:
+    if isinstance(outcomes, Exception):
+        raise outcomes
+    for job, error, _ in outcomes:
+        if error is None and not job.picture.exists():
             raise BackendError(
-                f"a worker wrote {job.target.picture}, but it is not here; "
+                f"a worker wrote {job.picture}, but it is not here; "
                 "the output folder must be on storage that all machines share"
             )
     return outcomes
@@ -142,10 +150,9 @@ class _Worker:
         return model, EncodingCache(model, self._cache_bytes)
 
     def __call__(self, row: dict[str, Any]) -> dict[str, Any]:
-        errors: dict[Path, str | None] | Exception
+        outcomes: list[Outcome] | Exception
         try:
-            outcomes = render(*self._loaded, pickle.loads(row["jobs"]))
-            errors = {job.target.picture: error for job, error in outcomes}
+            outcomes = list(render(*self._loaded, pickle.loads(row["jobs"])))
         except (MetafitError, OSError) as error:
-            errors = error
-        return {"number": row["number"], "errors": pickle.dumps(errors)}
+            outcomes = error
+        return {"outcomes": pickle.dumps(outcomes)}

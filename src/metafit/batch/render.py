@@ -4,15 +4,20 @@ import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from functools import lru_cache, partial
 from itertools import chain, islice
+from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from PIL import Image
 
-from metafit.batch.jobs import Job, save_picture
-from metafit.errors import InputError
+from metafit.batch.outputs import stage_files
+from metafit.batch.pairs import Pair
+from metafit.batch.sources import Place
+from metafit.batch.stamps import Source, Stamp, content_of, digest, read_stamp, save_picture
+from metafit.errors import AccuracyError, InputError
 from metafit.runtime.cache import EncodingCache
 from metafit.runtime.tryon import TryOn
 from metafit.runtime.values import Photo
@@ -23,23 +28,51 @@ Result = TypeVar("Result")
 
 _LOOK_AHEAD = 64  # pairs whose photos are being decoded, and again pairs waiting to be written
 _HELPERS = min(8, os.cpu_count() or 1)
+_READINGS = 3  # of a photo that keeps changing
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    pair: Pair
+    picture: Path
+    stages: Path | None
+    recipe: str = ""
+    """Without one, the pictures get no stamp."""
+    places: tuple[Place, ...] = ()
+    is_new: bool = False
+    """Its name was free when it was chosen."""
+
+    @property
+    def files(self) -> list[Path]:
+        return [*stage_files(self.stages), self.picture]
+
+    def stamp(self, contents: Sequence[str]) -> Stamp:
+        sources = (Source(*at, content) for at, content in zip(self.places, contents, strict=True))
+        return Stamp(digest(self.recipe, contents), tuple(sources))
 
 
 class Outcome(NamedTuple):
     job: Job
     error: str | None
+    contents: tuple[str, ...] = ()
+    """Of the files as they were decoded."""
+
+
+class _Decoded(NamedTuple):
+    photo: Photo
+    contents: tuple[str, ...]
 
 
 class _Decoding(NamedTuple):
     job: Job
-    person: Future[Photo]
-    garment: Future[Photo]
+    person: Future[_Decoded | str]
+    garment: Future[_Decoded | str]
 
 
 class _Drawn(NamedTuple):
     outcome: Outcome
     pictures: list[Image.Image]
-    """One for each of the target's files, or none after an error."""
+    """One for each of the job's files, or none after an error."""
 
 
 def render(
@@ -56,16 +89,22 @@ def render(
         for pool in pools:
             stack.callback(pool.shutdown, cancel_futures=True)
 
-        recent = lru_cache(_LOOK_AHEAD)
-        person = recent(lambda *paths: decoders.submit(model.prepare_person, *paths))
-        garment = recent(lambda *paths: decoders.submit(model.prepare_garment, *paths))
+        @lru_cache(2 * _LOOK_AHEAD)
+        def decoded(role: str, *paths: Path) -> Future[_Decoded | str]:
+            prepare = model.prepare_person if role == "person" else model.prepare_garment
+            return decoders.submit(_decode, prepare, role, paths)
+
         decoding = (
-            _Decoding(job, person(job.target.pair.person), garment(*job.target.pair[1:]))
+            _Decoding(
+                job,
+                decoded("person", job.pair.person),
+                decoded("garment", *filter(None, job.pair[1:])),
+            )
             for job in jobs
         )
         batches = iter(lambda: list(islice(decoding, model.max_batch)), [])
         depth = model.concurrency + _LOOK_AHEAD // model.max_batch
-        drawn = _ahead(device, partial(_draw, model, cache), batches, depth)
+        drawn = _ahead(device, partial(_draw, cache), batches, depth)
         yield from _ahead(writers, _write, chain.from_iterable(drawn), _LOOK_AHEAD)
 
 
@@ -82,33 +121,75 @@ def _ahead(
         yield waiting.popleft().result()
 
 
-def _draw(model: TryOn, cache: EncodingCache, batch: Sequence[_Decoding]) -> list[_Drawn]:
-    drawn, jobs, photos = [], [], []
-    for job, person, garment in batch:
-        # Not raised: each raise of a photo's one error would lengthen its traceback.
-        error = person.exception() or garment.exception()
-        if isinstance(error, InputError):
-            drawn.append(_Drawn(Outcome(job, str(error)), []))
-        else:
-            jobs.append(job)
-            photos += [person.result(), garment.result()]
-    encodings = cache.encode(photos)
-    pairs = list(zip(encodings[::2], encodings[1::2], strict=True))
+def _decode(prepare: Callable[..., Photo], role: str, paths: Sequence[Path]) -> _Decoded | str:
+    """The photo with hashes of the very bytes that it came from, or why there is none.
 
-    if any(job.target.stages for job in jobs):
-        for job, pair, photo in zip(jobs, pairs, photos[1::2], strict=True):
-            trace = model.trace(*pair)
-            stages = stage_pictures(trace, photo.tensors["mask_pixels"]).values()
-            drawn.append(_Drawn(Outcome(job, None), [*stages, Image.fromarray(trace.picture)]))
-    else:
-        for job, pixels in zip(jobs, model.batch(pairs), strict=True):
-            drawn.append(_Drawn(Outcome(job, None), [Image.fromarray(pixels)]))
-    return drawn
+    A message and not an error, whose traceback would keep the decoder's memory.
+    """
+    for _ in range(_READINGS):
+        before = list(map(_version, paths))
+        try:
+            photo = prepare(*paths)  # first, so that what is no photo is not read through
+        except InputError as error:
+            return str(error)
+        contents = tuple(map(content_of, paths))
+        if before == list(map(_version, paths)):
+            return _Decoded(photo, contents)
+    return f"{role} photo {paths[0]}: it keeps changing while it is read"
+
+
+def _version(path: Path) -> tuple[int, ...] | None:
+    """Differs after any write to the file, and if another has taken its name."""
+    with suppress(OSError):
+        if path.is_file():
+            status = path.stat()
+            return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return None
+
+
+def _draw(cache: EncodingCache, batch: Sequence[_Decoding]) -> list[_Drawn]:
+    failed, ready, photos = [], [], []
+    for job, *sides in batch:
+        person, garment = (side.result() for side in sides)
+        if isinstance(person, str) or isinstance(garment, str):
+            failed.append(
+                _Drawn(Outcome(job, str(person if isinstance(person, str) else garment)), [])
+            )
+        else:
+            ready.append(Outcome(job, None, person.contents + garment.contents))
+            photos.append((person.photo, garment.photo))
+    if not ready:
+        return failed
+    try:
+        if ready[0].job.stages:
+            pictures = [_with_stages(cache, *pair) for pair in photos]
+        else:
+            pictures = [[Image.fromarray(pixels)] for pixels in cache.batch(photos)]
+    except (InputError, AccuracyError) as error:
+        if len(batch) > 1:  # one pair's fault must not be its neighbours'
+            return [drawn for alone in batch for drawn in _draw(cache, [alone])]
+        return [_Drawn(Outcome(batch[0].job, str(error)), [])]
+    return failed + [_Drawn(*each) for each in zip(ready, pictures, strict=True)]
+
+
+def _with_stages(cache: EncodingCache, person: Photo, garment: Photo) -> list[Image.Image]:
+    trace = cache.trace(person, garment)
+    stages = stage_pictures(trace, garment.tensors["mask_pixels"]).values()
+    return [*stages, Image.fromarray(trace.picture)]
 
 
 def _write(drawn: _Drawn) -> Outcome:
-    job = drawn.outcome.job
-    if drawn.pictures:
-        for picture, path in zip(drawn.pictures, job.target.files, strict=True):
-            save_picture(picture, path, job.stamp)
+    job, _, contents = drawn.outcome
+    if not drawn.pictures:
+        return drawn.outcome
+    stamp = job.stamp(contents) if job.recipe else None
+    if (
+        stamp
+        and job.is_new
+        and (other := read_stamp(job.picture))
+        and other.sources != stamp.sources
+    ):
+        return Outcome(job, "another run took its result's name meanwhile; run this one again")
+    for picture, path in zip(drawn.pictures, job.files, strict=True):
+        save_picture(picture, path, stamp)
     return drawn.outcome

@@ -2,22 +2,24 @@
 
 import csv
 import io
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from functools import lru_cache, partial
+from itertools import chain, count, islice, takewhile
 from pathlib import Path
 
-from metafit import __version__
-from metafit.batch.jobs import make_jobs, save_picture
-from metafit.batch.order import Schedule, schedule
-from metafit.batch.outputs import PAIRS_ON_A_SHEET, Outputs, Target
+from metafit.batch.order import schedule
+from metafit.batch.outputs import PAIRS_ON_A_SHEET, Outputs
 from metafit.batch.pairs import Pair
-from metafit.batch.render import Outcome, render
+from metafit.batch.render import Job, Outcome, render
+from metafit.batch.results import SHEET, Results
+from metafit.batch.stamps import save_picture
 from metafit.bundle import Bundle
+from metafit.errors import InputError
 from metafit.files import write_atomically
 from metafit.images import Fit, person_pixels
-from metafit.progress import progress
+from metafit.progress import counting, printable, progress
 from metafit.runtime.cache import DEFAULT_CACHE_BYTES, EncodingCache
 from metafit.runtime.tryon import TryOn
 from metafit.sheets import sheet
@@ -27,7 +29,8 @@ from metafit.sheets import sheet
 class Renderer:
     bundle: Bundle
     fit: Fit
-    render: Callable[[Schedule], Generator[Outcome, None, None]]
+    render: Callable[[Iterator[Job], int], Generator[Outcome, None, None]]
+    """Takes the jobs and the bytes that their order needs for encodings."""
 
 
 @dataclass(frozen=True)
@@ -39,10 +42,19 @@ class Report:
 
 
 def local_renderer(model: TryOn) -> Renderer:
-    def render_here(plan: Schedule) -> Generator[Outcome, None, None]:
-        return render(model, EncodingCache(model, plan.cache_bytes), plan.jobs)
+    def render_here(jobs: Iterator[Job], cache_bytes: int) -> Generator[Outcome, None, None]:
+        return render(model, EncodingCache(model, cache_bytes), jobs)
 
     return Renderer(model.bundle, model.fit, render_here)
+
+
+def run_single(renderer: Renderer, outputs: Outputs) -> None:
+    [pair] = outputs.pairs
+    [outcome] = renderer.render(iter([Job(pair, outputs.output, outputs.stages)]), 0)
+    if outcome.error is not None:
+        raise InputError(printable(outcome.error))
+    if outputs.sheet:
+        _write_sheets([(pair, outputs.output)], 1, outputs, renderer)
 
 
 def run_batch(
@@ -52,28 +64,40 @@ def run_batch(
     resume: bool = True,
     cache_bytes: int = DEFAULT_CACHE_BYTES,
 ) -> Report:
-    bundle, targets = renderer.bundle, outputs.targets
-    jobs = make_jobs(targets, f"{__version__} {bundle.fingerprint} {renderer.fit}")
-    due = [
-        job for job in progress(jobs, "checking", len(targets)) if not (resume and job.is_done())
-    ]
+    """Each pair is looked at only shortly before its turn, so the first picture comes at once."""
+    pairs, results = outputs.pairs, Results(outputs, renderer.bundle, renderer.fit)
+    plan = schedule(pairs, renderer.bundle.manifest, cache_bytes)
+    written, errors = 0, dict[Pair, str]()
+    with counting("trying on", len(pairs)) as advance:
 
-    errors: dict[Pair, str] = {}
-    if due:
-        with closing(renderer.render(schedule(due, bundle.manifest, cache_bytes))) as outcomes:
-            for job, error in progress(outcomes, "trying on", len(due)):
-                if error is not None:
-                    errors[job.target.pair] = error
-                    if outputs.failure_list:
-                        job.set_stale_pictures_aside()
+        def due() -> Iterator[Job]:
+            for job in map(results.claim, plan.pairs):
+                if results.keep(job) and resume:
+                    advance()
+                else:
+                    yield job
 
-    failures = {target.pair: errors[target.pair] for target in targets if target.pair in errors}
-    if outputs.failure_list:
-        _list_failures(failures, outputs.failure_list)
-    if outputs.sheets:
-        finished = [target for target in targets if target.pair not in failures]
-        _write_sheets(finished, outputs.sheets, bundle.manifest.size, renderer.fit)
-    return Report(len(due) - len(failures), len(targets) - len(due), failures)
+        jobs = due()
+        if first := next(jobs, None):  # or else no cluster need start
+            with closing(renderer.render(chain([first], jobs), plan.cache_bytes)) as outcomes:
+                for outcome in outcomes:
+                    results.record(outcome)
+                    if outcome.error is None:
+                        written += 1
+                    else:
+                        errors[outcome.job.pair] = outcome.error
+                    advance()
+
+    failures = {pair: errors[pair] for pair in pairs if pair in errors} if errors else {}
+    _list_failures(failures, outputs.failure_list)
+    results.sweep()
+    if outputs.sheet:
+        finished = ((pair, results.picture(pair)) for pair in pairs if pair not in failures)
+        pages = _write_sheets(finished, len(pairs) - len(failures), outputs, renderer)
+        for left_over in takewhile(Path.is_file, map(outputs.page, count(pages + 1))):
+            results.set_aside(left_over)
+    results.log_surprises()
+    return Report(written, len(pairs) - written - len(failures), failures)
 
 
 def _list_failures(failures: dict[Pair, str], path: Path) -> None:
@@ -89,16 +113,17 @@ def _list_failures(failures: dict[Pair, str], path: Path) -> None:
 
 
 def _write_sheets(
-    targets: Sequence[Target], pages: Sequence[Path], size: tuple[int, int], fit: Fit
-) -> None:
-    """From the files, so that results of an earlier run or of other machines are there too."""
+    results: Iterable[tuple[Pair, Path]], total: int, outputs: Outputs, renderer: Renderer
+) -> int:
+    """Return how many pages. They are drawn from the files, so that results of an earlier run or
+    of other machines are there too."""
+    size, fit = renderer.bundle.manifest.size, renderer.fit
     framed = lru_cache(4 * PAIRS_ON_A_SHEET)(partial(person_pixels, size=size, fit=fit))
-    across = 1 if len(targets) <= 4 else 3
-    for page, start in zip(pages, range(0, len(targets), PAIRS_ON_A_SHEET), strict=False):
-        cells = [
-            framed(path)
-            for target in targets[start : start + PAIRS_ON_A_SHEET]
-            for path in (target.pair.person, target.pair.garment, target.picture)
-        ]
+    across, number = 1 if total <= 4 else 3, 0
+    remaining = progress(results, "drawing sheets", total)
+    while shown := list(islice(remaining, PAIRS_ON_A_SHEET)):
+        cells = [framed(path) for pair, result in shown for path in (*pair[:2], result) if path]
         rows = [cells[at : at + 3 * across] for at in range(0, len(cells), 3 * across)]
-        save_picture(sheet(rows, ["person", "garment", "result"] * (len(rows[0]) // 3)), page)
+        page = sheet(rows, ["person", "garment", "result"] * (len(rows[0]) // 3))
+        save_picture(page, outputs.page(number := number + 1), SHEET)
+    return number

@@ -4,13 +4,16 @@ import argparse
 import logging
 import signal
 import sys
+import traceback
 from collections.abc import Callable
+from contextlib import redirect_stdout
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn, get_args
+from typing import TYPE_CHECKING, Any, NoReturn, TextIO, cast, get_args
 
 from metafit import __version__
 from metafit.errors import MetafitError
 from metafit.manifest import BackendName
+from metafit.progress import printable
 
 if TYPE_CHECKING:
     from metafit.runtime.tryon import TryOn
@@ -18,7 +21,29 @@ if TYPE_CHECKING:
 
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: error: {message} (see --help)\n")
+        self.exit(2, f"{self.prog}: error: {printable(message)} (see --help)\n")
+
+
+class _Escaping:
+    """A stream that shows control characters and does not obey them: a file's name may hold any.
+
+    Line breaks pass, but not those in the command's own arguments.
+    """
+
+    def __init__(self, stream: TextIO, args: argparse.Namespace) -> None:
+        self._stream = stream
+        values = (
+            v for each in vars(args).values() for v in (each if type(each) is list else [each])
+        )
+        self._broken = [text for text in map(str, values) if "\n" in text.strip("\n")]
+
+    def write(self, text: str) -> int:
+        for argument in self._broken:
+            text = text.replace(argument, printable(argument))
+        return self._stream.write("\n".join(map(printable, text.split("\n"))))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
 
 
 def positive(text: str) -> int:
@@ -70,20 +95,23 @@ def load_model(args: argparse.Namespace) -> "TryOn":
 
 def run_command(command: Callable[[argparse.Namespace], int], args: argparse.Namespace) -> int:
     """Run `command` with progress on standard error, and return the exit status."""
-    log, handler = logging.getLogger("metafit"), logging.StreamHandler()
+    stdout, stderr = (cast(TextIO, _Escaping(stream, args)) for stream in (sys.stdout, sys.stderr))
+    log, handler = logging.getLogger("metafit"), logging.StreamHandler(stderr)
     log.addHandler(handler)
     log.setLevel(logging.WARNING if args.quiet else logging.INFO)
     # Like Ctrl-C, a scheduler's SIGTERM must unwind, so that drafts are removed.
     on_sigterm = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
-        return command(args)
+        with redirect_stdout(stdout):
+            return command(args)
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         return 130
     except Exception as error:
         if args.traceback:
+            sys.excepthook = lambda *raised: traceback.print_exception(*raised, file=stderr)
             raise
-        print(f"error: {_describe(error)}", file=sys.stderr)
+        print(f"error: {_describe(error)}", file=stderr)
         return 1
     finally:
         signal.signal(signal.SIGTERM, on_sigterm)
@@ -94,6 +122,6 @@ def _describe(error: Exception) -> str:
     if isinstance(error, MetafitError):
         return str(error)
     if isinstance(error, OSError) and error.filename:
-        return f"{error.filename2 or error.filename}: {error.strerror}"
+        return f"{printable(error.filename2 or error.filename)}: {error.strerror}"
     first_line = str(error).strip().partition("\n")[0]
     return f"{type(error).__name__}: {first_line}\nRun again with --traceback to see where."

@@ -19,9 +19,11 @@ from metafit.cli.common import (
 )
 from metafit.errors import InputError
 from metafit.extras import needs_extra
+from metafit.progress import printable
 
 if TYPE_CHECKING:
     from metafit.batch.outputs import Outputs
+    from metafit.batch.pairs import Pairs
     from metafit.batch.run import Renderer, Report
 
 _EXAMPLES = """examples:
@@ -34,11 +36,11 @@ _CAUSES_SHOWN = 20
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     args = parser.parse_args(argv)
-    photos, listed = (args.person, args.garment), (args.dataroot, args.pairs)
-    if not ((all(photos) and not any(listed)) or (all(listed) and not any(photos))):
+    photos = args.person, args.garment
+    if any(photos) if args.dataroot and args.pairs else args.dataroot or not all(photos):
         parser.error("give either --person and --garment, or --dataroot and --pairs")
     if args.mask and args.dataroot:
-        parser.error("--mask goes with --garment; a dataroot's masks are in test_edge/")
+        parser.error("--mask goes with --garment; a dataroot has its own folder of masks")
     if args.workers and not args.ray:
         parser.error("--workers goes with --ray")
     if args.ray and args.device:
@@ -62,8 +64,13 @@ def _parser() -> Parser:
     add(
         "--mask", type=Path, metavar="PATH", help="the garment's mask, or a folder (default: found)"
     )
-    add("--dataroot", type=Path, metavar="DIR", help="holds test_img/, test_clothes/[, test_edge/]")
-    add("--pairs", type=Path, metavar="FILE", help="a `person garment` line for each picture")
+    add("--dataroot", type=Path, metavar="DIR", help="a data set, such as VITON or Dress Code")
+    add(
+        "--pairs",
+        type=Path,
+        metavar="FILE",
+        help="a `person garment` line for each picture, naming photos in the folders",
+    )
 
     add = parser.add_argument_group("results").add_argument
     add("-o", "--output", required=True, metavar="PATH", help="a picture, or a folder for many")
@@ -97,32 +104,50 @@ def _parser() -> Parser:
 
 
 def _run(args: argparse.Namespace) -> int:
-    from metafit.batch.run import run_batch
+    from metafit.batch.run import run_batch, run_single
     from metafit.runtime.cache import DEFAULT_CACHE_BYTES
 
     outputs = _outputs(args)
-    single = outputs.failure_list is None
     with ExitStack() as stack:
-        report = run_batch(
-            _renderer(args, stack),
-            outputs,
-            resume=not (single or args.force),
-            cache_bytes=args.cache_mb * 10**6 if args.cache_mb else DEFAULT_CACHE_BYTES,
-        )
-    if not single:
-        _print_report(report, outputs, args)
-    elif report.failures:
-        raise InputError(*report.failures.values())
-    elif not args.quiet:
-        print(f"wrote {outputs.targets[0].picture}")
-    if outputs.sheets and report.written + report.kept and not args.quiet:
-        print(f"side by side: {outputs.sheets[0]}")
-    return 1 if report.failures else 0
+        if outputs.single:
+            run_single(_renderer(args, stack), outputs)
+            summary, finished, status = f"wrote {outputs.output}", 1, 0
+        else:
+            report = run_batch(
+                _renderer(args, stack),
+                outputs,
+                resume=not args.force,
+                cache_bytes=args.cache_mb * 10**6 if args.cache_mb else DEFAULT_CACHE_BYTES,
+            )
+            _print_failures(report, outputs)
+            kept = f", kept {report.kept} that are up to date" if report.kept else ""
+            summary = f"wrote {_count(report.written, 'picture')} to {args.output}{kept}"
+            finished, status = report.written + report.kept, int(bool(report.failures))
+    if not args.quiet:
+        print(summary)
+        if outputs.sheet and finished:
+            print(f"side by side: {outputs.sheet}")
+    return status
+
+
+def _pairs(args: argparse.Namespace) -> "Pairs":
+    from metafit.batch.layouts import Layout, layouts_in
+    from metafit.batch.pairs import crossed_pairs, listed_pairs
+
+    if args.dataroot:
+        return listed_pairs(layouts_in(args.dataroot, args.pairs), args.pairs)
+    if not args.pairs:
+        return crossed_pairs(args.person, args.garment, args.mask)
+    layout = Layout(args.person, args.garment, args.mask or args.garment)
+    for option, folder in zip(("--person", "--garment", "--mask"), layout, strict=True):
+        if not folder.is_dir():
+            raise InputError(f"with --pairs, {option} takes a folder, which {folder} is not")
+    return listed_pairs([layout], args.pairs)
 
 
 def _outputs(args: argparse.Namespace) -> "Outputs":
-    from metafit.batch.outputs import FORMATS, Outputs
-    from metafit.batch.pairs import crossed_pairs, dataroot_pairs
+    from metafit.batch.outputs import Outputs
+    from metafit.batch.stamps import FORMATS
 
     output = Path(args.output)
     if args.ray:  # its workers have another working directory
@@ -131,20 +156,17 @@ def _outputs(args: argparse.Namespace) -> "Outputs":
             if path := getattr(args, option):
                 setattr(args, option, path.absolute())
     inputs = [path for path in (args.person, args.garment, args.mask, args.pairs) if path]
-    if args.dataroot:
-        pairs = dataroot_pairs(args.dataroot, args.pairs)
-    else:
-        pairs = crossed_pairs(args.person, args.garment, args.mask)
+    pairs = _pairs(args)
 
-    many = args.dataroot or args.person.is_dir() or args.garment.is_dir()
+    many = args.pairs or args.person.is_dir() or args.garment.is_dir()
     is_folder = output.is_dir() or args.output.endswith(("/", os.sep)) or not output.suffix
     if not many and not is_folder:
         sheet = output.with_name(f"{output.stem}_sheet.png") if args.sheet is True else args.sheet
-        return Outputs.of_one(pairs[0], output, sheet, args.save_stages, inputs)
+        return Outputs(pairs, output, sheet, args.save_stages, inputs, single=True)
     if not is_folder and output.suffix.lower() in FORMATS:
         raise InputError(f"a batch writes a picture for each pair; give -o a folder, not {output}")
     sheet = output / "sheet.png" if args.sheet is True else args.sheet
-    return Outputs.in_folder(pairs, output, sheet, args.save_stages, inputs)
+    return Outputs(pairs, output, sheet, args.save_stages, inputs)
 
 
 def _renderer(args: argparse.Namespace, stack: ExitStack) -> "Renderer":
@@ -165,17 +187,14 @@ def _renderer(args: argparse.Namespace, stack: ExitStack) -> "Renderer":
     )
 
 
-def _print_report(report: "Report", outputs: "Outputs", args: argparse.Namespace) -> None:
-    if not args.quiet:
-        kept = f", kept {report.kept} that are up to date" if report.kept else ""
-        print(f"wrote {_count(report.written, 'picture')} to {args.output}{kept}")
+def _print_failures(report: "Report", outputs: "Outputs") -> None:
     if not report.failures:
         return
     for cause, pairs in Counter(report.failures.values()).most_common(_CAUSES_SHOWN):
-        print(f"failed ({_count(pairs, 'pair')}): {cause}", file=sys.stderr)
+        print(f"failed ({_count(pairs, 'pair')}): {printable(cause)}", file=sys.stderr)
     print(
-        f"error: {len(report.failures)} of {_count(len(outputs.targets), 'pair')} failed; "
-        f"all are listed in {outputs.failure_list}",
+        f"error: {len(report.failures)} of {_count(len(outputs.pairs), 'pair')} failed; "
+        f"all are listed in {printable(outputs.failure_list)}",
         file=sys.stderr,
     )
 

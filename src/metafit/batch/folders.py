@@ -1,0 +1,101 @@
+"""Finding photos and masks by name, however a system or a typist has spelled it."""
+
+import os
+import re
+import unicodedata
+from collections import defaultdict
+from functools import cache
+from pathlib import Path
+
+from metafit.errors import InputError
+from metafit.images import PHOTO_SUFFIXES
+from metafit.progress import printable
+
+_MASK_ENDING = re.compile(r"[ _.-]+mask$", re.IGNORECASE)
+
+
+def folded(name: str) -> str:
+    """Equal for names that macOS or Windows takes for the same, or that look the same."""
+    name = name.replace("\xa0", " ")
+    return unicodedata.normalize("NFC", unicodedata.normalize("NFD", name).casefold())
+
+
+def photos_in(folder: Path) -> list[Path]:
+    """Hidden files are left out: macOS keeps a `._NAME.jpg` of metadata beside each photo."""
+    paths = (folder / name for name in _names_in(folder) if not name.startswith("."))
+    return [path for path in paths if path.suffix.lower() in PHOTO_SUFFIXES and not path.is_dir()]
+
+
+def masked_stem(path: Path) -> str:
+    """`shirt` for `shirt_mask.png` and `shirt-MASK.jpg`; any other stem as it is."""
+    return _MASK_ENDING.sub("", path.stem)
+
+
+class Finder:
+    """Lists each folder once, so a lookup takes no longer in a large one."""
+
+    def __init__(self) -> None:
+        self.photo = cache(self._photo)
+        self.mask = cache(self._mask)
+        self._spellings = cache(_spellings)
+        self._by_stem = cache(_by_stem)
+
+    def has_stem(self, folder: Path, stem: str) -> bool:
+        return folded(stem) in self._by_stem(folder)
+
+    def _photo(self, folder: Path, name: str) -> Path:
+        """The file of that name, or else the only one that differs in case or in how its accents
+        are stored. If there is none, the path as it was written."""
+        path = folder
+        for part in Path(name.replace("\\", "/")).parts:
+            if not os.path.lexists(path / part):
+                alike = self._spellings(path).get(folded(part), [])
+                composed = unicodedata.normalize("NFC", part)
+                alike = [n for n in alike if unicodedata.normalize("NFC", n) == composed] or alike
+                part = alike[0] if len(alike) == 1 else part
+            path /= part
+        return path
+
+    def _mask(self, masks: Path, garments: Path, garment: Path) -> Path | None:
+        """The picture in `masks` that is named after `garment`, and after no other more closely."""
+        name = Path(os.path.relpath(garment, garments))
+        if ".." in name.parts:
+            return None
+        stem, folder = folded(garment.stem), self.photo(masks, str(name.parent))
+        rivals = [p for p in self._by_stem(garment.parent).get(stem, []) if folded(p.stem) == stem]
+        claims = {
+            mask: _closeness(mask, garment)
+            for mask in self._by_stem(folder).get(stem, [])
+            if all(_closeness(mask, rival) <= _closeness(mask, garment) for rival in rivals)
+            and not (mask.name == garment.name and folder.resolve() == garment.parent.resolve())
+        }
+        best = [mask for mask, claim in claims.items() if claim == max(claims.values())]
+        if len(best) > 1:
+            raise InputError(
+                printable(f"both {best[0]} and {best[1]} could be the mask of {garment}; keep one")
+            )
+        return best[0] if best else None
+
+
+def _closeness(mask: Path, garment: Path) -> tuple[bool, bool]:
+    return garment.stem in (mask.stem, masked_stem(mask)), folded(mask.name) == folded(garment.name)
+
+
+def _names_in(folder: Path) -> list[str]:
+    return sorted(path.name for path in folder.iterdir()) if folder.is_dir() else []
+
+
+def _spellings(folder: Path) -> dict[str, list[str]]:
+    names = defaultdict(list)
+    for name in _names_in(folder):
+        names[folded(name)].append(name)
+    return names
+
+
+def _by_stem(folder: Path) -> dict[str, list[Path]]:
+    """A mask is there under its garment's stem as well as its own."""
+    photos = defaultdict(list)
+    for path in photos_in(folder):
+        for stem in {folded(path.stem), folded(masked_stem(path))}:
+            photos[stem].append(path)
+    return photos

@@ -1,0 +1,58 @@
+"""Where the field's data sets keep their people, garments and masks."""
+
+import os
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from metafit.errors import InputError
+
+_SPLITS = ("test", "train")
+_FOLDERS = [  # of people, of garments, and those that may hold masks
+    *(
+        (f"{split}_img", f"{split}_{garments}", [f"{split}_edge"])  # PF-AFN, DM-VTON
+        for split in _SPLITS
+        for garments in ("clothes", "color")
+    ),
+    ("image", "cloth", ["cloth-mask", "cloth_mask", "cloth_mask-bytedance"]),  # VITON-HD, CP-, GP-
+    ("images", "images", ["masks"]),  # Dress Code
+]
+
+
+class Layout(NamedTuple):
+    people: Path
+    garments: Path
+    masks: Path
+
+
+def layouts_in(dataroot: Path, pairs_file: Path) -> list[Layout]:
+    """Those of `dataroot` or else of its subfolders, which are splits or kinds of garment.
+
+    Splits use the same names for different photos, so `test_pairs.txt` keeps to `test`.
+    """
+    if not dataroot.is_dir():
+        raise InputError(f"there is no folder {dataroot}")
+    found = _directly_in(dataroot) or [
+        layout
+        for folder in sorted(dataroot.iterdir())
+        if os.access(folder, os.X_OK)
+        for layout in _directly_in(folder)
+    ]
+    if not found:
+        raise InputError(
+            f"{dataroot} is no dataroot, which holds test_img/ and test_clothes/, image/ and "
+            "cloth/, or images/; for other folders, give metafit-run --person and --garment"
+        )
+    splits = [split for split in _SPLITS if split in re.findall("[a-z]+", pairs_file.stem.lower())]
+    if len(splits) == 1:
+        found = [f for f in found if splits[0] in str(f.people.relative_to(dataroot))] or found
+    return found[:1] if found[0].people.parent == dataroot else found
+
+
+def _directly_in(root: Path) -> list[Layout]:
+    found: dict[str, Layout] = {}
+    for people, garments, masks in _FOLDERS:
+        if (root / people).is_dir() and (root / garments).is_dir():
+            mask = next((name for name in masks if (root / name).is_dir()), masks[0])
+            found.setdefault(people, Layout(root / people, root / garments, root / mask))
+    return list(found.values())
