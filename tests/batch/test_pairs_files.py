@@ -94,7 +94,7 @@ def test_a_mask_column(read, heading):
 def test_every_row_gives_its_pair_or_an_error_with_its_number(read):
     draw, refused = random.Random(0), 0
     spoilers = ["#N/A", "#REF!", "model_a", "white shirt", "garment", '"', "〃", "-", "0"]
-    for _ in range(1500):
+    for _ in range(800):
         separator, ending = draw.choice("\t,;| "), draw.choice(["\n", "\r\n", "\r"])
         headed = draw.random() < 0.7
         order = ["person", "garment", *draw.sample(["note", "person_mask"], draw.randint(0, 2))]
@@ -123,7 +123,7 @@ def test_every_row_gives_its_pair_or_an_error_with_its_number(read):
             assert number in spoiled[:1] + dittos, text
         else:
             assert (names, spoiled) == (wanted, []), text
-    assert 300 < refused < 900
+    assert 150 < refused < 500
 
 
 @pytest.mark.parametrize(

@@ -60,7 +60,6 @@ class Results:
         else:
             picture = own if own and own != plain else self._free_tagged_name(pair)
             self._tags[pair] = picture
-            self._displaced += unshared and not own
         if own and own != picture:
             own.rename(picture)
         stages = self._outputs.stages and self._outputs.stages / picture.stem
@@ -89,6 +88,8 @@ class Results:
         job = outcome.job
         if outcome.error is None:
             self._sources.vouch_for(job.stamp(outcome.contents))
+            tagged = job.is_new and job.pair in self._tags
+            self._displaced += tagged and self._outputs.names.is_free_for(job.pair)
             return
         stamps = {path: stamp for path in job.files if (stamp := read_stamp(path))}
         if stamps and not job.is_new and all(contents := self._contents(job.pair)):
