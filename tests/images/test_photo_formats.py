@@ -232,6 +232,7 @@ def test_extreme_shapes(shape, fit):
         (b"", "empty"),
         (b"<html>404</html>", "not a readable JPEG"),
         (encoded(CLEAN, "EPS"), "not a readable JPEG"),
+        (encoded(CLEAN, "JPEG").replace(b"\xc0\0\x11\x08", b"\xc1\0\x11\x0c"), "12-bit"),
         (encoded(CLEAN, "JPEG")[:2000], "cut short"),
         (encoded(CLEAN.convert("F"), "TIFF"), "floating-point"),
     ],

@@ -74,6 +74,13 @@ def test_what_would_take_too_much_is_refused_from_its_header(kind):
         garment_pixels(shirt(), HUNGRY[kind], SIZE)
 
 
+def test_a_large_file_that_is_no_picture_is_called_so(tmp_path):
+    with (tmp_path / "archive.jpg").open("wb") as file:
+        file.truncate(2 * MEMORY_LIMIT)
+    with pytest.raises(InputError, match="not a readable"):
+        person_pixels(file.name, SIZE)
+
+
 def test_a_tiffs_layers_count(monkeypatch):
     monkeypatch.setattr(budget, "limit", 60_000_000)
     person_pixels(encoded(scene(), "TIFF"), SIZE)

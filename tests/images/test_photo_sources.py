@@ -33,7 +33,7 @@ def test_a_file_is_read_whole_by_any_thread_and_left_as_it_stood(make):
 def test_a_stream_is_read_once():
     with piped(encoded(shirt())) as stream:
         assert garment_mask(stream) == garment_mask(shirt())
-        with pytest.raises(InputError, match=r"^garment photo: the stream .* has been read"):
+        with pytest.raises(InputError, match=r"^garment photo: .* a stream that has been read"):
             garment_mask(stream)
 
 

@@ -1,9 +1,10 @@
 """Any photo source → a loaded Pillow image, no larger than the job needs, and which way is up."""
 
+import re
 import struct
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import IO, TypeAlias, TypeVar
 
@@ -22,7 +23,7 @@ from metafit.errors import InputError
 from metafit.images import footprint
 from metafit.images.budget import budget
 from metafit.images.heif import HeifHeader, read_header
-from metafit.images.sources import Content, ImageSource, opened, sharing
+from metafit.images.sources import Content, ImageSource, lock_of, opened
 from metafit.images.turns import TURNS, turned, turned_size
 
 Pixels: TypeAlias = NDArray[np.uint8]
@@ -108,7 +109,7 @@ class _Picture:
     def __init__(self, content: Content, detail: int, as_mask: bool) -> None:
         self._detail = detail
         self._file = file = None if isinstance(content, Image.Image | np.ndarray) else content
-        self._lock = sharing.images if isinstance(content, Image.Image) else nullcontext()
+        self._lock = lock_of(content) if isinstance(content, Image.Image) else nullcontext()
         with _explaining(), self._lock:
             self._image, self._heif = image, heif = _open(content)
             self._size = image.size
@@ -124,22 +125,23 @@ class _Picture:
     def load(self) -> Decoded:
         image, size = self._image, self._size
         with _explaining(), self._lock:
-            applied = 1
-            if image.format == "TIFF":
-                applied = _orientation(image)
-            elif image.format == "HEIF":
-                tagged = image.info.get("original_orientation") or 1
-                applied = self._heif.orientation if self._file else tagged
+            applied = self._readers_turn()
             if self._file and self._in_bands:
-                return Decoded(
-                    _shrunken_heic(self._file, self._detail), size, applied, True, self._detail
-                )
+                image = _shrunken_heic(self._file, self._detail)
+                return Decoded(image, size, applied, True, self._detail)
             image.load()
-            if image.format == "TIFF":
+            if image.format == "TIFF":  # a turn that only its XMP asks for shows no sooner
                 size = image.size
             if (left := _orientation(image)) != 1:
                 return Decoded(image, turned_size(size, left), left, False, self._detail)
             return Decoded(image, size, applied, True, self._detail)
+
+    def _readers_turn(self) -> int:
+        """The orientation that loading will undo, and then forget."""
+        if self._image.format == "HEIF":
+            tagged = self._image.info.get("original_orientation")
+            return self._heif.orientation if self._file else tagged if tagged in TURNS else 1
+        return _orientation(self._image) if self._image.format == "TIFF" else 1
 
 
 def _open(content: Content) -> tuple[Image.Image, HeifHeader]:
@@ -155,19 +157,19 @@ def _open(content: Content) -> tuple[Image.Image, HeifHeader]:
     signature = content.read(12)
     if not signature:
         raise InputError("the file is empty")
-    readers: list[Callable[[IO[bytes]], Image.Image]]
     if signature[4:8] == b"ftyp":
-        readers, heif = [AvifImageFile, _heic], read_header(content)
+        heif = read_header(content)
         _check_size(*heif.size)  # the decoders' own limits would pass for damage
-    elif signature[8:] == b"WEBP":
-        readers = [WebPImageFile]
-    else:
-        readers = [JpegImageFile, PngImageFile, _Tiff, BmpImageFile, GifImageFile]
-    for reader in readers:
-        content.seek(0)
-        with suppress(SyntaxError, RuntimeError):
-            return reader(content), heif
-    raise InputError("not a readable JPEG, PNG, WebP, AVIF, HEIC, TIFF, BMP or GIF picture")
+    cause = "not a readable JPEG, PNG, WebP, AVIF, HEIC, TIFF, BMP or GIF picture"
+    detail = ""
+    for pattern, reader in _READERS:
+        if re.match(pattern, signature, re.DOTALL):
+            content.seek(0)
+            try:
+                return reader(content), heif
+            except (SyntaxError, RuntimeError) as error:
+                detail = f" ({error})"  # such as a JPEG's having 12 bits
+    raise InputError(cause + detail)
 
 
 class _Tiff(TiffImageFile):
@@ -185,6 +187,18 @@ def _heic(file: IO[bytes]) -> Image.Image:
         raise InputError("reading HEIC needs `pip install pillow-heif`") from error
     reader: Callable[[IO[bytes]], Image.Image] = HeifImageFile
     return reader(file)
+
+
+_READERS: list[tuple[bytes, Callable[[IO[bytes]], Image.Image]]] = [
+    (rb"\xff\xd8", JpegImageFile),
+    (rb"\x89PNG", PngImageFile),
+    (rb"RIFF....WEBP", WebPImageFile),
+    (rb"....ftyp", AvifImageFile),
+    (rb"....ftyp", _heic),
+    (rb"II|MM", _Tiff),
+    (rb"BM", BmpImageFile),
+    (rb"GIF", GifImageFile),
+]
 
 
 def _shrunken_heic(file: IO[bytes], detail: int) -> Image.Image:

@@ -44,7 +44,7 @@ def opening_bytes(content: Content) -> int:
         return 2 * length + _little(start[6:8]) * _little(start[8:10])
     if start[8:12] == b"WEBP":  # its canvases are allocated at once
         return 2 * length + _WEBP * _webp_pixels(start)
-    return 2 * length
+    return 2 * length if start.startswith(b"\xff\xd8") or start[4:8] == b"ftyp" else 0
 
 
 def peak_bytes(

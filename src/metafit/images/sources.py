@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import IO, Any, Protocol, TypeAlias, cast
+from typing import IO, Any, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,19 +30,24 @@ ImageSource: TypeAlias = (
 Content: TypeAlias = IO[bytes] | Image.Image | NDArray[Any]
 
 _CHANNELS = (1, 3, 4)
-_LONGEST_STREAM = MEMORY_LIMIT // 4
+_LONGEST_COPY = MEMORY_LIMIT // 4
 
 
-class _Sharing:
-    """Threads may share a caller's file, or an image that Pillow has yet to load."""
-
-    def __init__(self) -> None:
-        self.files, self.images = threading.Lock(), threading.Lock()
+_locks: list[threading.Lock] = []
 
 
-sharing = _Sharing()
+def _renew_locks() -> None:
+    _locks[:] = [threading.Lock() for _ in range(61)]  # a prime, as addresses are round numbers
+
+
+_renew_locks()
 if hasattr(os, "register_at_fork"):  # a child has none of the threads that held them
-    os.register_at_fork(after_in_child=sharing.__init__)  # type: ignore[misc]
+    os.register_at_fork(after_in_child=_renew_locks)
+
+
+def lock_of(shared: object) -> threading.Lock:
+    """Threads may share a caller's file, or an image that Pillow has yet to load."""
+    return _locks[id(shared) % len(_locks)]
 
 
 @contextmanager
@@ -82,7 +87,7 @@ def _content(source: ImageSource, stack: ExitStack) -> Content:
         return source
     if isinstance(source, str | os.PathLike):
         file = stack.enter_context(Path(source).open("rb"))  # noqa: SIM115
-        return file if file.seekable() else _stream(file)
+        return file if file.seekable() else _copy(file)
     if isinstance(source, bytes | bytearray | memoryview):
         return io.BytesIO(source)
     if hasattr(source, "read"):
@@ -108,48 +113,24 @@ def _callers_file(file: Any) -> IO[bytes]:
 
     if isinstance(file, io.BytesIO):
         return io.BytesIO(file.getvalue())  # which copies nothing
-    if hasattr(file, "seekable") and file.seekable():
-        return cast(IO[bytes], _View(file))
-    return _stream(file)
+    if not (hasattr(file, "seekable") and file.seekable()):
+        return _copy(file)
+    with lock_of(file):
+        position = file.tell()
+        try:
+            file.seek(0)
+            return _copy(file)
+        finally:
+            file.seek(position)
 
 
-class _View:
-    """A position of our own in a caller's file, which may be too large to copy."""
-
-    def __init__(self, file: IO[bytes]) -> None:
-        self._file, self._position = file, 0
-
-    def read(self, size: int = -1) -> bytes:
-        with self._borrowed():
-            return self._file.read(size)
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        with self._borrowed():
-            self._file.seek(offset, whence)
-        return self._position
-
-    def tell(self) -> int:
-        return self._position
-
-    @contextmanager
-    def _borrowed(self) -> Iterator[None]:
-        with sharing.files:
-            theirs = self._file.tell()
-            try:
-                self._file.seek(self._position)
-                yield
-                self._position = self._file.tell()
-            finally:
-                self._file.seek(theirs)
-
-
-def _stream(stream: IO[bytes]) -> IO[bytes]:
+def _copy(stream: IO[bytes]) -> IO[bytes]:
     copy = io.BytesIO()
     while chunk := stream.read(1 << 20):
-        if copy.tell() + copy.write(chunk) > _LONGEST_STREAM:
-            raise InputError(f"the stream is over {_LONGEST_STREAM // 10**6} MB; give it as a file")
+        if copy.tell() + copy.write(chunk) > _LONGEST_COPY:
+            raise InputError(f"the file is over {_LONGEST_COPY // 10**6} MB; give its path")
     if not copy.tell():
-        raise InputError("the stream is empty or has been read; to use it twice, give its bytes")
+        raise InputError("the file is empty, or is a stream that has been read already")
     return copy
 
 
