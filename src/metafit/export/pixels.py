@@ -1,15 +1,21 @@
 """Moving the scaling of pixels into the graph, so that only 8-bit pictures cross the bus."""
 
+import math
+
 import numpy as np
 import onnx_ir as ir
 
-from metafit.export.graph import Editor, shape, tidy
+from metafit.export.graph import CONVOLUTIONS, Editor, nodes_of, shape, tidy, upstream
+from metafit.export.sources import photo_sources
 
 FLOAT, UINT8 = ir.DataType.FLOAT, ir.DataType.UINT8
 
 
 def use_pixels(model: ir.Model) -> None:
-    """Each input `x` becomes `x_pixels`, and `picture` joins the outputs: uint8, N × H × W × C."""
+    """Each input `x` becomes `x_pixels`, and `picture` joins the outputs: uint8, N × H × W × C.
+
+    So does `checksum`, which shows a NaN that the picture would hide.
+    """
     graph, editor = model.graph, Editor(model.graph)
     half_range, one = np.array(127.5, np.float32), np.array(1, np.float32)
     for index, old in enumerate(list(graph.inputs)):
@@ -23,10 +29,38 @@ def use_pixels(model: ir.Model) -> None:
             new = editor.add("Sub", editor.add("Div", levels, half_range), one)
         old.replace_all_uses_with(new)
 
-    tryon = next(value for value in graph.outputs if value.name == "tryon")
+    outputs = {value.name: value for value in graph.outputs}
+    tryon = outputs["tryon"]
     levels = editor.add("Round", editor.add("Mul", editor.add("Add", tryon, one), half_range))
     levels = editor.add("Clip", levels, np.array(0, np.float32), np.array(255, np.float32))
     picture = editor.add("Cast", editor.add("Transpose", levels, perm=[0, 2, 3, 1]), to=UINT8)
     picture.name = "picture"
     graph.outputs.append(picture)
+    if "flow" in outputs:  # A graph that is cut down to `tryon` is only ever timed.
+        graph.sort()
+        graph.outputs.extend(_checksums(graph, outputs["flow"], tryon))
     tidy(model)
+
+
+def _checksums(graph: ir.Graph, flow: ir.Value, tryon: ir.Value) -> list[ir.Value]:
+    """A few sums, which are finite only if all that the last convolutions give is.
+
+    The results themselves would not tell: sampling, tanh and the cast to 8 bits each make a
+    number of NaN or infinity. In these shapes the sums take TensorRT-RTX no launch more.
+    """
+    add, offsets = Editor(graph).add, _last_convolutions(graph, flow)
+    rendered = [value for value in _last_convolutions(graph, tryon) if value not in offsets]
+    row = math.gcd(*(math.prod(shape(offset)[1:]) for offset in offsets))
+    rows = [add("Reshape", add("Cast", x, to=FLOAT), np.array([0, 1, -1, row])) for x in offsets]
+    of_flow = add("ReduceSum", add("Concat", *rows, axis=2), np.array([3]))
+    of_rendered = [add("ReduceSum", add("Cast", x, to=FLOAT), np.array([1, 3])) for x in rendered]
+    of_all = add("Concat", of_flow, *of_rendered, axis=2)
+    of_flow.name, of_all.name = "flow_checksum", "checksum"
+    return [of_flow, of_all]
+
+
+def _last_convolutions(graph: ir.Graph, result: ir.Value) -> list[ir.Value]:
+    """The outputs of those that lead to `result` through no other, the encoders' aside."""
+    after, sources = upstream([result], lambda n: n.op_type in CONVOLUTIONS), photo_sources(graph)
+    outputs = (node.outputs[0] for node in nodes_of(graph, *CONVOLUTIONS))
+    return [x for x in outputs if len(sources[x]) > 1 and after.intersection(x.consumers())]

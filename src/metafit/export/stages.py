@@ -10,8 +10,8 @@ from metafit.export.sources import photo_sources
 from metafit.manifest import TensorSpec
 
 STAGES = ("person", "garment", "warp", "generate")
-WARP_RESULTS = ("flow", "warped_garment", "warped_mask")
-RESULTS = (*WARP_RESULTS, "tryon", "blend_mask", "picture")
+WARP_RESULTS = ("flow", "warped_garment", "warped_mask", "flow_checksum")
+RESULTS = (*WARP_RESULTS, "tryon", "blend_mask", "picture", "checksum")
 
 _NARROWEST_FEATURE_MAP = 8
 
