@@ -99,10 +99,10 @@ class Producer:
     def array(self, values, on_default_stream=False, **interface):
         stream = DEFAULT_STREAM if on_default_stream else self.stream.handle
         with self._device.current():
-            buffer = Buffer(self._owner, TensorSpec("", values.dtype.name, values.shape), 1)
-            buffer.pinned[0] = values
+            buffer = Buffer(self._owner, [TensorSpec("", values.dtype.name, values.shape)], 1)
+            buffer.on_host("", 1)[0] = values
             self.delay(stream)
-            call(cuda.cuMemcpyAsync, buffer.pointer, buffer.pinned.ctypes.data, buffer.size, stream)
+            call(cuda.cuMemcpyAsync, buffer.pointer, buffer.pinned(), buffer.size, stream)
         described = {
             "version": 3,
             "shape": values.shape,
@@ -120,15 +120,15 @@ class Producer:
     def read_later(self, array):
         """Queue a read on the default stream; the function returned waits for it."""
         with self._device.current():
-            buffer = Buffer(self._owner, TensorSpec("", "uint8", array.shape), 1)
-            target, source = buffer.pinned.ctypes.data, array.__cuda_array_interface__["data"][0]
+            buffer = Buffer(self._owner, [TensorSpec("", "uint8", array.shape)], 1)
+            target, source = buffer.pinned(), array.__cuda_array_interface__["data"][0]
             self.delay(DEFAULT_STREAM)
-            call(cuda.cuMemcpyAsync, target, source, buffer.size, DEFAULT_STREAM)
+            call(cuda.cuMemcpyAsync, target, source, array.nbytes, DEFAULT_STREAM)
 
         def wait():
             with self._device.current():
                 call(cuda.cuStreamSynchronize, DEFAULT_STREAM)
-            return buffer.pinned[0].copy()
+            return buffer.on_host("", 1)[0].copy()
 
         return wait
 

@@ -140,3 +140,27 @@ def test_a_model_that_is_dropped_unclosed_gives_its_memory_back(fake):
     open_copying(fake.device).run([item(0)], ["result"], on_device=True)
     gc.collect()
     assert not fake.leftovers
+
+
+def test_a_call_goes_to_the_lane_that_holds_its_encoding(fake, backend):
+    with backend.turn([]):  # keeps the lane that would be used next
+        [code] = backend.run([item(0)], ["x_code"], on_device=True)
+    fake.calls.clear()
+    [result] = backend.run([code | {"y": item(0)["y"]}], ["result"])
+    assert fake.calls["cuMemcpyAsync"] == 2
+    assert_array_equal(result["result"], expected(item(0)))
+
+
+def test_an_encoding_that_another_library_may_have_changed_is_copied_again(fake, backend):
+    [code] = backend.run([item(0)], ["x_code"], on_device=True)
+    address = code["x_code"].__cuda_array_interface__["data"][0]
+    for level in (1, 2):
+        fake.view(address, SHAPE, np.uint8)[:] = level
+        [result] = backend.run([code | {"y": item(0)["y"]}], ["result"])
+        assert (result["result"][: SHAPE[0]] == level).all()
+
+
+def test_runs_in_one_turn_do_not_overwrite_each_others_inputs(backend):
+    with backend.turn([]) as run:
+        kept = [run([item(seed)], [], ["result"])[0]["result"] for seed in range(2)]
+    assert_array_equal(list(map(backend.to_host, kept)), [expected(item(0)), expected(item(1))])

@@ -1,10 +1,13 @@
+import io
 import os
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import torch
 from drawn_photos import scene, shirt, shirt_mask
 from networks import SIZE, narrow_network
 from PIL import Image
@@ -51,6 +54,29 @@ def test_every_way_in_gives_the_same_picture(model, tmp_path):
     assert model(person, encoded[1]) == expected
     assert model(*map(np.asarray, (person, garment, mask))) == expected
     assert model(str(tmp_path / "p.png"), tmp_path / "g.png", mask=tmp_path / "m.png") == expected
+    assert model(*(torch.tensor(np.asarray(x)) for x in (person, garment, mask))) == expected
+    with (tmp_path / "p.png").open("rb") as file:
+        assert model(file, io.BytesIO((tmp_path / "g.png").read_bytes()), mask) == expected
+
+
+def test_a_batch_takes_a_mask_as_a_third_item(model):
+    pairs = [(scene(), shirt(), Image.new("L", shirt().size, 255)), [scene(), shirt(), None]]
+    masked, plain = model.batch(pairs)
+    assert np.array_equal([masked, plain], [model(*pair) for pair in pairs])
+    assert not np.array_equal(masked, plain)
+
+
+def test_a_batchs_error_names_the_pair(model):
+    good = person, garment = model.encode_person(scene()), model.encode_garment(shirt())
+    for bad, message in [
+        ((b"torn", garment), "person photo: "),
+        ((person, shirt(), b"torn"), "mask: "),
+        ((person, garment, shirt_mask()), "this garment already has its mask"),
+        ((garment, person), "a garment was given as the person"),
+        *((shape, "expected .person, garment.") for shape in ("ab", person, [person], good * 2)),
+    ]:
+        with pytest.raises(InputError, match=rf"^pairs\[4\]: {message}"):
+            model.batch([good] * 4 + [bad, good])
 
 
 def test_a_mixed_batch_keeps_its_order(model):
@@ -101,6 +127,50 @@ def test_the_cache_keys_by_content_and_drops_the_least_recently_used(model):
     assert cache.encode([photo(0), photo(2)])[0] is first
     assert cache.encode([photo(1)])[0] is not second
     assert (cache.hits, cache.misses, cache.bytes) == (2, 4, cache.max_bytes)
+
+
+def test_the_cache_encodes_each_photo_once_and_gives_the_models_pictures(model, monkeypatch):
+    people = [model.prepare_person(scene(seed)) for seed in (0, 1, 0, 2, 1)]
+    pairs = [(person, model.prepare_garment(shirt())) for person in people]
+    expected, cache, run, encoded = model.batch(pairs), EncodingCache(model), model.backend.run, []
+
+    def noting(items, wanted):
+        encoded.extend(name for item in items for name in item if name.endswith("_pixels"))
+        return run(items, wanted)
+
+    monkeypatch.setattr(model.backend, "run", noting)
+    assert np.array_equal(cache.batch(pairs), expected)
+    assert np.array_equal(cache.trace(*pairs[3]).picture, expected[3])
+    assert (encoded.count("person_pixels"), encoded.count("garment_pixels")) == (3, 1)
+    assert (cache.hits, cache.misses) == (8, 4)
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_the_cache_makes_a_thread_wait_only_for_its_own_photo(model, monkeypatch, fails):
+    slow, other = (model.prepare_person(scene(seed)) for seed in range(2))
+    cache, garment, run = EncodingCache(model), model.prepare_garment(shirt()), model.run
+    cache.encode([garment])
+    reached, release = threading.Event(), threading.Event()
+
+    def held(*arguments, **options):
+        if not reached.is_set():
+            reached.set()
+            assert release.wait(60)
+            if fails:
+                raise BackendError("no luck")
+        return run(*arguments, **options)
+
+    monkeypatch.setattr(model, "run", held)
+    with ThreadPoolExecutor(2) as pool:
+        first = pool.submit(cache.batch, [(slow, garment)])
+        assert reached.wait(60)
+        second = pool.submit(cache.batch, [(model.prepare_person(scene(0)), garment)])
+        cache.batch([(other, garment)])
+        assert not second.done()
+        release.set()
+    assert isinstance(first.exception(), BackendError if fails else type(None))
+    assert np.array_equal(second.result(), [model(slow, garment)])
+    assert cache.misses == 3
 
 
 def test_the_cache_tells_masks_apart_and_may_be_too_small_for_anything(model):

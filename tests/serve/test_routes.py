@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from drawn_photos import encoded, scene, shirt, shirt_mask
 from fastapi.testclient import TestClient
+from overflowing import FLAT, WHOLE, overflowing
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 from serving import HOSTILE_ID, make_catalog
@@ -174,6 +175,17 @@ def test_waiting_jobs_form_batches_and_a_failing_one_fails_alone(model):
     assert sizes == [1, 3, 1, 1]
     assert [index for index, future in enumerate(futures) if future.exception()] == [5]
     assert np.array_equal(futures[6].result().result, model(people[6], garment))
+
+
+def test_a_pair_that_overflows_is_told_so_and_the_next_is_served(bundle, tmp_path):
+    spoiled = overflowing(bundle, tmp_path / "bundle", "generate", -1)
+    bad = {"person": encoded(FLAT), "garment": encoded(FLAT), "mask": encoded(WHOLE)}
+    with TryOn.load(spoiled, fit="stretch") as model, TestClient(create_app(model)) as client:
+        for route in ("/tryon", "/trace"):
+            response = client.post(route, files=bad)
+            assert response.status_code == 500
+            assert "NaN or infinity" in response.json()["detail"]
+            assert client.post(route, files=PHOTOS).status_code == 200
 
 
 def test_health_and_documentation(client):

@@ -1,6 +1,7 @@
 """What every back end offers, and the one factory that picks among them."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Protocol
 
 from numpy.typing import NDArray
@@ -9,6 +10,7 @@ from metafit.bundle import Bundle
 from metafit.errors import BackendError, InputError
 from metafit.extras import needs_extra
 from metafit.manifest import BackendName
+from metafit.runtime import forks
 
 if TYPE_CHECKING:
     from typing_extensions import TypeIs
@@ -26,6 +28,9 @@ def on_gpu(array: object) -> "TypeIs[CudaArray]":
 Tensors = Mapping[str, Any]
 """One item's tensors by name, without a batch axis: NumPy arrays or, on a GPU, `CudaArray`s."""
 
+Run = Callable[[Sequence[Tensors], Sequence[str], Sequence[str]], list[Tensors]]
+"""`Backend.run`, given the items, what is wanted on the host, and what is to stay on the device."""
+
 
 class Backend(Protocol):
     """Runs a bundle's stages on named tensors. Every method may be called from any thread."""
@@ -42,6 +47,15 @@ class Backend(Protocol):
         There are at most `max_batch` items, all with the same names. The results are complete,
         belong to the caller, and are NumPy arrays unless `on_device` leaves them on a GPU.
         """
+
+    def turn(self, reading: Sequence[Tensors]) -> AbstractContextManager[Run]:
+        """For several runs that share one wait for the device, and will read these tensors.
+
+        What stays on the device may go into a later run at once, but elsewhere only afterwards.
+        """
+
+    def warm_up(self) -> None:
+        """Set up now whatever the first batch of each size otherwise would."""
 
     def timer(self, items: Sequence[Tensors], wanted: Sequence[str]) -> Callable[[], float]:
         """A function that does `run`'s computing, without its transfers, and returns seconds."""
@@ -71,6 +85,11 @@ def open_backend(
         raise BackendError(
             f"{bundle.folder} was built for {built_for}; build it again with --backend {name}"
         )
+    with forks.postponed:  # A child would destroy the half of it that was there.
+        return _open(bundle, name, device, threads)
+
+
+def _open(bundle: Bundle, name: BackendName, device: int, threads: int | None) -> Backend:
     match name:
         case "onnxruntime":
             with needs_extra("cpu"):

@@ -1,8 +1,8 @@
 """What the CPU back ends share."""
 
-import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from metafit.errors import InputError
 from metafit.machine import processor_name
 from metafit.manifest import Manifest
-from metafit.runtime.backend import CudaArray, Tensors, on_gpu
+from metafit.runtime import forks
+from metafit.runtime.backend import CudaArray, Run, Tensors, on_gpu
 
 Arrays = Mapping[str, NDArray[Any]]
 StageRunner = Callable[[Arrays], Arrays]
@@ -31,12 +32,22 @@ class HostBackend:
         self._manifest = manifest
         self._runners = dict(runners)
         self._details = details
-        self._lock = threading.Lock()
+        self._lock = forks.watch(self)
 
     def run(
         self, items: Sequence[Tensors], wanted: Sequence[str], *, on_device: bool = False
     ) -> list[Tensors]:
         return [self._run_one(item, wanted) for item in items]
+
+    def turn(self, reading: Sequence[Tensors]) -> AbstractContextManager[Run]:
+        return nullcontext(lambda items, wanted, keep: self.run(items, [*wanted, *keep]))
+
+    def warm_up(self) -> None:
+        """Every item runs as the probe did."""
+
+    def forked(self) -> None:
+        """The runners still work, on the calling thread, but would wait for the others to end."""
+        forks.abandon(dict(self._runners))
 
     def _run_one(self, item: Tensors, wanted: Sequence[str]) -> Tensors:
         arrays = {

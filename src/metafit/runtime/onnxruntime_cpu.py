@@ -2,7 +2,9 @@
 
 from pathlib import Path
 
+import numpy as np
 import onnxruntime
+from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 
 from metafit.bundle import Bundle
 from metafit.machine import usable_cores
@@ -33,8 +35,16 @@ def load_graph(
     options.add_free_dimension_override_by_name("batch", 1)
     session = onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
     names = [output.name for output in session.get_outputs()]
+    quiet = onnxruntime.RunOptions()
+    quiet.log_severity_level = 4  # what it would log is in the exception
 
     def run(inputs: Arrays) -> Arrays:
-        return dict(zip(names, session.run(names, inputs), strict=True))
+        try:
+            return dict(zip(names, session.run(names, inputs, quiet), strict=True))
+        except InvalidArgument as error:
+            if "out of data bounds" not in str(error):
+                raise
+        # Positions are clamped before they become indices, which only a NaN gets through.
+        return {out.name: np.full(out.shape, np.nan, np.float32) for out in session.get_outputs()}
 
     return run

@@ -1,13 +1,17 @@
 """OpenVINO on the CPU."""
 
+import atexit
+import os
 import sys
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from metafit.bundle import Bundle
 from metafit.machine import release_free_memory, usable_cores
+from metafit.runtime import forks
 from metafit.runtime.host import Arrays, HostBackend
 
 # Importing OpenVINO sends a usage event, unless its telemetry package fails to import just then.
@@ -17,6 +21,22 @@ try:
 finally:
     if _hidden:
         del sys.modules["openvino_telemetry"]
+
+
+_IMPORTED_BY = os.getpid()
+
+
+@atexit.register
+def _spare_a_forked_child() -> None:
+    """Keep TBB in use to the end, or it aborts on missing the threads of a model that was closed.
+
+    Seen with OpenVINO 2026.5.
+    """
+    if os.getpid() != _IMPORTED_BY:
+        number = openvino.op.Parameter(openvino.Type.f32, openvino.Shape([1]))
+        graph = openvino.compile_model(openvino.Model([number], [number]), "CPU")
+        graph(np.zeros(1, np.float32))
+        forks.abandon(graph)
 
 
 class CompiledGraph:

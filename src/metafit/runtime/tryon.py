@@ -1,9 +1,9 @@
 """`TryOn`: photos in, picture out."""
 
-import dataclasses
 import logging
-from collections.abc import Iterable, Sequence
-from itertools import islice
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import count, islice
 from os import PathLike
 from typing import Any, Self, get_args
 
@@ -11,19 +11,22 @@ import numpy as np
 from PIL import Image
 
 from metafit.bundle import Bundle
-from metafit.errors import BackendError, InputError
+from metafit.errors import AccuracyError, BackendError, InputError
 from metafit.images import Fit, ImageSource, garment_pixels, person_pixels
 from metafit.machine import release_free_memory
 from metafit.manifest import BackendName
-from metafit.runtime.backend import Backend, CudaArray, Tensors, on_gpu, open_backend
+from metafit.runtime.backend import Backend, CudaArray, Run, Tensors, on_gpu, open_backend
 from metafit.runtime.probe import check_probe
-from metafit.runtime.values import Encoding, Photo, Role, Trace
+from metafit.runtime.values import TRACED, Encoding, Photo, Role, Trace
 
 log = logging.getLogger(__name__)
 
 Source = ImageSource | CudaArray
 Side = Source | Photo | Encoding
 """A person or a garment, at any point on its way into the network."""
+Prepared = Photo | Encoding
+
+_ROLES: tuple[Role, ...] = get_args(Role)
 
 
 class TryOn:
@@ -37,6 +40,11 @@ class TryOn:
         self.concurrency = backend.concurrency
         self._backend: Backend | None = backend
         self._identity = object()
+        self._encoded = {
+            role: [spec.name for spec in bundle.manifest.stage(role).outputs] for role in _ROLES
+        }
+        # What shows a NaN. Bundles of the first release have no checksum.
+        self._watched = ["checksum"] if "checksum" in bundle.manifest.tensors else ["tryon", "flow"]
         try:
             self.probe_db = check_probe(bundle, backend)
         except BaseException:
@@ -70,23 +78,71 @@ class TryOn:
         return self._backend
 
     def __call__(self, person: Side, garment: Side, mask: Source | None = None) -> Image.Image:
-        [pixels] = self.batch([(person, self._garment(garment, mask))])
-        return Image.fromarray(pixels)
+        [result] = self.run([self._prepared(person, garment, mask)], ["picture"])
+        return Image.fromarray(result["picture"])
 
-    def batch(self, pairs: Iterable[tuple[Side, Side]], *, on_device: bool = False) -> list[Any]:
-        """Each pair's H × W × 3 uint8 pixels: NumPy arrays, or with `on_device` the GPU's own."""
-        remaining = iter(pairs)
-        chunks = iter(lambda: list(islice(remaining, self.max_batch)), [])
-        return [
-            result["picture"]
-            for chunk in chunks
-            for result in self.backend.run(self._items(chunk), ["picture"], on_device=on_device)
-        ]
+    def batch(
+        self,
+        pairs: Iterable[tuple[Side, Side] | tuple[Side, Side, Source | None]],
+        *,
+        on_device: bool = False,
+    ) -> list[Any]:
+        """Each pair's H × W × 3 uint8 pixels: NumPy arrays, or with `on_device` the GPU's own.
+
+        A third item is the garment's mask.
+        """
+        prepared = map(self._prepared_pair, pairs, count())
+        pictures: list[Any] = []
+        while chunk := list(islice(prepared, self.max_batch)):
+            results = self.run(chunk, ["picture"], on_device=on_device, first=len(pictures))
+            pictures += [result["picture"] for result in results]
+        return pictures
 
     def trace(self, person: Side, garment: Side, mask: Source | None = None) -> Trace:
-        items = self._items([(person, self._garment(garment, mask))])
-        [result] = self.backend.run(items, [field.name for field in dataclasses.fields(Trace)])
+        [result] = self.run([self._prepared(person, garment, mask)], TRACED)
         return Trace(**result)
+
+    def run(
+        self,
+        pairs: Sequence[tuple[Prepared, Prepared]],
+        wanted: Sequence[str],
+        *,
+        on_device: bool = False,
+        encodings: dict[Photo, Encoding] | None = None,
+        first: int | None = None,
+    ) -> list[Tensors]:
+        """The `wanted` tensors of up to `max_batch` pairs, with one wait for the device.
+
+        `encodings` receives each photo's. Errors count the pairs from `first`, if it is given.
+        """
+        numbers = [None if first is None else first + at for at in range(len(pairs))]
+        for number, pair in zip(numbers, pairs, strict=True):
+            with _naming(number):
+                for side, role in zip(pair, _ROLES, strict=True):
+                    self._check(side, role)
+        kept, made = ([*wanted] if on_device else []), {} if encodings is None else encodings
+        read = list(dict.fromkeys([*(() if on_device else wanted), *self._watched]))
+
+        with self.backend.turn([side.tensors for pair in pairs for side in pair]) as run:
+            encoded_on_the_way = []
+            for role, sides in zip(_ROLES, zip(*pairs, strict=True), strict=True):
+                photos = [side for side in sides if isinstance(side, Photo)]
+                photos = photos if encodings is None else list(dict.fromkeys(photos))
+                if 0 < len(photos) < len(pairs):
+                    # A batch enters the network at one point, so these catch up with the rest.
+                    made |= self._encode(run, role, list(dict.fromkeys(photos)))
+                elif photos and encodings is not None:
+                    encoded_on_the_way.append((role, photos))
+                    kept += self._encoded[role]
+            entering = [[made.get(side, side) for side in pair] for pair in pairs]  # type: ignore[arg-type]
+            results = run([{**p.tensors, **g.tensors} for p, g in entering], read, kept)
+
+        for role, photos in encoded_on_the_way:
+            made |= self._encodings(role, photos, results)
+        for number, result in zip(numbers, results, strict=True):
+            with _naming(number):
+                self._require_finite(result[name] for name in read)
+        return [{name: result[name] for name in wanted} for result in results]
 
     def prepare_person(self, person: Source) -> Photo:
         """Decode and fit a photo; the network is not involved."""
@@ -109,21 +165,23 @@ class TryOn:
 
     def encode(self, photos: Sequence[Photo]) -> list[Encoding]:
         """Run each photo's encoder, in batches."""
-        encodings = {}
-        for role in get_args(Role):
-            names = [spec.name for spec in self.bundle.manifest.stage(role).outputs]
+        encodings: dict[Photo, Encoding] = {}
+        for photo in photos:
+            self._check(photo, photo.role)
+        for role in _ROLES:
             waiting = list(dict.fromkeys(photo for photo in photos if photo.role == role))
             for at in range(0, len(waiting), self.max_batch):
-                chunk = waiting[at : at + self.max_batch]
-                items = [self._checked(photo, role).tensors for photo in chunk]
-                results = self.backend.run(items, names, on_device=True)
-                for photo, tensors in zip(chunk, results, strict=True):
-                    encodings[photo] = Encoding(role, tensors, self._identity)
+                with self.backend.turn([]) as run:
+                    encodings |= self._encode(run, role, waiting[at : at + self.max_batch])
         return [encodings[photo] for photo in photos]
 
     def encoding_bytes(self, role: Role) -> int:
         """What one encoding takes of the device's memory."""
         return self.bundle.manifest.output_bytes(role)
+
+    def warm_up(self) -> None:
+        """Set a GPU up for batches of every size, which the first of each would otherwise do."""
+        self.backend.warm_up()
 
     def close(self) -> None:
         backend, self._backend = self._backend, None
@@ -136,32 +194,46 @@ class TryOn:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _items(self, pairs: Sequence[tuple[Side, Side]]) -> list[Tensors]:
-        people = self._alike([self._person(person) for person, _ in pairs])
-        garments = self._alike([self._garment(garment, None) for _, garment in pairs])
-        return [{**p.tensors, **g.tensors} for p, g in zip(people, garments, strict=True)]
+    def _encode(self, run: Run, role: Role, photos: Sequence[Photo]) -> dict[Photo, Encoding]:
+        results = run([photo.tensors for photo in photos], [], self._encoded[role])
+        return self._encodings(role, photos, results)
 
-    def _alike(self, sides: list[Photo | Encoding]) -> list[Photo | Encoding]:
-        """A batch enters the network at one point, so photos catch up with encodings."""
-        photos = [side for side in sides if isinstance(side, Photo)]
-        if len(photos) == len(sides):
-            return sides
-        encoded = iter(self.encode(photos))
-        return [next(encoded) if isinstance(side, Photo) else side for side in sides]
+    def _encodings(
+        self, role: Role, photos: Sequence[Photo], results: Sequence[Tensors]
+    ) -> dict[Photo, Encoding]:
+        return {
+            photo: Encoding(role, {n: result[n] for n in self._encoded[role]}, self._identity)
+            for photo, result in zip(photos, results, strict=True)
+        }
 
-    def _person(self, person: Side) -> Photo | Encoding:
-        if isinstance(person, Photo | Encoding):
-            return self._checked(person, "person")
-        return self.prepare_person(person)
+    def _require_finite(self, arrays: Iterable[Any]) -> None:
+        if not all(array.dtype.kind != "f" or np.isfinite(array).all() for array in arrays):
+            precision = self.bundle.manifest.precision
+            advice = "" if precision == "fp32" else "; a bundle built with --precision fp32 may not"
+            raise AccuracyError(
+                f"this {precision} bundle gives NaN or infinity for this person and garment{advice}"
+            )
 
-    def _garment(self, garment: Side, mask: Source | None) -> Photo | Encoding:
-        if not isinstance(garment, Photo | Encoding):
-            return self.prepare_garment(garment, mask)
-        if mask is not None:
+    def _prepared_pair(self, pair: Any, number: int) -> tuple[Prepared, Prepared]:
+        with _naming(number):
+            listed = isinstance(pair, Iterable) and not isinstance(pair, str | bytes)
+            parts = tuple(pair) if listed else ()
+            if len(parts) not in (2, 3):
+                raise InputError("expected (person, garment) or (person, garment, mask)")
+            return self._prepared(*parts)
+
+    def _prepared(
+        self, person: Side, garment: Side, mask: Source | None = None
+    ) -> tuple[Prepared, Prepared]:
+        if not isinstance(person, Prepared):
+            person = self.prepare_person(person)
+        if not isinstance(garment, Prepared):
+            garment = self.prepare_garment(garment, mask)
+        elif mask is not None:
             raise InputError("this garment already has its mask; give the mask with the photo")
-        return self._checked(garment, "garment")
+        return person, garment
 
-    def _checked(self, side: Photo | Encoding, role: Role) -> Photo | Encoding:
+    def _check(self, side: Prepared, role: Role) -> None:
         if side.role != role:
             raise InputError(f"a {side.role} was given as the {role}; the person comes first")
         if isinstance(side, Encoding) and side.owner is not self._identity:
@@ -170,7 +242,6 @@ class TryOn:
             tuple(_shape(array)[:2]) != self.size for array in side.tensors.values()
         ):
             raise InputError(f"this {role} was prepared for a model of another size")
-        return side
 
     def _usable_in_place(self, source: Source) -> bool:
         if not on_gpu(source):
@@ -185,6 +256,17 @@ class TryOn:
 
     def _on_host(self, source: Source) -> ImageSource:
         return self.backend.to_host(source) if on_gpu(source) else source
+
+
+@contextmanager
+def _naming(number: int | None) -> Iterator[None]:
+    """Put a pair's place in the caller's list in front of any complaint about it."""
+    try:
+        yield
+    except (InputError, AccuracyError) as error:
+        if number is not None:
+            error.args = (f"pairs[{number}]: {error}",)
+        raise
 
 
 def _shape(array: Any) -> Any:

@@ -1,8 +1,7 @@
 """What `TryOn` hands out."""
 
 import hashlib
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass, field, fields
 from typing import Literal
 
 import numpy as np
@@ -19,16 +18,17 @@ class Photo:
 
     role: Role
     tensors: Tensors = field(repr=False)
+    _key: bytes | None = field(default=None, init=False, repr=False)
 
-    @cached_property
+    @property  # Up to Python 3.11, `cached_property` has one lock for all photos and threads.
     def key(self) -> bytes | None:
         """A hash of the content; None for a device array, which is not read back for this."""
-        digest = hashlib.sha256(self.role.encode())
-        for array in self.tensors.values():
-            if on_gpu(array):
-                return None
-            digest.update(array.tobytes())
-        return digest.digest()
+        if self._key is None and not any(map(on_gpu, self.tensors.values())):
+            digest = hashlib.sha256(self.role.encode())
+            for array in self.tensors.values():
+                digest.update(array.tobytes())
+            object.__setattr__(self, "_key", digest.digest())
+        return self._key
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,9 +46,16 @@ class Trace:
 
     tryon: NDArray[np.float32]
     flow: NDArray[np.float32]
-    """Where each pixel reads the garment: x and y from -1 (first pixel) to 1 (last)."""
+    """Where each pixel reads the garment: x, then y.
+
+    -1 and 1 are the centres of the first and the last pixel, or their outer edges if the
+    manifest's `corners` is "unaligned".
+    """
     warped_garment: NDArray[np.float32]
     warped_mask: NDArray[np.float32]
     blend_mask: NDArray[np.float32]
     picture: NDArray[np.uint8]
     """`tryon` as H × W × 3 pixels."""
+
+
+TRACED = tuple(result.name for result in fields(Trace))

@@ -30,6 +30,7 @@ _REFUSALS: dict[int | str, dict[str, Any]] = {
     413: {"description": "The upload is too large."},
     415: {"description": "The body is not a multipart form."},
     422: {"description": "A field or photo cannot be used; `detail` says why."},
+    500: {"description": "The network gave NaN or infinity for this pair."},
     503: {"description": "The queue is full."},
 }
 

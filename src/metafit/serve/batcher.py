@@ -1,10 +1,9 @@
 """Gathering concurrent requests into batches."""
 
 import queue
-import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -36,40 +35,31 @@ class Batcher:
         self, model: TryOn, cache: EncodingCache, on_batch: Callable[[int, float], None]
     ) -> None:
         self._model, self._cache, self._on_batch = model, cache, on_batch
-        self._waiting: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
-        self._workers = [
-            threading.Thread(target=self._work, name="metafit-batcher", daemon=True)
-            for _ in range(model.concurrency)
-        ]
-        for worker in self._workers:
-            worker.start()
+        self._waiting: queue.SimpleQueue[_Job] = queue.SimpleQueue()
+        # Its threads start with the first job, so also in a process that was forked before that.
+        self._workers = ThreadPoolExecutor(model.concurrency, "metafit-batcher")
 
     def submit(self, person: Photo, garment: Photo, *, traced: bool = False) -> Future[Answer]:
         job = _Job(person, garment, traced)
         self._waiting.put(job)
+        self._workers.submit(self._take_a_batch)
         return job.future
 
     def close(self) -> None:
         """Finish what has been submitted, then stop."""
-        self._waiting.put(None)
-        for worker in self._workers:
-            worker.join()
+        self._workers.shutdown()
 
-    def _work(self) -> None:
-        while True:
-            taken = [self._waiting.get()]
-            with suppress(queue.Empty):
-                while len(taken) < self._model.max_batch:
-                    taken.append(self._waiting.get_nowait())
-            jobs = [job for job in taken if job and job.future.set_running_or_notify_cancel()]
-            if plain := [job for job in jobs if not job.traced]:
-                self._settle(plain)
-            for job in jobs:
-                if job.traced:
-                    self._settle([job])
-            if None in taken:
-                self._waiting.put(None)  # for the next worker
-                return
+    def _take_a_batch(self) -> None:
+        taken: list[_Job] = []
+        with suppress(queue.Empty):
+            while len(taken) < self._model.max_batch:
+                taken.append(self._waiting.get_nowait())
+        jobs = [job for job in taken if job.future.set_running_or_notify_cancel()]
+        if plain := [job for job in jobs if not job.traced]:
+            self._settle(plain)
+        for job in jobs:
+            if job.traced:
+                self._settle([job])
 
     def _settle(self, jobs: list[_Job]) -> None:
         start = time.perf_counter()

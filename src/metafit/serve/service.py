@@ -12,7 +12,7 @@ from typing import TypeVar
 
 from fastapi import HTTPException, Request
 
-from metafit.errors import InputError
+from metafit.errors import AccuracyError, InputError
 from metafit.machine import usable_cores
 from metafit.runtime.cache import DEFAULT_CACHE_BYTES, EncodingCache
 from metafit.runtime.tryon import TryOn
@@ -46,6 +46,7 @@ class Service:
     def __init__(self, model: TryOn, catalog: Path | None, limits: Limits) -> None:
         cache = EncodingCache(model, limits.cache_bytes)
         self.catalog = Catalog(model, catalog)
+        model.warm_up()
         self.metrics = Metrics(cache)
         self._model, self._limits, self._in_flight = model, limits, 0
         self.metrics.in_flight.set_function(lambda: self._in_flight)
@@ -62,8 +63,11 @@ class Service:
             del upload  # up to tens of megabytes, not to be held through the queue
             if await request.is_disconnected():
                 raise HTTPException(_CLIENT_LEFT, "the client left")
-            answer = await asyncio.wrap_future(self._batcher.submit(person, garment, traced=traced))
-            return Dressed(answer, garment, image_format)
+            answer = self._batcher.submit(person, garment, traced=traced)
+            try:
+                return Dressed(await asyncio.wrap_future(answer), garment, image_format)
+            except AccuracyError as error:
+                raise HTTPException(500, str(error)) from error
 
     async def decoding(self, work: Callable[[], Result]) -> Result:
         """Run `work` off the event loop; a photo that it refuses becomes a 422."""

@@ -2,31 +2,38 @@
 
 import atexit
 import itertools
+import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any
+from typing import Any, ClassVar
 
 from cuda.bindings import driver as cuda
 from numpy.typing import NDArray
 
-from metafit.errors import BackendError, InputError
+from metafit.errors import BackendError
 from metafit.manifest import Manifest, Stage
 from metafit.plugins.driver import Device, call
-from metafit.runtime.backend import CudaArray, Tensors
-from metafit.runtime.gpu import transfers
+from metafit.runtime import forks
+from metafit.runtime.backend import CudaArray, Run, Tensors
 from metafit.runtime.gpu.executor import Executor, waves
 from metafit.runtime.gpu.foreign import ForeignArray
 from metafit.runtime.gpu.lane import Lane, setting_up
 from metafit.runtime.gpu.pool import ArrayPool
+from metafit.runtime.gpu.transfers import Turn, bytes_in_place
 
 
 class GpuBackend:
     concurrency = 2
     """One lane copies, or waits for its thread, while the other computes."""
 
+    _process: ClassVar[int | None] = None
+    """The one that loaded the first model, and so owns the driver."""
+
     def __init__(self, manifest: Manifest, device: Device, load: Callable[[], Executor]) -> None:
+        GpuBackend._process = GpuBackend._process or os.getpid()
+        self._refuse_a_child()
         self._manifest = manifest
         self._device = device
         self._pool = ArrayPool(device)
@@ -38,33 +45,53 @@ class GpuBackend:
             owner.callback(executor.close)
             owner.callback(self._pool.close)
             self._details = executor.describe()
-            self._idle = []
+            self._lanes = []
             for _ in range(self.concurrency):
                 lane = Lane(owner.enter_context(ExitStack()), manifest, executor)
                 owner.callback(lane.drain)
                 # Single pairs then never wait for a capture, nor disturb a thread by one.
-                for plan in _usual_plans(manifest.stages):
+                for plan in (*([stage] for stage in manifest.stages), *_plans(manifest.stages)):
                     lane.launcher(plan, 1)
-                self._idle.append(lane)
+                lane.drain()
+                self._lanes.append(lane)
+            self._idle = list(self._lanes)
             self._release = weakref.finalize(self, _release, device, owner.pop_all())
             self._release.atexit = False
         _open_backends.add(self)
+        forks.watch(self)
 
     def run(
         self, items: Sequence[Tensors], wanted: Sequence[str], *, on_device: bool = False
     ) -> list[Tensors]:
         if not items:
             return []
-        with self._lane() as lane:
-            self._load(lane, items, wanted)()
-            if on_device:
-                return transfers.keep_on_device(lane, len(items), wanted, self._pool)
-            return transfers.download(lane, len(items), wanted)
+        with self.turn(items) as run:
+            return run(items, [], wanted) if on_device else run(items, wanted, [])
+
+    @contextmanager
+    def turn(self, reading: Sequence[Tensors]) -> Iterator[Run]:
+        with self._lane(reading) as lane:
+            turn = Turn(lane, self._manifest, self._pool, self._device)
+            yield turn.run
+            turn.wait()
+
+    def warm_up(self) -> None:
+        stages = self._manifest.stages
+        encoded = {spec for stage in waves(stages)[0] for spec in stage.outputs}
+        for each in self._lanes:
+            with self._lane(among=[each]) as lane:
+                for name in {s.name for s in self._manifest.tensors.values() if s not in encoded}:
+                    lane.buffers[name].pinned()
+                for batch in range(1, self._manifest.max_batch + 1):
+                    for plan in _plans(stages):
+                        lane.launcher(plan, batch)()
+                lane.drain()
 
     def timer(self, items: Sequence[Tensors], wanted: Sequence[str]) -> Callable[[], float]:
         def measure() -> float:
-            with self._lane() as lane:
-                return lane.stream.seconds(self._load(lane, items, wanted))
+            with self._lane(items) as lane:
+                turn = Turn(lane, self._manifest, self._pool, self._device)
+                return lane.stream.seconds(turn.load(items, wanted))
 
         return measure
 
@@ -73,6 +100,7 @@ class GpuBackend:
             return ForeignArray.ready_for(lane.stream, array, self._device).to_host(lane.stream)
 
     def describe(self) -> dict[str, str]:
+        self._refuse_a_child()
         version = call(cuda.cuDriverGetVersion)
         return {
             "device": f"{self._device.name} (sm_{self._device.sm})",
@@ -85,12 +113,15 @@ class GpuBackend:
 
         A model's memory grows until it is closed, so the value now is its peak.
         """
+        self._refuse_a_child()
         with self._device.current():
             self._least_free = min(self._least_free, _free_bytes())
         return self._free_at_start - self._least_free
 
     def close(self) -> None:
         """Running calls finish first; those that still wait for a lane fail."""
+        if self._process != os.getpid():
+            return
         with self._lanes_changed:
             self._closing = True
             self._lanes_changed.notify_all()
@@ -98,25 +129,31 @@ class GpuBackend:
         with setting_up:
             self._release()
 
-    def _load(
-        self, lane: Lane, items: Sequence[Tensors], wanted: Sequence[str]
-    ) -> Callable[[], None]:
-        """Start the inputs on their way, and return what launches the stages."""
-        if len(items) > self._manifest.max_batch:
-            raise InputError(f"this bundle takes {self._manifest.max_batch} items at a time")
-        plan = self._manifest.plan(items[0], wanted)
-        read = {spec.name for stage in plan for spec in stage.inputs}.union(wanted)
-        launch = lane.launcher(plan, len(items))
-        transfers.upload(lane, items, [name for name in items[0] if name in read], self._device)
-        return launch
+    def forked(self) -> None:
+        forks.abandon((self, self._release.detach()))  # Their destructors call the driver.
+
+    def _refuse_a_child(self) -> None:
+        if self._process != os.getpid():
+            raise BackendError(
+                "this process was forked from one that had loaded a model on a GPU, and CUDA does "
+                "not survive a fork.\nLoad the model in each worker and not before: run gunicorn "
+                "without --preload, and multiprocessing with the start method 'spawn'."
+            )
 
     @contextmanager
-    def _lane(self) -> Iterator[Lane]:
+    def _lane(self, reading: Sequence[Tensors] = (), among: Sequence[Lane] = ()) -> Iterator[Lane]:
+        """The idle lane that holds most of `reading`, or else the one that was used last."""
+
+        def free() -> list[Lane]:
+            return [lane for lane in reversed(self._idle) if lane in (among or self._lanes)]
+
+        self._refuse_a_child()
         with self._lanes_changed:
-            self._lanes_changed.wait_for(lambda: self._idle or self._closing)
+            self._lanes_changed.wait_for(lambda: free() or self._closing)
             if self._closing:
                 raise BackendError("this model is closed")
-            lane = self._idle.pop()
+            lane = max(free(), key=lambda lane: bytes_in_place(lane, reading))
+            self._idle.remove(lane)
         try:
             with self._device.current():
                 try:
@@ -141,10 +178,10 @@ def _close_all() -> None:
         backend.close()
 
 
-def _usual_plans(stages: Sequence[Stage]) -> Iterator[list[Stage]]:
-    """Each stage alone, and the whole with every choice of encodings in hand."""
-    yield from ([stage] for stage in stages)
+def _plans(stages: Sequence[Stage]) -> Iterator[list[Stage]]:
+    """Each encoder alone, and the whole with every choice of encodings in hand."""
     encoders = waves(stages)[0]
+    yield from ([stage] for stage in encoders)
     for count in range(len(encoders) + 1):
         for skipped in itertools.combinations(encoders, count):
             yield [stage for stage in stages if stage not in skipped]

@@ -1,9 +1,9 @@
 """Memory that is allocated once and lives until its `owner` closes."""
 
 import ctypes
-import math
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
-from functools import cached_property
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 
 from metafit.manifest import TensorSpec
 from metafit.plugins.driver import call
+
+_ALIGNMENT = 256  # what TensorRT asks of a tensor's address
 
 
 def allocate(owner: ExitStack, size: int) -> int:
@@ -22,23 +24,57 @@ def allocate(owner: ExitStack, size: int) -> int:
     return int(pointer)
 
 
+class Layout:
+    """Tensors in one block of memory, each as a dense batch, so that one copy can move them all."""
+
+    def __init__(self, specs: Iterable[TensorSpec]) -> None:
+        self.specs = {spec.name: spec for spec in specs}
+        self.sizes = {name: spec.nbytes for name, spec in self.specs.items()}
+        self._starts = {}
+        self.item_bytes = 0
+        for name, size in self.sizes.items():
+            self._starts[name] = self.item_bytes
+            self.item_bytes += size + -size % _ALIGNMENT
+
+    def offset(self, name: str, batch: int = 1, index: int = 0) -> int:
+        return batch * self._starts[name] + index * self.sizes[name]
+
+    def span(self, names: Sequence[str], batch: int) -> tuple[int, int]:
+        """The offset and size of the least stretch that has these tensors."""
+        start = min(self.offset(name, batch) for name in names)
+        return start, max(self.offset(name, batch, batch) for name in names) - start
+
+
+@cache
+def layout_of(specs: tuple[TensorSpec, ...]) -> Layout:
+    """The same object for the same tensors."""
+    return Layout(specs)
+
+
 class Buffer:
-    """A batch of one tensor on the device."""
+    """A lane's block for some tensors, such as all that one stage makes."""
 
-    def __init__(self, owner: ExitStack, spec: TensorSpec, max_batch: int) -> None:
-        self.spec = spec
-        self.item_bytes = math.prod(spec.shape) * np.dtype(spec.dtype).itemsize
-        self.size = max_batch * self.item_bytes
+    def __init__(self, owner: ExitStack, specs: Iterable[TensorSpec], max_batch: int) -> None:
+        self.layout = layout_of(tuple(specs))
+        self.size = max_batch * self.layout.item_bytes
         self.pointer = allocate(owner, self.size)
+        self.holds: list[object] = []
+        """For each item of the batch that is in it: the tag of the kept result that it equals."""
         self._owner = owner
+        self._pinned = 0
 
-    def item(self, index: int) -> int:
-        return self.pointer + index * self.item_bytes
+    def address(self, name: str, batch: int, index: int = 0) -> int:
+        return self.pointer + self.layout.offset(name, batch, index)
 
-    @cached_property
-    def pinned(self) -> NDArray[Any]:
-        """Its twin on the host. Most tensors never cross the bus, and never get one."""
-        pointer = int(call(cuda.cuMemHostAlloc, self.size, 0))
-        self._owner.callback(cuda.cuMemFreeHost, pointer)
-        memory = memoryview((ctypes.c_ubyte * self.size).from_address(pointer))
-        return np.frombuffer(memory, self.spec.dtype).reshape(-1, *self.spec.shape)
+    def pinned(self) -> int:
+        """The address of its twin on the host. Encodings stay off the bus, and never get one."""
+        if not self._pinned:
+            self._pinned = int(call(cuda.cuMemHostAlloc, self.size, 0))
+            self._owner.callback(cuda.cuMemFreeHost, self._pinned)
+        return self._pinned
+
+    def on_host(self, name: str, batch: int) -> NDArray[Any]:
+        """A tensor of the twin."""
+        spec, start = self.layout.specs[name], self.pinned() + self.layout.offset(name, batch)
+        memory = memoryview((ctypes.c_ubyte * (batch * spec.nbytes)).from_address(start))
+        return np.frombuffer(memory, spec.dtype).reshape(batch, *spec.shape)

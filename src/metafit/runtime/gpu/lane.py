@@ -1,13 +1,13 @@
-"""One call's worth of device: a buffer for each tensor, streams, and a graph for each plan."""
+"""One call's worth of device: buffers for the tensors, streams, and a graph for each plan."""
 
 import logging
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
 
 from metafit.errors import BackendError
-from metafit.manifest import Manifest, Stage
+from metafit.manifest import Manifest, Stage, TensorSpec
 from metafit.runtime.gpu.buffers import Buffer, allocate
 from metafit.runtime.gpu.executor import Enqueue, Executor, waves
 from metafit.runtime.gpu.streams import Stream
@@ -37,26 +37,35 @@ class Lane:
             self._scratch.append(allocate(owner, max(map(executor.scratch_bytes, stages))))
             self._streams.append(Stream(owner))
         self.stream = self._streams[0]
-        self.buffers = {
-            name: Buffer(owner, spec, manifest.max_batch) for name, spec in manifest.tensors.items()
-        }
-        for buffer in self.buffers.values():
-            self.stream.clear(buffer.pointer, buffer.size)
+        self.buffers: dict[str, Buffer] = {}
+        """Each tensor's. Those that travel together share one."""
+        for specs in _travelling_together(manifest.stages):
+            buffer = Buffer(owner, specs, manifest.max_batch)
+            self.buffers |= dict.fromkeys(buffer.layout.specs, buffer)
+        self._clear(set(self.buffers.values()))
         self._bound: dict[tuple[str, int], Enqueue] = {}
         self._launches: dict[tuple[tuple[str, ...], int], Callable[[], None]] = {}
         owner.callback(self._bound.clear)
 
     def launcher(self, plan: Sequence[Stage], batch: int) -> Callable[[], None]:
         """A function that puts the whole plan on `stream`. Making it overwrites the outputs."""
+        written = [self.buffers[stage.outputs[0].name] for stage in plan]
+        for buffer in written:
+            buffer.holds = []
         key = (tuple(stage.name for stage in plan), batch)
         if key not in self._launches:
             with setting_up:
                 self._launches[key] = self._prepare(*key)
+            self._clear(written)  # Or the probe would pass with a graph that does nothing.
         return self._launches[key]
 
     def drain(self) -> None:
         for stream in self._streams:
             stream.synchronize()
+
+    def _clear(self, buffers: Iterable[Buffer]) -> None:
+        for buffer in buffers:
+            self.stream.clear(buffer.pointer, buffer.size)
 
     def _prepare(self, names: tuple[str, ...], batch: int) -> Callable[[], None]:
         enqueue = partial(self._enqueue, names, batch)
@@ -86,6 +95,18 @@ class Lane:
     def _bind(self, stage: Stage, batch: int, scratch: int) -> Enqueue:
         if (stage.name, batch) not in self._bound:
             specs = stage.inputs + stage.outputs
-            addresses = {spec.name: self.buffers[spec.name].pointer for spec in specs}
+            addresses = {
+                spec.name: self.buffers[spec.name].address(spec.name, batch) for spec in specs
+            }
             self._bound[stage.name, batch] = self._executor.bind(stage, batch, addresses, scratch)
         return self._bound[stage.name, batch]
+
+
+def _travelling_together(stages: Sequence[Stage]) -> Iterator[Sequence[TensorSpec]]:
+    """For each stage, the inputs that no earlier one has read or made, and its outputs."""
+    seen: set[TensorSpec] = set()
+    for stage in stages:
+        if inputs := [spec for spec in stage.inputs if spec not in seen]:
+            yield inputs
+        yield stage.outputs
+        seen.update(stage.inputs, stage.outputs)

@@ -1,5 +1,6 @@
 """Results that stay on the device, in memory that is used again once they are dropped."""
 
+import os
 import threading
 import weakref
 from collections import defaultdict
@@ -12,8 +13,8 @@ import numpy as np
 from cuda.bindings import driver as cuda
 
 from metafit.errors import BackendError
-from metafit.manifest import TensorSpec
 from metafit.plugins.driver import Device, call
+from metafit.runtime.gpu.buffers import Layout
 from metafit.runtime.gpu.streams import DEFAULT_STREAM, Stream
 
 MAX_IDLE_BYTES = 256 << 20
@@ -27,23 +28,36 @@ class _Block:
     """Another library has had its address."""
 
 
+class Lease:
+    """One item's tensors in a block of the pool, which it gives back when it is dropped."""
+
+    def __init__(self, block: _Block, layout: Layout, device: Device) -> None:
+        self.layout, self.device, self.pointer = layout, device, block.pointer
+        self.tag: object | None = object()
+        """Stands for the content, without keeping it alive; None once that may have changed."""
+        self._block = block
+
+    def lend(self) -> None:
+        self._block.lent, self.tag = True, None
+
+
 class DeviceArray:
     """A finished result, for `cupy.asarray`, `torch.as_tensor` or the model's next call.
 
     It outlives the model. Keep it until your own streams, other than the default one, have read it.
     """
 
-    def __init__(self, block: _Block, spec: TensorSpec, device: Device) -> None:
-        self._block = block
-        self.pointer = block.pointer
-        self.nbytes = block.size
-        self.shape = spec.shape
-        self.dtype = np.dtype(spec.dtype)
-        self.device = device
+    def __init__(self, lease: Lease, name: str) -> None:
+        self.lease, self.name = lease, name
+        self.pointer = lease.pointer + lease.layout.offset(name)
+        self.nbytes = lease.layout.sizes[name]
+        self.shape = lease.layout.specs[name].shape
+        self.dtype = np.dtype(lease.layout.specs[name].dtype)
+        self.device = lease.device
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
-        self._block.lent = True
+        self.lease.lend()
         return {
             "version": 3,
             "shape": self.shape,
@@ -71,16 +85,18 @@ class ArrayPool:
         self._idle_bytes = 0
         self._lock = threading.Lock()
         self._closed = False
+        self._process = os.getpid()
 
-    def take(self, spec: TensorSpec, size: int, stream: Stream) -> DeviceArray:
-        """An array that `stream` may write."""
+    def take(self, layout: Layout, stream: Stream) -> Lease:
+        """Memory that `stream` may write."""
+        size = layout.item_bytes
         block = self._reuse(size) or _Block(int(call(cuda.cuMemAlloc, size)), size)
-        array = DeviceArray(block, spec, self._device)
-        weakref.finalize(array, self._give_back, block).atexit = False
+        lease = Lease(block, layout, self._device)
+        weakref.finalize(lease, self._give_back, block).atexit = False
         if block.lent:  # Its last user may have dropped it with reads still queued.
             stream.wait_for(DEFAULT_STREAM)
             block.lent = False
-        return array
+        return lease
 
     def close(self) -> None:
         """Arrays that are still held stay valid, and are freed when they are dropped."""
@@ -117,7 +133,7 @@ class ArrayPool:
         return blocks
 
     def _free(self, blocks: list[_Block]) -> None:
-        if blocks:
+        if blocks and os.getpid() == self._process:  # A forked child must not call the driver.
             with suppress(BackendError), self._device.current():
                 for block in blocks:
                     cuda.cuMemFree(block.pointer)

@@ -1,60 +1,148 @@
-"""Items into a lane's buffers, and results out of them."""
+"""Items into a lane's buffers, and results out of them, in as few copies as can be."""
 
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from metafit.errors import InputError
-from metafit.manifest import TensorSpec
+from metafit.manifest import Manifest, TensorSpec
 from metafit.plugins.driver import Device
 from metafit.runtime.backend import Tensors
+from metafit.runtime.gpu.buffers import Buffer, layout_of
 from metafit.runtime.gpu.foreign import ForeignArray
 from metafit.runtime.gpu.lane import Lane
-from metafit.runtime.gpu.pool import ArrayPool, DeviceArray
+from metafit.runtime.gpu.pool import ArrayPool, DeviceArray, Lease
 
 
-def upload(lane: Lane, items: Sequence[Tensors], names: Iterable[str], device: Device) -> None:
-    for name in names:
-        buffer = lane.buffers[name]
-        for index, item in enumerate(items):
-            array = item[name]
-            if isinstance(array, np.ndarray):
-                _check(array, buffer.spec)
-                buffer.pinned[index] = array
-                source = buffer.pinned[index].ctypes.data
-            else:
-                if not isinstance(array, DeviceArray) or array.device != device:
-                    array = ForeignArray.ready_for(lane.stream, array, device)
-                    if not array.is_dense:
-                        raise InputError(f"the device array for {name} must be contiguous")
-                _check(array, buffer.spec)
-                source = array.pointer
-            lane.stream.copy(buffer.item(index), source, buffer.item_bytes)
+class Turn:
+    """One caller's use of a lane. The host waits only for what comes back to it, and at the end."""
+
+    def __init__(self, lane: Lane, manifest: Manifest, pool: ArrayPool, device: Device) -> None:
+        self._lane, self._manifest, self._pool, self._device = lane, manifest, pool, device
+        self._stream = lane.stream
+        self._in_flight: list[object] = []
+        """What queued work still reads or writes."""
+
+    def run(
+        self, items: Sequence[Tensors], wanted: Sequence[str], keep: Sequence[str]
+    ) -> list[Tensors]:
+        self.load(items, [*wanted, *keep])()
+        results: list[dict[str, Any]] = [{} for _ in items]
+        for buffer, names in self._by_buffer(keep):
+            for result, lease in zip(results, self._keep(buffer, names, len(items)), strict=True):
+                result |= {name: DeviceArray(lease, name) for name in names}
+        for buffer, names in self._by_buffer(wanted):
+            start, size = buffer.layout.span(names, len(items))
+            self._stream.copy(buffer.pinned() + start, buffer.pointer + start, size)
+        for name in wanted:
+            self.wait()
+            arrays = self._lane.buffers[name].on_host(name, len(items))
+            for result, array in zip(results, arrays, strict=True):
+                result[name] = array.copy()
+        return list(results)
+
+    def load(self, items: Sequence[Tensors], wanted: Sequence[str]) -> Callable[[], None]:
+        """Start the inputs on their way, and return what launches the stages."""
+        if len(items) > self._manifest.max_batch:
+            raise InputError(f"this bundle takes {self._manifest.max_batch} items at a time")
+        plan = self._manifest.plan(items[0], wanted)
+        read = {spec.name for stage in plan for spec in stage.inputs}.union(wanted)
+        for buffer, names in self._by_buffer(name for name in items[0] if name in read):
+            self._upload(buffer, names, items)
+        self._in_flight.append(items)
+        return self._lane.launcher(plan, len(items))
+
+    def wait(self) -> None:
+        if self._in_flight:
+            self._stream.synchronize()
+            self._in_flight.clear()
+
+    def _by_buffer(self, names: Iterable[str]) -> Iterable[tuple[Buffer, list[str]]]:
+        groups = defaultdict(list)
+        for name in names:
+            groups[self._lane.buffers[name]].append(name)
+        return groups.items()
+
+    def _upload(self, buffer: Buffer, names: list[str], items: Sequence[Tensors]) -> None:
+        batch = len(items)
+        held = buffer.holds if len(buffer.holds) == batch else [None] * batch
+        buffer.holds = []
+        if any(buffer is busy for busy in self._in_flight):
+            self.wait()  # An earlier run's copy has yet to read the twin.
+        if all(isinstance(item[name], np.ndarray) for item in items for name in names):
+            for name in names:
+                for index, item in enumerate(items):
+                    self._source(buffer, name, item[name], batch, index)
+            start, size = buffer.layout.span(names, batch)
+            self._stream.copy(buffer.pointer + start, buffer.pinned() + start, size)
+        else:
+            leases = [self._whole_lease(buffer, [(n, item[n]) for n in names]) for item in items]
+            for index, (item, lease) in enumerate(zip(items, leases, strict=True)):
+                if lease is None:
+                    for name in names:
+                        source = self._source(buffer, name, item[name], batch, index)
+                        target = buffer.address(name, batch, index)
+                        self._stream.copy(target, source, buffer.layout.sizes[name])
+                elif lease.tag is None or lease.tag is not held[index]:
+                    for in_lane, in_lease, size in _pieces(buffer, lease, batch, index):
+                        self._stream.copy(in_lane, in_lease, size)
+            buffer.holds = [lease and lease.tag for lease in leases]
+        self._in_flight.append(buffer)
+
+    def _whole_lease(self, buffer: Buffer, arrays: list[tuple[str, Any]]) -> Lease | None:
+        """The kept copy of all of `buffer`'s tensors, if that is where these arrays lie."""
+        if not all(isinstance(array, DeviceArray) and array.name == n for n, array in arrays):
+            return None
+        lease, *others = {array.lease for _, array in arrays}
+        whole = not others and lease.layout is buffer.layout and lease.device == self._device
+        return lease if whole else None
+
+    def _source(self, buffer: Buffer, name: str, array: Any, batch: int, index: int) -> int:
+        """Where the stream can read `array`; one of NumPy's is put into the buffer's twin."""
+        spec = buffer.layout.specs[name]
+        if isinstance(array, np.ndarray):
+            _check(array, spec)
+            buffer.on_host(name, batch)[index] = array
+            return buffer.pinned() + buffer.layout.offset(name, batch, index)
+        if not isinstance(array, DeviceArray) or array.device != self._device:
+            array = ForeignArray.ready_for(self._stream, array, self._device)
+            if not array.is_dense:
+                raise InputError(f"the device array for {name} must be contiguous")
+        _check(array, spec)
+        return int(array.pointer)
+
+    def _keep(self, buffer: Buffer, names: list[str], batch: int) -> list[Lease]:
+        layout = layout_of(tuple(s for name, s in buffer.layout.specs.items() if name in names))
+        leases = [self._pool.take(layout, self._stream) for _ in range(batch)]
+        self._in_flight.append(leases)
+        for index, lease in enumerate(leases):
+            for in_lane, in_lease, size in _pieces(buffer, lease, batch, index):
+                self._stream.copy(in_lease, in_lane, size)
+        if layout is buffer.layout:
+            buffer.holds = [lease.tag for lease in leases]
+        return leases
 
 
-def download(lane: Lane, count: int, names: Sequence[str]) -> list[Tensors]:
-    buffers = {name: lane.buffers[name] for name in names}
-    for buffer in buffers.values():
-        lane.stream.copy(buffer.pinned.ctypes.data, buffer.pointer, count * buffer.item_bytes)
-    lane.stream.synchronize()
+def bytes_in_place(lane: Lane, items: Sequence[Tensors]) -> int:
+    """How much of these items' kept results the lane holds already."""
+    arrays = (array for item in items for array in item.values() if isinstance(array, DeviceArray))
+    held = {tag for buffer in lane.buffers.values() for tag in buffer.holds if tag}
+    return sum(array.nbytes for array in arrays if array.lease.tag in held)
+
+
+def _pieces(buffer: Buffer, lease: Lease, batch: int, index: int) -> list[tuple[int, int, int]]:
+    """The addresses in the lane and in the lease, and the size, of each copy between the two.
+
+    An engine takes each tensor as a dense batch, so only in a batch of one does an item lie whole.
+    """
+    if batch == 1 and lease.layout is buffer.layout:
+        return [(buffer.pointer, lease.pointer, buffer.layout.item_bytes)]
     return [
-        {name: buffer.pinned[index].copy() for name, buffer in buffers.items()}
-        for index in range(count)
+        (buffer.address(name, batch, index), lease.pointer + lease.layout.offset(name), size)
+        for name, size in lease.layout.sizes.items()
     ]
-
-
-def keep_on_device(lane: Lane, count: int, names: Sequence[str], pool: ArrayPool) -> list[Tensors]:
-    buffers = {name: lane.buffers[name] for name in names}
-    results: list[Tensors] = [
-        {name: pool.take(b.spec, b.item_bytes, lane.stream) for name, b in buffers.items()}
-        for _ in range(count)
-    ]
-    for index, result in enumerate(results):
-        for name, buffer in buffers.items():
-            lane.stream.copy(result[name].pointer, buffer.item(index), buffer.item_bytes)
-    lane.stream.synchronize()
-    return results
 
 
 def _check(array: Any, spec: TensorSpec) -> None:
