@@ -22,8 +22,9 @@ install-check:
 	PYTHON=$(PYTHON) bash tools/check_install.sh
 
 # In the environment that you deploy with: it tests whatever is installed there.
+# ARGS='--only job' runs one part.
 gpu-report:
-	$(PYTHON) -m tools.gpu_report
+	$(PYTHON) -m tools.gpu_report $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

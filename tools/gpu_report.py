@@ -9,17 +9,34 @@ import platform
 import re
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 CHECKOUT = Path(__file__).resolve().parents[1]
-PARTS = ("tests", "sanitizer", "kernels", "bundles")
+PARTS = ("job", "tests", "engines", "sanitizer", "races", "kernels", "bundles", "peers")
+MEANS = {
+    "tensorrt": "FP16 engines of TensorRT",
+    "tensorrt-rtx": "FP16 engines of TensorRT-RTX",
+    "onnxruntime-cuda": "an FP16 bundle on ONNX Runtime's CUDA provider",
+    "pytorch": "PyTorch's FP16 convolutions, metafit's three kernels and a CUDA graph",
+}
+JOB = "Main job"
+PROBE = """
+import sys
+try:
+    from metafit.plugins.driver import check_driver, open_device
+    check_driver(sys.argv[1])
+    print(open_device())
+except Exception as error:
+    sys.exit(str(error))
+"""
 ENGINE_TESTS = "tests/gpu/test_engines_gpu.py"
 PACKAGES = re.compile(r"torch|numpy|onnx|tensorrt|polygraphy|cuda|cupy|openvino", re.IGNORECASE)
 OTHER_PATH = re.compile(
@@ -42,110 +59,144 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("-o", "--output", type=Path, default=Path("out/gpu-report.md"))
     parser.add_argument("--only", choices=PARTS, nargs="+", default=PARTS)
-    parser.add_argument("--minutes", type=float, default=30, help="for each step (default: 30)")
+    parser.add_argument("--backend", choices=MEANS, help="default: the first that is installed")
+    parser.add_argument("--minutes", type=float, default=9, help="for each part (default: 9)")
     options = parser.parse_args(arguments)
+    backend = options.backend or next((name for name in MEANS if not lacking(name)), "pytorch")
+    extra = {"pytorch": "kernels", "onnxruntime-cuda": "cuda"}.get(backend, backend)
+    outcome, gpu = run(Step("GPU", [sys.executable, "-c", PROBE, extra]), 120)
+    if outcome != "passed":
+        print(f"Nothing was run: {gpu.strip() or outcome}", file=sys.stderr)
+        return 1
+    means = f"Path: {MEANS[backend]}."
+    if backend == "pytorch" and not options.backend:
+        means += f" No engine is built, for want of {lacking('tensorrt')}."
+    print(means)
+    outcomes: dict[str, str] = {}
+    sections = [_section("Machine", f"{gpu}{_machine()}")]
+    options.output.parent.mkdir(parents=True, exist_ok=True)
+    pictures = options.output.absolute().with_name(f"{options.output.stem}-pictures")
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
-        probe = "from metafit.plugins.driver import open_device; print(open_device())"
-        outcome, gpu = run(Step("GPU", [sys.executable, "-c", probe]), options.minutes)
-        if outcome != "passed":
-            print(f"Nothing was run: {gpu.strip().splitlines()[-1]}", file=sys.stderr)
-            return 1
-        outcomes: dict[str, str] = {}
-        sections = [_section("Machine", f"{gpu}{_machine()}")]
-        options.output.parent.mkdir(parents=True, exist_ok=True)
-        for step in steps(options.only, scratch):
-            print(f"{step.title}: ", end="", flush=True)
-            start = time.monotonic()
-            if step.lacks or outcomes.get(step.after, "passed") != "passed":
-                outcome = f"not run: needs {step.lacks or repr(step.after)}"
-            else:
-                outcome, output = run(step, options.minutes)
-                command = shlex.join(map(str, step.command))
-                took = f"{time.monotonic() - start:.0f} s"
-                sections.append(_section(step.title, f"$ {command}\n{output}\n{outcome}, {took}"))
-            print(outcome)
-            outcomes[step.title] = outcome
-            # After every step, so that an interrupted run leaves what it has.
-            rows = "".join(f"| {title} | {result} |\n" for title, result in outcomes.items())
-            report = (
-                f"# metafit GPU report\n\n| Step | Result |\n|---|---|\n{rows}{''.join(sections)}"
-            )
-            options.output.write_text(anonymous(report, scratch), encoding="utf-8")
-    print(f"wrote {options.output}")
+        steps = parts(backend, scratch, pictures)
+        for part in options.only:
+            deadline = time.monotonic() + 60 * options.minutes
+            for step in (step for step in steps[part] if step.title not in outcomes):
+                sections.append(attempt(step, outcomes, deadline))
+                # After every step, so that an interrupted run leaves what it has.
+                rows = "".join(f"| {title} | {result} |\n" for title, result in outcomes.items())
+                report = (
+                    f"# metafit GPU report\n\n{means}\n{JOB}: {outcomes.get(JOB, 'not run')}.\n\n"
+                    f"| Step | Result |\n|---|---|\n{rows}{''.join(sections)}"
+                )
+                options.output.write_text(anonymous(report, scratch), encoding="utf-8")
+    print(f"wrote {options.output}" + (f" and {pictures}" if outcomes.get(JOB) == "passed" else ""))
     return int(any(outcome.startswith("failed") for outcome in outcomes.values()))
 
 
-def steps(parts: Sequence[str], scratch: Path) -> Iterator[Step]:
-    pytest = [sys.executable, "-m", "pytest", "-m", "gpu", "-q", "--tb=short", "--color=no"]
+def lacking(backend: str) -> str:
+    """What this environment still needs, to build and run with that back end."""
+    if backend == "pytorch":
+        return _lacking("torch")
+    building = ("torch", "onnxscript", "onnxruntime", "safetensors", "scipy", "PIL", "tqdm")
+    if backend == "onnxruntime-cuda":
+        return _lacking(*building) or _lacking_ort()
+    return _lacking(backend.replace("-", "_")) or _lacking(*building, "polygraphy")
+
+
+def parts(backend: str, scratch: Path, pictures: Path) -> dict[str, list[Step]]:
+    """Each can run alone, and builds at most one full-size bundle."""
+    weights, no_bundles = scratch / "weights", "TensorRT or onnxruntime-gpu"
+    lacks = no_bundles if backend == "pytorch" else lacking(backend)
+    checkpoint = Step("Checkpoint", _module("tools.job_inputs", weights), lacking(backend))
+
+    def build(title: str, bundle: Path, *options: str) -> Step:
+        options = ("--backend", backend, "--precision", "fp16", *options)
+        command = _command("export", "build", weights, *options, "-o", bundle)
+        return Step(title, command, lacks, checkpoint.title)
+
+    def bench(title: str, bundle: Path, built: Step, *options: str | Path) -> Step:
+        return Step(title, _command("bench", "--engine", bundle, *options), lacks, built.title)
+
+    single, batched = scratch / "single", scratch / "batched"
+    built = build("Build", single)
+    built_batched = build("Build for batches", batched, "--max-batch", "8")
+    job = _module("tools.main_job", weights, "-o", pictures)
+    if backend == "pytorch":
+        job_steps = [Step(JOB, job, after=checkpoint.title)]
+    else:
+        job_steps = [built, Step(JOB, [*job, "--engine", single], after=built.title)]
+
+    pytest = _module("pytest", "-m", "gpu", "-q", "--tb=short", "--color=no")
     pytest += ["-p", "no:cacheprovider", f"--basetemp={scratch / 'pytest'}"]
+    pytest.append("--continue-on-collection-errors")  # One file may need an absent library.
     plain = [*pytest, "tests/kernels", "tests/gpu", f"--ignore={ENGINE_TESTS}"]
-    if "tests" in parts:
-        yield Step("Kernels, buffers and graphs", plain, _lacking("pytest"))
-        for library in ("tensorrt", "tensorrt-rtx"):
-            lacks = _lacking("pytest", library.replace("-", "_"), "polygraphy")
-            command = [*pytest, ENGINE_TESTS, "-k", "not onnxruntime"]
-            chosen = {"METAFIT_TEST_TENSORRT": library}
-            yield Step(f"Tests on {library}", command, lacks, environment=chosen)
-        command = [*pytest, ENGINE_TESTS, "-k", "onnxruntime"]
-        yield Step("Tests on onnxruntime-cuda", command, _lacking("pytest") or _lacking_ort())
-    if "sanitizer" in parts:
-        lacks = _lacking("pytest") if shutil.which("compute-sanitizer") else "compute-sanitizer"
-        for tool, tests in ("memcheck", plain), ("racecheck", [*pytest, "tests/kernels"]):
-            # Some tests make the driver refuse a call on purpose.
-            sanitizer = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1"]
-            sanitizer += ["--report-api-errors=no", "--show-backtrace=device"]
-            yield Step(f"compute-sanitizer {tool}", [*sanitizer, *tests], lacks)
-    if "kernels" in parts:
-        yield Step(
-            "Kernel benchmark", [sys.executable, "-m", "benchmarks.kernels"], _lacking("torch")
-        )
-    if "bundles" in parts:
-        lacking = {
-            "tensorrt": _lacking("tensorrt", "polygraphy"),
-            "tensorrt-rtx": _lacking("tensorrt_rtx", "polygraphy"),
-            "onnxruntime-cuda": _lacking_ort(),
-        }
-        yield from bundle_steps(lacking, scratch)
+    engines = [*pytest, ENGINE_TESTS, "-k"]
+    engines.append("onnxruntime" if backend == "onnxruntime-cuda" else "not onnxruntime")
+    library = {"METAFIT_TEST_TENSORRT": backend}
+
+    def sanitized(tool: str, tests: Sequence[str | Path]) -> Step:
+        # Some tests make the driver refuse a call on purpose.
+        sanitizer = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1"]
+        sanitizer += ["--report-api-errors=no", "--show-backtrace=device"]
+        absent = _lacking("pytest") if shutil.which(sanitizer[0]) else sanitizer[0]
+        return Step(f"compute-sanitizer {tool}", [*sanitizer, *tests], absent)
+
+    return {
+        "job": [checkpoint, *job_steps],
+        "tests": [Step("Kernels, buffers and graphs", plain, _lacking("pytest"))],
+        "engines": [Step("Small bundles", engines, lacks or _lacking("pytest"), "", library)],
+        "sanitizer": [sanitized("memcheck", plain)],
+        "races": [sanitized("racecheck", [*pytest, "tests/kernels"])],
+        "kernels": [Step("Kernel benchmark", _module("benchmarks.kernels"), _lacking("torch"))],
+        "bundles": [
+            checkpoint,
+            built_batched,
+            bench("One pair", batched, built_batched),
+            bench("One pair, encodings reused", batched, built_batched, "--reuse", "both"),
+            bench("Batches of 8", batched, built_batched, "--batch", "8"),
+        ],
+        "peers": [checkpoint, built, bench("Peers", single, built, "--compare", weights)],
+    }
 
 
-def bundle_steps(lacking: Mapping[str, str], scratch: Path) -> Iterator[Step]:
-    """For each back end, the full-size network with random weights: built, timed and compared."""
-    weights, made = scratch / "weights", "Full-size checkpoint"
-    lacks = _lacking("torch", "onnxscript") or ("a GPU back end" if all(lacking.values()) else "")
-    yield Step(made, [sys.executable, "tests/gpu/full_size_checkpoint.py", weights], lacks)
-    for backend, lacks in lacking.items():
-        bundle, built = scratch / backend, f"Build for {backend}"
-        options = ["--backend", backend, "--max-batch", "8"]
-        yield Step(built, _command("export", "build", weights, *options, "-o", bundle), lacks, made)
-        if not lacks:
-            for label, extra in [
-                ("one pair", []),
-                ("one pair, encodings reused", ["--reuse", "both"]),
-                ("batches of 8", ["--batch", "8"]),
-                ("beside its peers", ["--compare", str(weights)]),
-            ]:
-                bench = _command("bench", "--engine", bundle, *extra)
-                yield Step(f"{backend}: {label}", bench, after=built)
+def attempt(step: Step, outcomes: dict[str, str], deadline: float) -> str:
+    """Run a step if it can run, note and print its outcome, and return its section."""
+    print(f"{step.title}: ", end="", flush=True)
+    if step.lacks or outcomes.get(step.after, "passed") != "passed":
+        outcomes[step.title] = f"not run: needs {step.lacks or repr(step.after)}"
+        print(outcomes[step.title])
+        return ""
+    start = time.monotonic()
+    outcomes[step.title], output = run(step, deadline - start)
+    ending = f"{outcomes[step.title]}, {time.monotonic() - start:.0f} s"
+    print(f"{ending}\n{output.rstrip()}" if step.title == JOB else ending)
+    return _section(step.title, f"$ {shlex.join(map(str, step.command))}\n{output}\n{ending}")
 
 
-def run(step: Step, minutes: float) -> tuple[str, str]:
+def run(step: Step, seconds: float) -> tuple[str, str]:
     """The outcome and the output. The checkout's own source is used, installed or not."""
-    path = [str(CHECKOUT / "src"), str(CHECKOUT / "tests"), os.environ.get("PYTHONPATH", "")]
+    path = [str(CHECKOUT / "src"), os.environ.get("PYTHONPATH", "")]
     settings = {"PYTHONPATH": os.pathsep.join(filter(None, path)), "PYTHONUNBUFFERED": "1"}
     with tempfile.TemporaryFile("w+", errors="replace") as log:
+        process = subprocess.Popen(
+            step.command,
+            cwd=CHECKOUT,
+            env={**os.environ, **settings, **step.environment},
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            process_group=0,
+        )
         try:
-            status = subprocess.run(
-                step.command,
-                cwd=CHECKOUT,
-                env={**os.environ, **settings, **step.environment},
-                stdout=log,
-                stderr=log,
-                timeout=60 * minutes,
-            ).returncode
+            status = process.wait(seconds)
             outcome = f"failed with status {status}" if status else "passed"
         except subprocess.TimeoutExpired:
-            outcome = f"failed: stopped after {minutes:g} minutes"
+            outcome = "failed: its part ran out of time (see --minutes)"
+        finally:
+            if process.poll() is None:  # With its children, which would keep the GPU busy.
+                os.killpg(process.pid, signal.SIGKILL)
+                process.wait()
         log.seek(0)
         output = log.read()
     if outcome == "passed" and re.search(r"^\d+ skipped[^=\n]* in [\d.]+s", output, re.MULTILINE):
@@ -196,8 +247,14 @@ def _command(module: str, *arguments: str | Path) -> list[str | Path]:
     return [sys.executable, "-c", script, *arguments]
 
 
+def _module(name: str, *arguments: str | Path) -> list[str | Path]:
+    return [sys.executable, "-m", name, *arguments]
+
+
 def _lacking(*modules: str) -> str:
-    return ", ".join(module for module in modules if not importlib.util.find_spec(module))
+    """A mere folder of a library's name imports too, but has no origin."""
+    specs = {module: importlib.util.find_spec(module) for module in modules}
+    return ", ".join(module for module, spec in specs.items() if not (spec and spec.origin))
 
 
 def _lacking_ort() -> str:
@@ -208,4 +265,5 @@ def _lacking_ort() -> str:
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the step ends too.
     sys.exit(main())

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +10,8 @@ from numpy.typing import NDArray
 
 from metafit.errors import BackendError
 from metafit.models.network import Correlate, TryOnNetwork
+from metafit.models.sampling import Sampler
+from metafit.plugins import torch_cuda
 
 
 class Peer(NamedTuple):
@@ -33,11 +36,20 @@ def eager(
 def half_cuda_graph(
     network: TryOnNetwork, correlate: Correlate, inputs: Sequence[torch.Tensor], device: str
 ) -> Peer:
-    """FP16 and channels-last, with tuned convolutions, captured once and replayed."""
+    run = partial(captured(network, correlate, inputs, device), pinned(inputs))
+    return Peer(run, run)
+
+
+def captured(
+    network: TryOnNetwork, correlate: Correlate, example: Sequence[torch.Tensor], device: str
+) -> Callable[[Sequence[torch.Tensor]], NDArray[Any]]:
+    """FP16 and channels-last, with tuned convolutions, as one graph for inputs like `example`."""
     network = _placed(network, correlate, device, torch.float16)
     network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    pinned = [tensor.half().pin_memory() for tensor in inputs]
-    resident = [tensor.to(device, memory_format=torch.channels_last) for tensor in pinned]
+    resident = [
+        tensor.to(device, torch.float16, copy=True, memory_format=torch.channels_last)
+        for tensor in example
+    ]
     graph = torch.cuda.CUDAGraph()
     with (
         torch.cuda.device(device),
@@ -51,14 +63,37 @@ def half_cuda_graph(
             tryon: torch.Tensor = network(*resident)["tryon"]
 
     # The graph holds the weights' addresses only, so the default argument keeps them alive.
-    def run(_weights: TryOnNetwork = network) -> NDArray[Any]:
+    def replay(inputs: Sequence[torch.Tensor], _weights: TryOnNetwork = network) -> NDArray[Any]:
         with torch.cuda.device(device):
-            for target, source in zip(resident, pinned, strict=True):
+            for target, source in zip(resident, inputs, strict=True):
                 target.copy_(source, non_blocking=True)
             graph.replay()
             return tryon.cpu().numpy()
 
-    return Peer(run, run)
+    return replay
+
+
+def pinned(inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """As `captured` holds them on the GPU, so that each is one plain copy."""
+    return [t.to(torch.float16, memory_format=torch.channels_last).pin_memory() for t in inputs]
+
+
+def with_kernels(network: TryOnNetwork) -> TryOnNetwork:
+    """The same weights, warping and composing flows with our kernels, and so on a GPU only."""
+    network = copy.copy(network)
+    network.sampler = _KernelSampler(network.corners)
+    return network
+
+
+class _KernelSampler(Sampler):
+    def sample(
+        self, source: torch.Tensor, flow: torch.Tensor, padding: str = "border"
+    ) -> torch.Tensor:
+        zeros, aligned = padding == "zeros", self.corners == "aligned"
+        return torch_cuda.warp(source, flow, zero_padding=zeros, align_corners=aligned)
+
+    def compose(self, flow: torch.Tensor, offset: torch.Tensor) -> torch.Tensor:
+        return torch_cuda.compose_flow(flow, offset, align_corners=self.corners == "aligned")
 
 
 def _placed(
