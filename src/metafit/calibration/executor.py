@@ -58,9 +58,7 @@ def apply(node: ir.Node, given: Sequence[Any]) -> Tensor:
                 x, (left, right, top, bottom), attribute(node, "mode", "constant")
             )
         case "Resize", x, *_:
-            mode = attribute(node, "mode", "nearest").replace("linear", "bilinear")
-            resized: Tensor = functional.interpolate(x, shape(node.outputs[0])[2:], mode=mode)
-            return resized
+            return _resize(node, x)
         case "GridSample", x, grid:
             return functional.grid_sample(
                 x,
@@ -89,6 +87,22 @@ def execute(graph: ir.Graph, inputs: Inputs, step: Step = apply) -> dict[str, Te
             if last_reader[value] is node and not value.is_graph_output():
                 known.pop(value, None)
     return {str(value.name): known[value] for value in graph.outputs}
+
+
+def _resize(node: ir.Node, source: Tensor) -> Tensor:
+    size = shape(node.outputs[0])[2:]
+    mode = attribute(node, "mode", "nearest")
+    corners = attribute(node, "coordinate_transformation_mode", "half_pixel")
+    resized: Tensor
+    match mode, corners, attribute(node, "nearest_mode", None):
+        case "nearest", "asymmetric", "floor":
+            resized = functional.interpolate(source, size)
+        case "linear", "half_pixel" | "pytorch_half_pixel" | "align_corners", _:
+            aligned = corners == "align_corners"
+            resized = functional.interpolate(source, size, mode="bilinear", align_corners=aligned)
+        case _:
+            raise BuildError(f"calibration cannot run a {mode}, {corners} Resize; use fp32 or fp16")
+    return resized
 
 
 def _warp(node: ir.Node, source: Tensor, flow: Tensor) -> Tensor:
