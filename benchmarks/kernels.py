@@ -61,7 +61,7 @@ class Problem:
         first, second = normal(self.shape[1]), normal(self.shape[1])
         if self.operation is Operation.GRADIENT:
             first = normal(DISPLACEMENTS)
-        elif self.operation is Operation.WARP:
+        elif self.operation in (Operation.WARP, Operation.COMPOSE_WARP):
             second = grid(normal(2).float()).contiguous()
         elif self.operation is Operation.COMPOSE_FLOW:
             first = grid(first.float()).contiguous()
@@ -80,6 +80,8 @@ class Problem:
                 return sample(first.to(second.dtype), second).to(first.dtype)
             case Operation.COMPOSE_FLOW:
                 return sample(first, grid(second.to(first.dtype)))
+            case Operation.COMPOSE_WARP:  # The flow serves as its own offset.
+                return sample(first.to(second.dtype), sample(second, grid(second))).to(first.dtype)
 
 
 def grid(offset: Tensor) -> Tensor:
@@ -107,6 +109,7 @@ PROBLEMS = [
     Problem(Operation.WARP, (1, 256, 128, 96), torch.float16, True, 0),
     Problem(Operation.WARP, (1, 3, 256, 192), torch.float32, False, 0),
     Problem(Operation.COMPOSE_FLOW, (1, 2, 128, 96), torch.float16, False),
+    Problem(Operation.COMPOSE_WARP, (1, 256, 128, 96), torch.float16, True, 0),
 ]
 
 
@@ -131,9 +134,10 @@ def localcorr(mode: str, a: Tensor, b: Tensor) -> Tensor:
 def measure(problem: Problem, device: str = "cuda", compiled: bool = True) -> list[Row]:
     first, second, result = problem.tensors(device)
     expected = problem.plain(first.double(), second.double())
+    step = (second, torch.empty_like(second)) if problem.operation is Operation.COMPOSE_WARP else ()
 
     def ours() -> Tensor:
-        torch_cuda.launch(problem.operation, first, second, result, problem.option)
+        torch_cuda.launch(problem.operation, first, second, result, problem.option, *step)
         return result
 
     jobs: dict[str, Job] = {OURS: ours, "PyTorch": lambda: problem.plain(first, second)}

@@ -3,15 +3,23 @@
 from functools import partial
 
 import numpy as np
+import onnx_ir as ir
 import pytest
 from graphs import Draft, assert_calibration_agrees, assert_exact, op_counts
 from networks import narrow_network, traced
 
-from metafit.export.graph import nodes_of
+from metafit.errors import BuildError
+from metafit.export.graph import DOMAIN, nodes_of
 from metafit.export.rewrites.batch_norm import fold_batch_norm
 from metafit.export.rewrites.channels_last import TO_FIRST, TO_LAST, cancel_transposes
 from metafit.export.rewrites.constants import fold_constants
-from metafit.export.rewrites.custom_nodes import fuse_flow_composition, fuse_leaky_relu, fuse_warps
+from metafit.export.rewrites.copies import slice_before_casting, split_concatenations
+from metafit.export.rewrites.custom_nodes import (
+    fuse_composed_warps,
+    fuse_flow_composition,
+    fuse_leaky_relu,
+    fuse_warps,
+)
 from metafit.export.rewrites.pyramid import compose_pyramid
 from metafit.export.rewrites.split_conv import split_by_photo
 from metafit.export.rewrites.upsampled_conv import fuse_upsampling, widen_narrow_upsampling
@@ -188,6 +196,116 @@ def test_the_network_gets_every_custom_node(corners):
         counts = assert_exact(rewrite, model, tolerance=1e-3)  # on noise, the flow is steep
     wanted = {"Correlation": 5, "Warp": 11, "ComposeFlow": 9, "GridSample": 0, "LeakyRelu": 30}
     assert {op: counts[op] for op in wanted} == wanted
+    counts = assert_exact(fuse_composed_warps, model, tolerance=1e-3)
+    assert [counts[op] for op in ("ComposeFlowWarp", "ComposeFlow", "Warp")] == [9, 0, 2]
+
+
+def composed_flow(draft, aligned=1):
+    flow, offset = (draft.input(name, 2, 2, 5, 4) for name in ("flow", "offset"))
+    attributes = {"domain": DOMAIN, "align_corners": aligned}
+    return draft.editor.add_like(flow, "ComposeFlow", flow, offset, **attributes)
+
+
+def resized(draft, flow, scale=2, **attributes):
+    scales = np.array([1, 1, scale, scale], np.float32)
+    return draft.add("Resize", flow, None, scales, **{"mode": "linear"} | attributes)
+
+
+def warped(draft, features, flow, **attributes):
+    like = ir.val("like", features.dtype, [*features.shape[:2], *flow.shape[2:]])
+    return draft.editor.add_like(like, "Warp", features, flow, domain=DOMAIN, **attributes)
+
+
+@pytest.mark.parametrize("corners", ["half_pixel", "pytorch_half_pixel", "align_corners"])
+def test_calibration_resizes_with_the_nodes_corners(draft, corners):
+    x = draft.input("x", 2, *draft.sizes(3))
+    smooth = resized(draft, x, coordinate_transformation_mode=corners)
+    assert_calibration_agrees(draft.model(smooth, draft.doubled(x)))
+
+
+def test_calibration_refuses_a_resize_that_it_would_get_wrong():
+    draft = Draft(0)
+    model = draft.model(draft.doubled(draft.input("x", 1, 2, 3, 4), "linear"))
+    with pytest.raises(BuildError, match="linear, asymmetric Resize"):
+        assert_calibration_agrees(model)
+
+
+@pytest.mark.parametrize("doubles", [False, True])
+def test_a_composition_fuses_with_the_first_warp_that_follows_it(draft, doubles):
+    aligned, zeros = draft.sizes(2, 0, 2)
+    flow, features = composed_flow(draft, aligned), draft.input("x", 2, *draft.sizes(3))
+    flow = resized(draft, flow) if doubles else flow
+    warps = [
+        warped(draft, features, flow, align_corners=aligned, zero_padding=padding)
+        for padding in (zeros, 1 - zeros)
+    ]
+    counts = assert_exact(fuse_composed_warps, draft.model(*warps, flow))
+    assert counts == {"ComposeFlowWarp": 1, "Warp": 1}
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        {"scale": 3},
+        {"scale": 2.1},
+        {"mode": "nearest"},
+        {"coordinate_transformation_mode": "align_corners"},
+    ],
+)
+def test_no_other_upsampling_of_a_flow_fuses(other):
+    draft = Draft(0)
+    flow = resized(draft, composed_flow(draft), **other)
+    model = draft.model(warped(draft, draft.input("x", 2, 3, 4, 5), flow))
+    assert not assert_exact(fuse_composed_warps, model)["ComposeFlowWarp"]
+
+
+@pytest.mark.parametrize("obstacle", ["corners", "features from the flow", "coarse flow is read"])
+def test_a_composition_stays_where_one_launch_cannot_do_both(obstacle):
+    draft = Draft(0)
+    coarse, features = composed_flow(draft), draft.input("x", 2, 3, 4, 5)
+    flow = resized(draft, coarse)
+    if obstacle == "features from the flow":
+        features = draft.add("Neg", flow)
+    result = warped(draft, features, flow, align_corners=int(obstacle != "corners"))
+    model = draft.model(result, *[coarse] * (obstacle == "coarse flow is read"))
+    assert not assert_exact(fuse_composed_warps, model)["ComposeFlowWarp"]
+
+
+def residual_blocks(draft, widths, size):
+    maps = [draft.input(f"x{at}", 2, width, *size) for at, width in enumerate(widths)]
+    return [draft.add("Relu", draft.add("Add", x, draft.conv(x, x.shape[1]))) for x in maps]
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_residual_blocks_are_convolved_without_being_joined(draft, transposed):
+    blocks = residual_blocks(draft, draft.sizes(2, 16, 24), draft.sizes(2))
+    joined = draft.add("Concat", *blocks, axis=1)
+    model = draft.model(draft.conv(draft.doubled(joined) if transposed else joined, 2))
+    fuse_upsampling(model)
+    assert not assert_exact(split_concatenations, model)["Concat"]
+
+
+@pytest.mark.parametrize("obstacle", ["axis", "three", "plain", "reader", "wider", "groups"])
+def test_other_concatenations_stay(obstacle):
+    draft = Draft(0)
+    parts = residual_blocks(draft, [4] * (3 if obstacle == "three" else 2), (3, 3))
+    if obstacle == "plain":
+        parts[1] = draft.conv(parts[1], 4)
+    joined = draft.add("Concat", *parts, axis=2 if obstacle == "axis" else 1)
+    if obstacle == "groups":
+        result = draft.add("Conv", joined, draft.normal(2, 4, 1, 1), group=2)
+    else:
+        result = draft.conv(joined, 9 if obstacle == "wider" else 2)
+    model = draft.model(result, *[joined] * (obstacle == "reader"))
+    assert assert_exact(split_concatenations, model)["Concat"] == 1
+
+
+@pytest.mark.parametrize(("other_reader", "casts"), [(False, 2), (True, 1)])
+def test_a_cast_that_only_slices_read_moves_behind_them(draft, other_reader, casts):
+    cast = draft.add("Cast", draft.input("x", 2, 4, *draft.sizes(2)), to=ir.DataType.DOUBLE)
+    parts = [draft.add("Slice", cast, *np.array([[a], [b], [1]])) for a, b in ((0, 3), (3, 9))]
+    model = draft.model(*parts, *[draft.add("Neg", cast)] * other_reader)
+    assert assert_exact(slice_before_casting, model)["Cast"] == casts
 
 
 def test_the_comparison_notices_a_wrong_border():

@@ -25,9 +25,13 @@ def emulated_torch(emulator, monkeypatch):
     import torch
 
     from metafit.plugins import torch_cuda, torch_ops
+    from metafit.plugins.tensors import Step
 
-    def launch(operation, first, second, result, option):
-        emulator.launch(operation, *map(torch_cuda.describe, (first, second, result)), option, 1)
+    def launch(operation, first, second, result, option, *step):
+        step = Step(*map(torch_cuda.describe, step)) if step else None
+        emulator.launch(
+            operation, *map(torch_cuda.describe, (first, second, result)), option, 1, step
+        )
 
     monkeypatch.setattr(torch_cuda, "launch", launch)
     monkeypatch.setattr(torch_ops, "_has_kernel", lambda t: t.dtype in (torch.half, torch.float))

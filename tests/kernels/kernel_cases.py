@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from metafit.plugins import plan
-from metafit.plugins.tensors import DeviceTensor, Operation, Sampling, result_shape
+from metafit.plugins.tensors import DeviceTensor, Operation, Sampling, Step, result_shape
 
 WILD = [np.nan, np.inf, -np.inf, 3e38, -3e38, 1e10, -1e10, 1.0, -1.0]
 
@@ -53,6 +53,13 @@ def compose_flow(flow, offset, option):
     return warp(flow, grid, int(option) & Sampling.UNALIGNED)
 
 
+def resized(flow, size):
+    """Bilinear, with corners not aligned."""
+    centres = [(2 * np.arange(extent) + 1) / extent - 1 for extent in size[::-1]]
+    grid = np.broadcast_to(np.meshgrid(*centres), (len(flow), 2, *size))
+    return warp(flow, grid, Sampling.UNALIGNED)
+
+
 def _pad(array):
     return np.pad(array, [(0, 0), (0, 0), (3, 3), (3, 3)])
 
@@ -62,6 +69,7 @@ REFERENCES = {
     Operation.GRADIENT: gradient,
     Operation.WARP: warp,
     Operation.COMPOSE_FLOW: compose_flow,
+    Operation.COMPOSE_WARP: warp,
 }
 
 
@@ -83,6 +91,9 @@ class Buffer:
             self.values[:] = values
         self.tensor = DeviceTensor(self.flat.ctypes.data, values.shape, dtype, pitch)
 
+    def wide(self):
+        return self.values.astype(np.float64)
+
 
 @dataclass(frozen=True)
 class Case:
@@ -91,9 +102,16 @@ class Case:
     layouts: tuple  # Of both inputs and the result: "planar", "dense", "hwc8" or a pitch.
     option: float = 0.0
     shifts: tuple = (0, 0, 0)
+    step: tuple = ()  # The offset's type and layout, and the new flow's scale and layout.
 
     def __str__(self):
-        parts = (self.kernel, "x".join(map(str, self.shape)), *self.layouts, self.option)
+        parts = (
+            self.kernel,
+            "x".join(map(str, self.shape)),
+            *self.layouts,
+            self.option,
+            *self.step,
+        )
         return "-".join(map(str, parts)) + ("-shifted" if any(self.shifts) else "")
 
     @property
@@ -107,7 +125,7 @@ class Case:
         dtypes = ["float32" if self.kernel.endswith("f32") else "float16"] * 3
         if self.operation is Operation.GRADIENT:
             first = random.standard_normal((batch, 49, height, width))
-        elif self.operation is Operation.WARP:
+        elif self.operation in (Operation.WARP, Operation.COMPOSE_WARP):
             second, dtypes[1] = (
                 random.uniform(-1.3, 1.3, (batch, 2, height + 2, width + 1)),
                 "float32",
@@ -115,38 +133,60 @@ class Case:
         elif self.operation is Operation.COMPOSE_FLOW:
             second, dtypes[0], dtypes[2] = 3 * second, "float32", "float32"
         if self.operation in (Operation.WARP, Operation.COMPOSE_FLOW):
-            wild = random.random(second.shape) < 0.1
-            second[wild] = random.choice(WILD, wild.sum())
-        poison = np.full(result_shape(self.operation, first.shape, second.shape), np.nan)
-        return list(map(Buffer, (first, second, poison), dtypes, self.layouts, self.shifts))
+            _make_some_wild(second, random)
+        flow, step = second, []
+        if self.step:
+            offset_type, offset_layout, scale, flow_layout = self.step
+            offset = _make_some_wild(3 * random.standard_normal(second.shape), random)
+            flow = np.full(np.multiply(second.shape, (1, 1, scale, scale)), np.nan)
+            step = [
+                Buffer(offset, offset_type, offset_layout, self.shifts[1]),
+                Buffer(flow, "float32", flow_layout, self.shifts[1]),
+            ]
+        poison = np.full(result_shape(self.operation, first.shape, flow.shape), np.nan)
+        return [*map(Buffer, (first, second, poison), dtypes, self.layouts, self.shifts), *step]
 
     def check(self, machine):
-        """Launch on `machine`, hold the result against the reference, and return its bytes."""
-        first, second, result = buffers = self.buffers()
-        tensors = [buffer.tensor for buffer in buffers]
+        """Launch on `machine`, hold the results against the reference, and return their bytes."""
+        first, second, result, *step = buffers = self.buffers()
+        tensors = [buffer.tensor for buffer in buffers[:3]]
         # Claim a chip of the size for which the plan picks this kernel.
         kernel = plan.KERNELS[self.kernel]
         multiprocessors = 2 * kernel.blocks(result.tensor)
         assert plan.choose(self.operation, *tensors, multiprocessors) == kernel
-        machine.launch(self.operation, *tensors, self.option, multiprocessors)
+        described = Step(*(buffer.tensor for buffer in step)) if step else None
+        machine.launch(self.operation, *tensors, self.option, multiprocessors, described)
 
-        inputs = (buffer.values.astype(np.float64) for buffer in (first, second))
-        expected = REFERENCES[self.operation](*inputs, self.option)
+        if step:
+            offset, flow = step
+            composed = compose_flow(second.wide(), offset.wide(), self.option)
+            self._compare(flow, resized(composed, flow.values.shape[2:]))
+            second = flow
+        self._compare(result, REFERENCES[self.operation](first.wide(), second.wide(), self.option))
+        return b"".join(buffer.flat.tobytes() for buffer in buffers[2::2])
+
+    def _compare(self, result, expected):
         # One rounding to the result's type, on top of FP32 arithmetic. In sampling, that is mostly
         # the position's error, which grows with the image.
-        sampled = self.operation in (Operation.WARP, Operation.COMPOSE_FLOW)
+        sampled = self.operation not in (Operation.CORRELATION, Operation.GRADIENT)
         np.testing.assert_allclose(
-            result.values.astype(np.float64),
+            result.wide(),
             expected,
             rtol=float(np.finfo(result.values.dtype).eps) / 2,
             atol=1e-6 * max(self.shape[2:]) + 1e-6 if sampled else 4e-6,
             equal_nan=False,
         )
         assert (result.padding == 0).all()
-        return result.flat.tobytes()
 
 
-PLANAR, DENSE, HWC8 = ("planar",) * 3, ("dense",) * 3, ("hwc8",) * 3
+def _make_some_wild(values, random):
+    wild = random.random(values.shape) < 0.1
+    values[wild] = random.choice(WILD, wild.sum())
+    return values
+
+
+LAYOUTS = ("planar", "dense", "hwc8")
+PLANAR, DENSE, HWC8 = ((layout,) * 3 for layout in LAYOUTS)
 
 # Sizes cross a tile's edge on both axes. Channels end inside a step, and outlast the pipeline.
 TENSOR_CORE_CASES = [
@@ -211,6 +251,19 @@ def _for_type(t):
                 Case(f"compose_flow_{t}", (1, 2, 1, 3), PLANAR, sampling),
             )
         ),
+        *(
+            Case(f"compose_warp_{kind}_{t}", shape, layouts, sampling, step=step)
+            for kind, shape, layouts in (
+                ("vector", (2, 141, 3, 9), ("hwc8", "planar", "hwc8")),
+                ("scalar", (2, 11, 3, 33), ("planar", "dense", "planar")),
+            )
+            for sampling, step in (
+                (0.0, ("float16", "dense", 1, "planar")),
+                (2.0, ("float16", "hwc8", 2, "planar")),
+                (1.0, ("float32", "planar", 2, "hwc8")),
+                (3.0, ("float32", "planar", 1, "dense")),
+            )
+        ),
     ]
 
 
@@ -221,14 +274,14 @@ def random_case(seed):
     """Any operation, size, layouts and alignment, on any kernel that the plan might choose."""
     random = np.random.default_rng(seed)
     name = str(random.choice(list(plan.KERNELS)))
-    channels = 2 if "compose" in name else int(random.integers(1, 20))
+    channels = 2 if "compose_flow" in name else int(random.integers(1, 20))
     if "mma" in name:
         channels = 8 * (channels // 3 + 1)
     # Wide enough that the smaller tiles make more blocks than the larger.
     narrowest = 17 if "medium" in name else 3 if "tiny" in name else 1
     in_strips = "small" in name or "tiny" in name
     height, width = random.integers((1, narrowest), (4, 12) if in_strips else (11, 24))
-    layouts = [str(layout) for layout in random.choice(["planar", "dense", "hwc8"], 3)]
+    layouts = [str(layout) for layout in random.choice(LAYOUTS, 3)]
     shifts = [int(shift) for shift in random.choice([0, 0, 1, 2], 3)]
     if "mma" in name or "vector" in name:
         for aligned in (0, 1) if "mma" in name else (0, 2):
@@ -237,4 +290,6 @@ def random_case(seed):
         shifts[0] |= layouts[0] != "planar"  # Or else a faster kernel would be chosen.
     shape = (int(random.integers(1, 3)), channels, int(height), int(width))
     option = random.integers(4 if name.startswith(("warp", "compose")) else 2)
-    return Case(name, shape, tuple(layouts), float(option), tuple(shifts))
+    choices = (["float16", "float32"], LAYOUTS, [1, 2], LAYOUTS) if "compose_warp" in name else ()
+    step = tuple(random.choice(each).item() for each in choices)
+    return Case(name, shape, tuple(layouts), float(option), tuple(shifts), step)

@@ -1,6 +1,7 @@
 """Builds the shipped kernel sources with g++ and runs them on host memory, under sanitizers."""
 
 import ctypes
+import io
 import math
 import os
 import shutil
@@ -73,19 +74,21 @@ class Emulator:
     mutant: int = 0
     absent_images: int = 0  # The kernel is told of this many more, before those that exist.
 
-    def launch(self, operation, first, second, result, option, multiprocessors):
+    def launch(self, operation, first, second, result, option, multiprocessors, step=None):
         """What `Launcher.launch` does, for pointers into this process."""
-        check(operation, first, second, result)
+        check(operation, first, second, result, step)
         kernel = plan.choose(operation, first, second, result, multiprocessors)
-        self.run(kernel, first, second, result, option)
+        self.run(kernel, first, second, result, option, step)
 
-    def run(self, kernel, first, second, result, option):
+    def run(self, kernel, first, second, result, option, step=None):
         blocks, batch = kernel.blocks(result), result.shape[0]
         grid = (self.absent_images * blocks // batch, blocks, kernel.threads, kernel.shared_bytes)
-        request = struct.pack("6if", *grid, self.order, self.mutant, option)
-        arguments = plan.Arguments(first, second, result, option)
-        for tensor, address in zip((first, second, result), arguments.pointers, strict=False):
-            argument = plan.TensorArgument.from_address(address)
+        tensors = (first, second, result, *(step or ()))
+        arguments = plan.Arguments(first, second, result, option, step)
+        counts = (self.order, self.mutant, len(tensors), arguments.step.offset_is_half)
+        request = struct.pack("8if", *grid, *counts, option)
+        described = (*arguments.tensors, arguments.step.offset, arguments.step.flow)
+        for tensor, argument in zip(tensors, described, strict=False):
             argument.batch += self.absent_images
             size = stored_bytes(tensor)
             request += struct.pack(
@@ -100,4 +103,6 @@ class Emulator:
         )
         if done.returncode:
             raise KernelFault(f"{kernel.name}: {done.stderr.decode()}")
-        ctypes.memmove(result.pointer, done.stdout, stored_bytes(result))
+        written = io.BytesIO(done.stdout)
+        for tensor in tensors[2::2]:
+            ctypes.memmove(tensor.pointer, written.read(stored_bytes(tensor)), stored_bytes(tensor))

@@ -39,6 +39,14 @@ MUTANTS = [
     ("warp_scalar_f32", "warp.cu", "share * size - 0.5f", "share * size"),
     ("compose_flow_f16", "warp.cu", "pixel * size / (size - 1) - 0.5f", "pixel"),
     ("compose_flow_f32", "warp.cu", "pixel * size / (size - 1)", "pixel"),
+    ("compose_warp_vector_f16", "warp.cu", "place < rows * columns", "true"),
+    ("compose_warp_vector_f16", "warp.cu", "index < 0 ? 0 : min(index, extent - 1)", "index"),
+    ("compose_warp_vector_f32", "warp.cu", "x % 2 ? 1 : -1", "1"),
+    ("compose_warp_vector_f32", "warp.cu", "step->offset_is_half", "false"),
+    ("compose_warp_scalar_f16", "warp.cu", "y % 2 ? columns : -columns", "-columns"),
+    ("compose_warp_scalar_f16", "warp.cu", "Columns / 2 + 2", "Columns / 2 + 1"),
+    ("compose_warp_scalar_f32", "warp.cu", "Rows / 2 + 2", "Rows / 2 + 1"),
+    ("compose_warp_scalar_f32", "warp.cu", "stepped.contains(y, x)", "true"),
 ]  # fmt: skip
 
 _BARRIER_USERS = {
@@ -46,6 +54,7 @@ _BARRIER_USERS = {
     "correlation.cu": "correlation_large_f32",
     "cost_volume.cuh": "correlation_small_f32",
     "gradient.cu": "gradient_f32",
+    "warp.cu": "compose_warp_vector_f16",
 }
 MUTANTS += [
     (_BARRIER_USERS[path.name], path.name, barrier, "void()")

@@ -8,7 +8,7 @@ import pytest
 
 from metafit.errors import InputError
 from metafit.plugins import plan
-from metafit.plugins.tensors import DeviceTensor, Operation, check
+from metafit.plugins.tensors import DeviceTensor, Operation, Step, check
 
 H100 = 132
 
@@ -47,6 +47,7 @@ def test_tensor_cores_get_only_whole_aligned_chunks(channels, pitch, pointer):
 
 FEATURES, COSTS = half((1, 8, 4, 4)), half((1, 49, 4, 4))
 FLOW = DeviceTensor(256, (1, 2, 4, 4), "float32")
+TALL_FLOW = DeviceTensor(256, (1, 2, 8, 4), "float32")
 LONG = (1, 2**24 + 1)
 
 
@@ -64,6 +65,11 @@ LONG = (1, 2**24 + 1)
         ("warp", (FEATURES, half(FLOW.shape), FEATURES), "takes types"),
         ("warp", (half((2, 8, 4, 4)), FLOW, FEATURES), "a flow of shape"),
         ("compose_flow", (FLOW, FEATURES, FLOW), "N × 2"),
+        ("warp", (FEATURES, FLOW, FEATURES, Step(FLOW, FLOW)), "takes no step"),
+        ("compose_warp", (FEATURES, FLOW, FEATURES), "takes a step"),
+        ("compose_warp", (FEATURES, FLOW, FEATURES, Step(TALL_FLOW, FLOW)), "of one shape"),
+        ("compose_warp", (FEATURES, FLOW, FEATURES, Step(FLOW, half(FLOW.shape))), "takes types"),
+        ("compose_warp", (FEATURES, FLOW, half((1, 8, 8, 4)), Step(FLOW, TALL_FLOW)), "or doubles"),
     ],
 )
 def test_unfit_tensors_are_refused(operation, tensors, message):

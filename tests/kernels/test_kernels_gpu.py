@@ -11,7 +11,7 @@ from kernel_cases import CASES, HWC8, PLANAR, Case, random_case
 from kernel_emulator import stored_bytes
 
 from metafit.errors import BackendError
-from metafit.plugins.tensors import Operation
+from metafit.plugins.tensors import Operation, Step
 
 cuda = pytest.importorskip("cuda.bindings.driver")
 
@@ -29,24 +29,31 @@ class Gpu:
     def __init__(self, launcher, captured=False):
         self.launcher, self.device, self.captured = launcher, launcher.device, captured
 
-    def launch(self, operation, first, second, result, option, multiprocessors):
+    def launch(self, operation, first, second, result, option, multiprocessors, step=None):
         self.launcher.device = replace(self.device, multiprocessors=multiprocessors)
         with self.device.current(), ExitStack() as cleanup:
             stream = call(cuda.cuStreamCreate, cuda.CUstream_flags.CU_STREAM_NON_BLOCKING.value)
             cleanup.callback(cuda.cuStreamDestroy, stream)
-            tensors = [cleanup.enter_context(_uploaded(t)) for t in (first, second, result)]
+            given = (first, second, result, *(step or ()))
+            tensors = [cleanup.enter_context(_uploaded(tensor)) for tensor in given]
+            step = step and Step(*tensors[3:])
             call(cuda.cuCtxSynchronize)
             with _replayed(stream) if self.captured else ExitStack():
-                self.enqueue(operation, *tensors, int(stream), option)
+                self.enqueue(operation, *tensors[:3], int(stream), option, step)
             call(cuda.cuStreamSynchronize, stream)
-            guarded = np.empty(stored_bytes(result) + 2 * GUARD, np.uint8)
-            call(cuda.cuMemcpyDtoH, guarded.ctypes.data, tensors[2].pointer - GUARD, guarded.size)
-        assert (guarded[:GUARD] == 0xFF).all(), "wrote before the result"
-        assert (guarded[-GUARD:] == 0xFF).all(), "wrote past the result"
-        ctypes.memmove(result.pointer, guarded[GUARD:].ctypes.data, stored_bytes(result))
+            for target, written in zip(given[2::2], tensors[2::2], strict=True):
+                _download(target, written)
 
     def enqueue(self, *arguments):
         self.launcher.launch(*arguments)
+
+
+def _download(target, written):
+    guarded = np.empty(stored_bytes(target) + 2 * GUARD, np.uint8)
+    call(cuda.cuMemcpyDtoH, guarded.ctypes.data, written.pointer - GUARD, guarded.size)
+    assert (guarded[:GUARD] == 0xFF).all(), "wrote before the result"
+    assert (guarded[-GUARD:] == 0xFF).all(), "wrote past the result"
+    ctypes.memmove(target.pointer, guarded[GUARD:].ctypes.data, stored_bytes(target))
 
 
 @contextmanager
@@ -96,6 +103,12 @@ FULL_SIZE = [
     Case("gradient_f32", (1, 256, 64, 48), PLANAR, 1.0),
     Case("warp_vector_f16", (1, 256, 32, 24), ("hwc8", "planar", "hwc8")),
     Case("compose_flow_f16", (1, 2, 128, 96), ("planar", "hwc8", "planar")),
+    Case(
+        "compose_warp_vector_f16",
+        (1, 256, 32, 24),
+        ("hwc8", "planar", "hwc8"),
+        step=("float16", "dense", 2, "planar"),
+    ),
 ]
 
 

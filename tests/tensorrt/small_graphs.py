@@ -22,17 +22,28 @@ def save(folder, text, dtype="float16", **weights):
 
 
 def one_layer(folder, op, dtype="float16", batch=1):
-    first, second, result = {
-        "Correlation": ("{t}[{n},16,9,7]", "{t}[{n},16,9,7]", "{t}[{n},49,9,7]"),
-        "Warp": ("{t}[{n},16,9,7]", "float[{n},2,5,6]", "{t}[{n},16,5,6]"),
-        "ComposeFlow": ("float[{n},2,9,7]", "{t}[{n},2,9,7]", "float[{n},2,9,7]"),
+    signature, attributes = {
+        "Correlation": (
+            "({t}[{n},16,9,7] a, {t}[{n},16,9,7] b) => ({t}[{n},49,9,7] c)",
+            "negative_slope=0.25",
+        ),
+        "Warp": (
+            "({t}[{n},16,9,7] a, float[{n},2,5,6] b) => ({t}[{n},16,5,6] c)",
+            "zero_padding=1, align_corners=0",
+        ),
+        "ComposeFlow": (
+            "(float[{n},2,9,7] a, {t}[{n},2,9,7] b) => (float[{n},2,9,7] c)",
+            "align_corners=0",
+        ),
+        "ComposeFlowWarp": (
+            "({t}[{n},16,9,7] a, float[{n},2,5,6] b, {t}[{n},2,5,6] offset) "
+            "=> ({t}[{n},16,10,12] c, float[{n},2,10,12] flow)",
+            "doubles=1",
+        ),
     }[op]
-    attribute = {
-        "Correlation": ", negative_slope=0.25",
-        "Warp": ", zero_padding=1, align_corners=0",
-    }.get(op, ", align_corners=0")
-    signature = f"({first} a, {second} b) => ({result} c)".format(t=dtype, n=batch)
-    return save(folder, f"g {signature} {{ [only] c = metafit.{op}<{PLUGIN}{attribute}>(a, b) }}")
+    inputs, outputs = (", ".join(re.findall(r"\] (\w+)", side)) for side in signature.split("=>"))
+    node = f"[only] {outputs} = metafit.{op}<{PLUGIN}, {attributes}>({inputs})"
+    return save(folder, f"g {signature.format(t=dtype, n=batch)} {{ {node} }}")
 
 
 def between_convolutions(folder):

@@ -1,9 +1,11 @@
 """The layouts that spare TensorRT-RTX its copies. The engines are built, not executed."""
 
+import re
+
 import numpy as np
 import onnx_ir as ir
 import pytest
-from small_graphs import built_layers, flow_level, save
+from small_graphs import PLUGIN, built_layers, flow_level, save
 
 from metafit.engines.tensorrt_copies import avoid_copies
 from metafit.plugins.tensorrt.formats import Layout
@@ -18,6 +20,19 @@ def test_a_flow_level_has_no_copy(builder, tmp_path, caplog, dtype, batch):
     for at in warps:
         assert "[ONNX Layer: match]" in layers[at + 1][1]
         assert "Dimensions: [16,56,3,3]" in layers[at + 2][1]  # The convolution's weights.
+
+
+@pytest.mark.parametrize("flow_is_read", [True, False])
+def test_both_results_of_a_step_are_dense(builder, tmp_path, caplog, flow_is_read):
+    """Each could be a view into a concatenation. One that nothing reads still needs its memory."""
+    text = f"""g (float[1,8,8,6] x, float[1,2,8,6] flow) => (float[1,?,8,6] y) {{
+        [step] warped, stepped = metafit.ComposeFlowWarp<{PLUGIN}>(x, flow, flow)
+        joined = Concat<axis=1>(warped, {"stepped" if flow_is_read else "flow"})
+        y = Conv<pads=[1,1,1,1]>(joined, w) }}"""
+    with built_layers(caplog) as layers:
+        builder().build(save(tmp_path, text, "float", w=(8, 10, 3, 3)))
+    [listed] = (text.partition("Outputs")[2] for kind, text in layers if kind == "custom_layer")
+    assert re.findall(r"Strides: \[(\d+),", listed) == [str(8 * 8 * 6), str(2 * 8 * 6)]
 
 
 def test_without_the_flags_it_has_two(builder, tmp_path, caplog, monkeypatch):
@@ -46,7 +61,7 @@ def test_without_the_flags_it_has_two(builder, tmp_path, caplog, monkeypatch):
 def test_no_other_node_meets_a_changed_tensor(tmp_path, reader, private, padded):
     graph = ir.load(flow_level(tmp_path, reader)).graph
     warp, match = avoid_copies([graph.node("warp"), graph.node("match")]).values()
-    assert warp == Layout.HWC | private * Layout.PRIVATE_RESULT
+    assert warp == Layout.HWC | private * Layout.private(2)
     assert match == Layout.HWC | private * Layout.PRIVATE_FIRST | padded * Layout.PADDED_COSTS
 
 

@@ -55,8 +55,8 @@ def test_both_languages_plan_the_same_launches(tmp_path):
     for (index, op), _ in itertools.product(enumerate(OPS.values()), range(500)):
         batch, height, width = map(int, rng.integers(1, (4, 70, 70)))
         c = int(rng.choice([3, 12, 16, 256]))
-        channels = {"Correlation": (c, c, 49), "Warp": (c, 2, c), "ComposeFlow": (2, 2, 2)}[op.name]
-        types = supported_types(op.operation)[rng.integers(2)]
+        channels = {"Correlation": (c, c, 49), "ComposeFlow": (2, 2, 2)}.get(op.name, (c, 2, c))
+        types = rng.choice(supported_types(op.operation))[[0, 1, op.inputs]].tolist()
         tensors = [
             tensor((batch, n, height, width), t) for n, t in zip(channels, types, strict=True)
         ]
@@ -97,7 +97,7 @@ def test_it_is_embedded_and_builds_as_the_python_plugin_does(
 
     start = python_engine.index(f"{op}\0".encode())  # The serialised fields follow the name.
     end = python_engine.index(b"layout", start) + len("layout") + 12
-    assert end - start < 130
+    assert end - start < 160
     assert python_engine[start:end] in native_engine
 
 
@@ -148,9 +148,12 @@ def test_both_languages_hand_the_kernels_the_same_option(probe, op, values, opti
 def test_both_languages_hand_the_kernels_the_same_tensors(trt, probe):
     for op, layout, channels, formats, expected in ENQUEUES:
         codes = [int(getattr(trt.TensorFormat, name)) for name in formats]
-        launched = (plan.TensorArgument * 3)()
-        given = (ctypes.c_int * 6)(*channels, *codes)
-        assert probe.enqueue(list(OPS).index(op), layout, given, launched) == 0
+        launched, step = (plan.TensorArgument * 3)(), plan.StepArgument()
+        given = (ctypes.c_int * 10)(*channels, *codes)
+        index = list(OPS).index(op)
+        assert probe.enqueue(index, layout, len(codes), given, launched, ctypes.byref(step)) == 0
+        if step.offset_is_half:
+            launched = [*launched[:2], step.offset, launched[2], step.flow]
         assert [(t.batch, t.channels, t.height, t.width, t.pitch) for t in launched] == [
             (2, count, 5, 6, pitch) for count, pitch in expected
         ]

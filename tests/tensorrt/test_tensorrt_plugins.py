@@ -1,12 +1,15 @@
 """The Python plugins, in engines that TensorRT-RTX builds and by direct calls. No kernel runs."""
 
+import re
 import struct
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import ANY, Mock
 
 import numpy as np
+import onnx_ir as ir
 import pytest
 from plugin_calls import ENQUEUES, OPTIONS
 from small_graphs import PLUGIN, built_layers, one_layer, save
@@ -14,16 +17,32 @@ from small_graphs import PLUGIN, built_layers, one_layer, save
 from metafit.errors import BackendError, BuildError
 from metafit.plugins.tensorrt import library
 from metafit.plugins.tensorrt.ops import OPS
-from metafit.plugins.tensors import DeviceTensor
+from metafit.plugins.tensors import DeviceTensor, supported_types
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float"])
 @pytest.mark.parametrize("op", OPS)
 def test_one_layer_engine(builder, tmp_path, caplog, op, dtype):
+    file = one_layer(tmp_path, op, dtype)
     with built_layers(caplog) as layers:
-        engine = builder().build(one_layer(tmp_path, op, dtype))
+        engine = builder().build(file)
     assert [kind for kind, _ in layers].count("custom_layer") == 1
     assert op.encode() in engine
+    [listed] = (text.partition("Outputs")[2] for kind, text in layers if kind == "custom_layer")
+    declared = [str(list(output.shape)).replace(" ", "") for output in ir.load(file).graph.outputs]
+    assert re.findall(r"Dimensions: (\[.*?\])", listed) == declared
+
+
+def test_a_stored_graph_without_the_corners_attribute_builds_as_aligned(builder, tmp_path, caplog):
+    def stored_corners(file):
+        """After a field's name come its type and length."""
+        return set(re.findall(rb"align_corners\0.{8}(.)", builder().build(file), re.DOTALL))
+
+    old = Path(__file__).parents[1] / "runtime/format_1/warp.onnx"
+    assert not any("align_corners" in node.attributes for node in ir.load(old).graph)
+    assert stored_corners(old) == {b"\1"}
+    assert stored_corners(one_layer(tmp_path, "Warp")) == {b"\0"}
+    assert not caplog.records
 
 
 def test_an_engine_stores_the_attribute(builder, tmp_path):
@@ -77,24 +96,29 @@ def test_enqueue_only_launches_with_each_layouts_pitch(
     trt, kernels, op, layout, channels, formats, expected
 ):
     plugin = reloaded(trt, op, layout=layout)
-    dtypes, pointers = ("float16", "float32" if op == "Warp" else "float16", "float16"), [8, 16, 24]
+    dtypes, inputs = supported_types(OPS[op].operation)[0], OPS[op].inputs
+    pointers = [8 * (at + 1) for at in range(len(dtypes))]
     shapes = [(2, count, 5, 6) for count in channels]
     tensors = [description(trt, *each) for each in zip(shapes, dtypes, formats, strict=True)]
     kernels.load.assert_called_once_with(OPS[op].operation)
-    plugin.enqueue(tensors[:2], tensors[2:], pointers[:2], pointers[2:], 0, 7)
+    plugin.enqueue(tensors[:inputs], tensors[inputs:], pointers[:inputs], pointers[inputs:], 0, 7)
     launched = [
         DeviceTensor(pointer, (2, count, 5, 6), dtype, pitch)
         for pointer, dtype, (count, pitch) in zip(pointers, dtypes, expected, strict=True)
     ]
-    kernels.launch.assert_called_once_with(OPS[op].operation, *launched, 7, ANY)
+    step = (launched.pop(2), launched.pop()) if inputs == 3 else None
+    kernels.launch.assert_called_once_with(OPS[op].operation, *launched, 7, ANY, step)
     kernels.load.assert_called_once()
 
 
 @pytest.mark.parametrize(("op", "values", "option"), OPTIONS)
 def test_options_and_their_defaults_reach_the_kernel(trt, kernels, op, values, option):
     tensor = description(trt, (1, 2, 3, 4), "float32", "LINEAR")
-    reloaded(trt, op, **values).enqueue([tensor] * 2, [tensor], [0, 0], [0], 0, 0)
-    assert kernels.launch.call_args.args[-1] == option
+    ins, outs = OPS[op].inputs, OPS[op].outputs
+    reloaded(trt, op, **values).enqueue(
+        [tensor] * ins, [tensor] * outs, [0] * ins, [0] * outs, 0, 0
+    )
+    assert kernels.launch.call_args.args[5] == option
 
 
 def test_a_failed_launch_is_an_error_even_if_tensorrt_drops_it(trt, kernels):

@@ -17,8 +17,10 @@ def avoid_copies(nodes: Sequence[ir.Node]) -> dict[ir.Node, Layout]:
         if result.is_graph_output():
             continue
         uses = list(result.uses())
-        if node.op_type == "Warp" and all(reader in layouts for reader, _ in uses):
-            layouts[node] |= Layout.private(2)
+        if node.op_type in ("Warp", "ComposeFlowWarp") and all(
+            reader in layouts for reader, _ in uses
+        ):
+            layouts[node] |= Layout.private(len(node.inputs))
             for reader, at in uses:
                 layouts[reader] |= Layout.private(at)
         elif node.op_type == "Correlation" and all(_can_widen(*use) for use in uses):

@@ -26,7 +26,7 @@ def copy_strided_tensors(nodes: Sequence[ir.Node], layers: str) -> bool:
         if not listings and not library.is_rtx():
             continue  # TensorRT runs a plugin as a layer of its own, and lists it in other words.
         copied = node.meta.setdefault(_COPY, set())
-        for at in range(3):
+        for at in range(len(_tensors(node))):
             if listings and all(_is_dense(*tensors[at]) for tensors in listings):
                 continue
             if at not in copied:
@@ -42,13 +42,17 @@ def copy_strided_tensors(nodes: Sequence[ir.Node], layers: str) -> bool:
 
 
 def _listings(node: ir.Node, layers: str) -> list[list[tuple[str, str]]]:
-    """The node's three tensors in each profile. With none found, all three get a copy."""
+    """The node's tensors in each profile. With none found, all of them get a copy."""
     lines = (
         line
         for line in layers.splitlines()
         if "LayerType: custom_layer" in line and f"[ONNX Layer: {node.name}]" in line
     )
-    return [tensors for tensors in map(_TENSOR.findall, lines) if len(tensors) == 3]
+    return [found for found in map(_TENSOR.findall, lines) if len(found) == len(_tensors(node))]
+
+
+def _tensors(node: ir.Node) -> list[ir.Value | None]:
+    return [*node.inputs, *node.outputs]
 
 
 def _is_dense(extents: str, strides: str) -> bool:
@@ -64,15 +68,16 @@ def _is_dense(extents: str, strides: str) -> bool:
 
 def _insert_copy(node: ir.Node, at: int) -> None:
     """max(x, -infinity), since the builder would remove an Identity."""
-    graph, value = node.graph, (*node.inputs, *node.outputs)[at]
+    graph, value = node.graph, _tensors(node)[at]
     assert graph is not None
     assert value is not None
-    readers = list(value.uses()) if at == 2 else [(node, at)]
+    is_result = at >= len(node.inputs)
+    readers = list(value.uses()) if is_result else [(node, at)]
     lowest = ir.node("Constant", [], {"value": ir.tensor(np.array(-np.inf, np.float32))})
     typed = ir.node("CastLike", [lowest.outputs[0], value])
     copy = ir.node("Max", [value, typed.outputs[0]])
     for step in (lowest, typed, copy):
         step.name = step.outputs[0].name = f"{node.name}/{_COPY}_{at}/{step.op_type}"
-    (graph.insert_after if at == 2 else graph.insert_before)(node, [lowest, typed, copy])
+    (graph.insert_after if is_result else graph.insert_before)(node, [lowest, typed, copy])
     for reader, index in readers:
         reader.replace_input_with(index, copy.outputs[0])

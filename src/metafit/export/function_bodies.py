@@ -122,3 +122,19 @@ def ComposeFlow(flow: Tensor, offset: Tensor, align_corners: int) -> Tensor:
     return op.GridSample(
         flow, grid, mode="bilinear", padding_mode="border", align_corners=align_corners
     )
+
+
+@script(_METAFIT, default_opset=op)
+def ComposeFlowWarp(
+    features: Tensor,
+    flow: Tensor,
+    offset: Tensor,
+    zero_padding: int,
+    align_corners: int,
+    doubles: int,
+) -> tuple[Tensor, Tensor]:
+    composed = ComposeFlow(flow, offset, align_corners=align_corners)
+    scale = op.Cast(op.Unsqueeze(op.Constant(value_int=doubles), [0]), to=_FLOAT) + 1.0
+    stepped = op.Resize(composed, None, op.Concat([1.0, 1.0], scale, scale, axis=0), mode="linear")
+    warped = Warp(features, stepped, zero_padding=zero_padding, align_corners=align_corners)
+    return warped, stepped

@@ -19,12 +19,14 @@ def attach_functions(model: ir.Model) -> None:
     for node in custom:
         for default in (*ir.convenience.convert_attributes(OPS[node.op_type].defaults), *_PLUGIN):
             node.attributes.setdefault(default.name, default)
-    for op_type in sorted({node.op_type for node in custom}):
+    pending = sorted({node.op_type for node in custom})
+    for op_type in pending:
         body = getattr(function_bodies, op_type).to_function_proto()
         body.attribute.extend([LAYOUT.name, *(marker.name for marker in _PLUGIN)])
         function = ir.serde.deserialize_function(body)
         function.opset_imports[""] = model.opset_imports[""]
         model.functions[function.identifier()] = function
+        pending += sorted({n.op_type for n in function if n.domain == DOMAIN} - set(pending))
     if custom:
         model.opset_imports[DOMAIN] = 1
     else:

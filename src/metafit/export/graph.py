@@ -1,6 +1,6 @@
 """Reading and editing an ONNX graph in which every value has a type and a static shape."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -89,11 +89,23 @@ class Editor:
         self, like: ir.Value, op_type: str, *inputs: Operand, domain: str = "", **attributes: Any
     ) -> ir.Value:
         """For an op that ONNX cannot infer: the result has `like`'s type and shape."""
-        values = [self._value(operand) for operand in inputs]
-        result = self._append(ir.node(op_type, values, attributes, domain=domain)).outputs[0]
-        assert like.dtype is not None
-        result.type, result.shape = ir.TensorType(like.dtype), ir.Shape(shape(like))
+        [result] = self.add_like_each([like], op_type, *inputs, domain=domain, **attributes)
         return result
+
+    def add_like_each(
+        self,
+        likes: Sequence[ir.Value],
+        op_type: str,
+        *inputs: Operand,
+        domain: str = "",
+        **attributes: Any,
+    ) -> Sequence[ir.Value]:
+        values = [self._value(operand) for operand in inputs]
+        node = ir.node(op_type, values, attributes, domain=domain, num_outputs=len(likes))
+        for result, like in zip(node.outputs, likes, strict=True):
+            assert like.dtype is not None
+            result.type, result.shape = ir.TensorType(like.dtype), ir.Shape(shape(like))
+        return self._append(node).outputs
 
     def initializer(self, array: NDArray[Any]) -> ir.Value:
         name, suffix = "constant", len(self._graph.initializers)

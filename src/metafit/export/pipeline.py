@@ -11,7 +11,13 @@ from metafit.export.precision import convert_to_half, emulate_half
 from metafit.export.rewrites.banded_nodes import band_correlations, band_warps
 from metafit.export.rewrites.batch_norm import fold_batch_norm
 from metafit.export.rewrites.channels_last import cancel_transposes
-from metafit.export.rewrites.custom_nodes import fuse_flow_composition, fuse_leaky_relu, fuse_warps
+from metafit.export.rewrites.copies import slice_before_casting, split_concatenations
+from metafit.export.rewrites.custom_nodes import (
+    fuse_composed_warps,
+    fuse_flow_composition,
+    fuse_leaky_relu,
+    fuse_warps,
+)
 from metafit.export.rewrites.pyramid import compose_pyramid
 from metafit.export.rewrites.split_conv import split_by_photo
 from metafit.export.rewrites.upsampled_conv import fuse_upsampling, widen_narrow_upsampling
@@ -37,8 +43,10 @@ _CONVOLUTIONS = (use_winograd, widen_narrow_upsampling)
 STAGE_REWRITES: dict[BackendName, tuple[Rewrite, ...]] = {
     "onnxruntime": _CONVOLUTIONS,
     "openvino": (*_CONVOLUTIONS, band_correlations, band_warps, cancel_transposes),
+    "tensorrt": (fuse_composed_warps,),
+    "tensorrt-rtx": (fuse_composed_warps, split_concatenations, slice_before_casting),
 }
-"""For FP32 stages. They come after calibration, which needs to see convolutions as such."""
+"""They come after calibration, which needs to see convolutions as such."""
 
 CPU_BACKENDS = ("onnxruntime", "openvino")
 
@@ -56,14 +64,15 @@ def stage_graphs(
 ) -> list[StageGraph]:
     """The stages, from pixels to pixels, as `backend` takes them. `model` stays as it is."""
     model = model.clone()
+    emulated = half and backend in CPU_BACKENDS
     if half:
         convert_to_half(model)
-        if backend in CPU_BACKENDS:
-            emulate_half(model)
+    if emulated:
+        emulate_half(model)
     use_pixels(model)
     stages = cut_into_stages(model, channels_last=True)
     for stage in stages:
-        for rewrite in () if half else STAGE_REWRITES.get(backend, ()):
+        for rewrite in () if emulated else STAGE_REWRITES.get(backend, ()):
             rewrite(stage.model)
         if dynamic_batch:
             with_dynamic_batch(stage.model)

@@ -15,7 +15,7 @@ from cuda.bindings import driver as cuda
 from metafit.errors import InputError
 from metafit.plugins import compiler, plan
 from metafit.plugins.driver import Device, call, check_driver
-from metafit.plugins.tensors import DeviceTensor, Operation, check
+from metafit.plugins.tensors import DeviceTensor, Operation, Step, check
 
 _MAX_BLOCKS = 2**31 - 1
 
@@ -42,12 +42,13 @@ class Launcher:
         result: DeviceTensor,
         stream: int,
         option: float = 1.0,
+        step: Step | None = None,
     ) -> None:
         """Enqueue one kernel. `Operation` says what the inputs and `option` are.
 
         After `load`, this neither compiles, allocates nor waits, so it can be captured in a graph.
         """
-        check(operation, first, second, result)
+        check(operation, first, second, result, step)
         kernel = plan.choose(operation, first, second, result, self.device.multiprocessors)
         blocks = kernel.blocks(result)
         if blocks > _MAX_BLOCKS:
@@ -55,7 +56,7 @@ class Launcher:
         if not blocks:
             return
         function = self._function(kernel)
-        arguments = plan.Arguments(first, second, result, option)
+        arguments = plan.Arguments(first, second, result, option, step)
         with self.device.current():
             call(
                 cuda.cuLaunchKernel,

@@ -1,13 +1,13 @@
 """Which kernel runs, on how many blocks. Pure arithmetic, so that tests need no GPU to follow it.
 
-Every kernel has the signature `(Tensor first, Tensor second, Tensor result, float option)` and a
-one-dimensional grid, in which each block writes one tile of the result.
+Every kernel has the signature of `KERNEL` in kernels/tensor.cuh, and a one-dimensional grid,
+in which each block writes one tile of the result.
 """
 
 import ctypes
 from dataclasses import dataclass
 
-from metafit.plugins.tensors import DeviceTensor, Operation
+from metafit.plugins.tensors import DeviceTensor, Operation, Step
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,10 @@ KERNELS = {
         Kernel("warp_scalar_f32", "warp.cu", 128, 0, (8, 4, 32)),
         Kernel("compose_flow_f16", "warp.cu", 128, 0, (0, 4, 32)),
         Kernel("compose_flow_f32", "warp.cu", 128, 0, (0, 4, 32)),
+        Kernel("compose_warp_vector_f16", "warp.cu", 256, 256, (128, 4, 8)),
+        Kernel("compose_warp_vector_f32", "warp.cu", 256, 256, (64, 4, 8)),
+        Kernel("compose_warp_scalar_f16", "warp.cu", 128, 1024, (8, 4, 32)),
+        Kernel("compose_warp_scalar_f32", "warp.cu", 128, 1024, (8, 4, 32)),
     ]
 }
 
@@ -61,9 +65,9 @@ def candidates(
         if suffix == "f16" and in_chunks:
             return [f"correlation_mma_{size}" for size in ("large", "medium", "small", "tiny")]
         return [f"correlation_{size}_{suffix}" for size in ("large", "medium", "small")]
-    if operation is Operation.WARP:
+    if operation in (Operation.WARP, Operation.COMPOSE_WARP):
         kind = "vector" if first.is_vectorised and result.is_vectorised else "scalar"
-        return [f"warp_{kind}_{suffix}"]
+        return [f"{operation}_{kind}_{suffix}"]
     return [f"{operation}_{suffix}"]
 
 
@@ -88,12 +92,35 @@ class TensorArgument(ctypes.Structure):
     )
 
 
+class StepArgument(ctypes.Structure):
+    """`Step` of kernels/tensor.cuh."""
+
+    _fields_ = (
+        ("offset", TensorArgument),
+        ("flow", TensorArgument),
+        ("offset_is_half", ctypes.c_int),
+    )
+
+
 class Arguments:
     """A kernel's arguments as `cuLaunchKernel` takes them: `pointers` lives as long as this."""
 
     def __init__(
-        self, first: DeviceTensor, second: DeviceTensor, result: DeviceTensor, option: float
+        self,
+        first: DeviceTensor,
+        second: DeviceTensor,
+        result: DeviceTensor,
+        option: float,
+        step: Step | None = None,
     ) -> None:
-        tensors = [TensorArgument(t.pointer, *t.shape, t.pitch) for t in (first, second, result)]
-        self._values: list[TensorArgument | ctypes.c_float] = [*tensors, ctypes.c_float(option)]
-        self.pointers = (ctypes.c_void_p * 4)(*map(ctypes.addressof, self._values))
+        self.tensors = [_argument(tensor) for tensor in (first, second, result)]
+        self._option = ctypes.c_float(option)
+        self.step = StepArgument()
+        if step:
+            self.step = StepArgument(*map(_argument, step), step.offset.dtype == "float16")
+        values = (*self.tensors, self._option, self.step)
+        self.pointers = (ctypes.c_void_p * 5)(*map(ctypes.addressof, values))
+
+
+def _argument(tensor: DeviceTensor) -> TensorArgument:
+    return TensorArgument(tensor.pointer, *tensor.shape, tensor.pitch)

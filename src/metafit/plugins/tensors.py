@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntFlag, StrEnum
+from typing import NamedTuple
 
 from metafit.errors import InputError
 
@@ -20,6 +21,7 @@ class Operation(StrEnum):
     GRADIENT = "gradient"  # the correlation's gradient, then b and 0 for a's, or a and 1 for b's
     WARP = "warp"  # features, flow, `Sampling`
     COMPOSE_FLOW = "compose_flow"  # flow, offset, `Sampling`; its padding is always the border
+    COMPOSE_WARP = "compose_warp"  # as WARP, with a `Step` that the flow takes first
 
 
 class Sampling(IntFlag):
@@ -57,8 +59,20 @@ class DeviceTensor:
         return self.pitch > 0 and self.pointer % 16 == 0 and pixel_bytes % 16 == 0
 
 
-def supported_types(operation: Operation) -> list[tuple[str, str, str]]:
-    """The types of (first, second, result). Each of the three may have any layout."""
+class Step(NamedTuple):
+    """A flow is composed with `offset` and written to `flow`, doubled if that is twice the size.
+
+    Doubling is bilinear, with corners not aligned whatever the `Sampling`.
+    """
+
+    offset: DeviceTensor
+    flow: DeviceTensor
+
+
+def supported_types(operation: Operation) -> list[tuple[str, ...]]:
+    """The types of the inputs, then of the results. Each tensor may have any layout."""
+    if operation is Operation.COMPOSE_WARP:
+        return [(t, "float32", offset, t, "float32") for t in ITEM_BYTES for offset in ITEM_BYTES]
     if operation is Operation.WARP:
         return [(dtype, "float32", dtype) for dtype in ITEM_BYTES]
     if operation is Operation.COMPOSE_FLOW:
@@ -69,7 +83,10 @@ def supported_types(operation: Operation) -> list[tuple[str, str, str]]:
 def result_shape(
     operation: Operation, first: Sequence[int], second: Sequence[int]
 ) -> tuple[int, ...]:
-    """The shape that `operation` makes of these two. Raises InputError if they don't fit."""
+    """The shape that `operation` makes of these two. Raises InputError if they don't fit.
+
+    A step may double the height and width.
+    """
     first, second = tuple(first), tuple(second)
     if len(first) == len(second) == 4 and min(*first[1:], *second[1:]) > 0:
         batch, channels, *size = first
@@ -78,7 +95,7 @@ def result_shape(
                 return (batch, DISPLACEMENTS, *size)
             case Operation.GRADIENT if first == (second[0], DISPLACEMENTS, *second[2:]):
                 return second
-            case Operation.WARP if second[:2] == (batch, 2):
+            case Operation.WARP | Operation.COMPOSE_WARP if second[:2] == (batch, 2):
                 return (batch, channels, *second[2:])
             case Operation.COMPOSE_FLOW if first == second and channels == 2:
                 return first
@@ -91,15 +108,32 @@ _SHAPES = {
     Operation.WARP: "features of shape N × C × H × W and a flow of shape N × 2 × H' × W'",
     Operation.COMPOSE_FLOW: "two tensors of one shape N × 2 × H × W",
 }
+_SHAPES[Operation.COMPOSE_WARP] = _SHAPES[Operation.WARP]
 
 # Coordinates are computed in FP32, which counts exactly up to here.
 _MAX_EXTENT = 2**24
 
 
 def check(
-    operation: Operation, first: DeviceTensor, second: DeviceTensor, result: DeviceTensor
+    operation: Operation,
+    first: DeviceTensor,
+    second: DeviceTensor,
+    result: DeviceTensor,
+    step: Step | None = None,
 ) -> None:
     """Raise InputError unless the kernels can take these tensors."""
+    if (step is None) == (operation is Operation.COMPOSE_WARP):
+        raise InputError(f"{operation} takes {'no' if step else 'a'} step.")
+    if step:
+        check(Operation.COMPOSE_FLOW, second, step.offset, second)
+        check(Operation.WARP, first, step.flow, result)
+        batch, _, height, width = second.shape
+        if step.flow.shape not in (second.shape, (batch, 2, 2 * height, 2 * width)):
+            raise InputError(
+                f"A step keeps or doubles a flow of shape {second.shape}, "
+                f"but its result has {step.flow.shape}."
+            )
+        return
     types = (first.dtype, second.dtype, result.dtype)
     if types not in supported_types(operation):
         raise InputError(f"{operation} takes types {supported_types(operation)}, but got {types}.")

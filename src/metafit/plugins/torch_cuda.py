@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from metafit.errors import BackendError, InputError
-from metafit.plugins.tensors import DeviceTensor, Operation, Sampling, result_shape
+from metafit.plugins.tensors import DeviceTensor, Operation, Sampling, Step, result_shape
 
 
 def warp(
@@ -45,10 +45,18 @@ def run(
 
 
 def launch(
-    operation: Operation, first: Tensor, second: Tensor, result: Tensor, option: float
+    operation: Operation,
+    first: Tensor,
+    second: Tensor,
+    result: Tensor,
+    option: float,
+    *step: Tensor,
 ) -> None:
-    """Launch one kernel into `result`, zeroing any gap between its channels-last pixels."""
-    devices = {tensor.device for tensor in (first, second, result)}
+    """Launch one kernel into `result`, zeroing any gap between its channels-last pixels.
+
+    `step` holds the two tensors of a `Step`, for the operation that takes one.
+    """
+    devices = {tensor.device for tensor in (first, second, result, *step)}
     if len(devices) > 1 or not result.is_cuda:
         names = " and ".join(sorted(map(str, devices)))
         raise InputError(f"The {operation} kernel takes tensors on one GPU, but got {names}.")
@@ -60,8 +68,9 @@ def launch(
             "metafit's kernels need NVIDIA's bindings: pip install cuda-bindings"
         ) from error
     stream = torch.cuda.current_stream(result.device).cuda_stream
+    described = Step(*map(describe, step)) if step else None
     launcher(open_device(result.device.index)).launch(
-        operation, describe(first), describe(second), describe(result), stream, option
+        operation, describe(first), describe(second), describe(result), stream, option, described
     )
 
 

@@ -15,6 +15,7 @@ from metafit.export.graph import (
     replace,
     shape,
     tidy,
+    upstream,
 )
 
 
@@ -64,7 +65,8 @@ def fuse_flow_composition(model: ir.Model) -> None:
     for node in nodes_of(model.graph, "Warp"):
         (flow, step), [result] = operands(node), node.outputs
         offset = _offset_behind(step)
-        if offset and shape(flow) == shape(offset) and not attribute(node, "zero_padding", 0):
+        same_shapes = offset and shape(flow) == shape(offset) == shape(step)
+        if same_shapes and not attribute(node, "zero_padding", 0):
             aligned = attribute(node, "align_corners", 1)
             composed = editor.add_like(
                 result, "ComposeFlow", flow, offset, domain=DOMAIN, align_corners=aligned
@@ -73,13 +75,65 @@ def fuse_flow_composition(model: ir.Model) -> None:
     tidy(model)
 
 
+def fuse_composed_warps(model: ir.Model) -> None:
+    """ComposeFlow, its doubling if it has one, and a Warp by the result → ComposeFlowWarp.
+
+    The new flow is the node's second result, for its other readers.
+    """
+    editor = Editor(model.graph)
+    for warp in nodes_of(model.graph, "Warp"):
+        (features, flow), [warped] = operands(warp), warp.outputs
+        coarse = _before_doubling(flow)
+        compose = made_by(coarse or flow, "ComposeFlow")
+        aligned = attribute(warp, "align_corners", 1)
+        if (
+            compose is None
+            or attribute(compose, "align_corners", 1) != aligned
+            or compose in upstream([features])  # one launch cannot wait for itself
+        ):
+            continue
+        results = editor.add_like_each(
+            [warped, flow],
+            "ComposeFlowWarp",
+            features,
+            *operands(compose),
+            domain=DOMAIN,
+            zero_padding=attribute(warp, "zero_padding", 0),
+            align_corners=aligned,
+            doubles=int(coarse is not None),
+        )
+        for old, new in zip((warped, flow), results, strict=True):
+            replace(old, new)
+    tidy(model)
+
+
+def _before_doubling(flow: ir.Value) -> ir.Value | None:
+    """The map of which `flow` is the bilinear 2× upsampling, if nothing else reads that map."""
+    resize = made_by(flow, "Resize")
+    if resize is None:
+        return None
+    coarse, _, scales, *_ = (*resize.inputs, None)
+    assert coarse is not None
+    batch, channels, height, width = shape(coarse)
+    # A scale such as 2.01 gives the same size and other positions.
+    factors = constant(scales)
+    doubles = (
+        shape(flow) == (batch, channels, 2 * height, 2 * width)
+        and (scales is None or (factors is not None and np.isin(factors, (1, 2)).all()))
+        and attribute(resize, "keep_aspect_ratio_policy", "stretch") == "stretch"
+        and attribute(resize, "mode", "nearest") == "linear"
+        and attribute(resize, "coordinate_transformation_mode", "half_pixel") == "half_pixel"
+    )
+    return coarse if doubles and only_feeds(coarse, resize) else None
+
+
 def _offset_behind(step: ir.Value) -> ir.Value | None:
     """The offset in pixels of which `step` is the sampling grid, if it is one."""
     add = made_by(step, "Add")
     mul = made_by(operands(add)[0], "Mul") if add else None
-    if add is None or mul is None:
-        return None
     height, width = shape(step)[2:]
+    if add is None or mul is None or min(height, width) < 2:
+        return None
     identity = np.meshgrid(np.linspace(-1, 1, width), np.linspace(-1, 1, height))
     pixel = np.reshape([2 / (width - 1), 2 / (height - 1)], (2, 1, 1))
     for node, expected in ((add, identity), (mul, pixel)):

@@ -9,10 +9,16 @@ struct Tensor {
   int batch, channels, height, width, pitch;
 };
 
+// `Step` of tensors.py. Only the kernels of compose_warp read it.
+struct Step {
+  Tensor offset, flow;
+  int offset_is_half;
+};
+
 // Threads, shared memory and tile of each kernel are listed in plan.py too.
 #define KERNEL(name, ...)                                   \
   extern "C" __global__ void __launch_bounds__(__VA_ARGS__) \
-      name(Tensor first, Tensor second, Tensor result, float option)
+      name(Tensor first, Tensor second, Tensor result, float option, Step step)
 
 DEVICE float to_float(float value) { return value; }
 DEVICE void assign(float& target, float value) { target = value; }

@@ -1,4 +1,4 @@
-// Bilinear sampling: of features by a flow, and of a flow by an offset.
+// Bilinear sampling: of features by a flow, of a flow by an offset, and both in one launch.
 // Positions and weights are FP32 whatever the features' type.
 #include "tensor.cuh"
 
@@ -62,11 +62,74 @@ struct Taps {
   }
 };
 
+// One pixel of a flow.
+struct alignas(8) Point {
+  float x, y;
+};
+
 template <class T>
-DEVICE Taps follow_flow(const Image<T>& features, const Image<float>& flow, int y, int x,
-                        Sampling sampling) {
-  return Taps(features, sampling.position(*flow.at(1, y, x), features.height),
-              sampling.position(*flow.at(0, y, x), features.width), sampling.zero_padding);
+DEVICE Taps follow(const Image<T>& features, Point point, Sampling sampling) {
+  return Taps(features, sampling.position(point.y, features.height),
+              sampling.position(point.x, features.width), sampling.zero_padding);
+}
+
+template <class T>
+DEVICE Point read_point(const Image<T>& image, int y, int x) {
+  return {image.read_or_zero(0, y, x), image.read_or_zero(1, y, x)};
+}
+
+DEVICE void write_point(const Image<float>& flow, int y, int x, Point point) {
+  for (int c = 0; c < flow.stored_channels; ++c) flow.write(c, y, x, c ? point.y : point.x);
+}
+
+DEVICE Point composed_at(const Image<float>& flow, int y, int x, Point offset, Sampling sampling) {
+  const Taps taps(flow, sampling.round_trip(y + offset.y, flow.height),
+                  sampling.round_trip(x + offset.x, flow.width), false);
+  return {taps.sample(flow, 0), taps.sample(flow, 1)};
+}
+
+// Doubling puts a pixel a quarter of the way from the coarse one that holds it to the next nearest.
+DEVICE Point quarter_way(Point own, Point next) {
+  return {0.75f * own.x + 0.25f * next.x, 0.75f * own.y + 0.25f * next.y};
+}
+
+DEVICE int nearest_within(int index, int extent) { return index < 0 ? 0 : min(index, extent - 1); }
+
+// The flow that a warp follows at (y, x) of its tile. Every thread of the block must ask for it.
+// With a step, the block composes the pixels under its tile once, in shared memory. For doubling,
+// those are a quarter as many and a rim, which repeats the edge where the image ends.
+template <int Rows, int Columns>
+DEVICE Point flow_at(const Tensor& given, const Step* step, Origin origin, int y, int x,
+                     bool stores, Sampling sampling) {
+  const Image<float> flow(given, origin.n);
+  if (!step) return read_point(flow, y, x);
+
+  const Image<float> stepped(step->flow, origin.n);
+  const bool doubles = stepped.height > flow.height;
+  const int top = doubles ? origin.y / 2 - 1 : origin.y;
+  const int left = doubles ? origin.x / 2 - 1 : origin.x;
+  const int rows = doubles ? Rows / 2 + 2 : Rows, columns = doubles ? Columns / 2 + 2 : Columns;
+  Point* const patch = static_cast<Point*>(shared_memory());
+  const int place = threadIdx.x;
+  if (place < rows * columns) {
+    const int row = nearest_within(top + place / columns, flow.height);
+    const int column = nearest_within(left + place % columns, flow.width);
+    const Point offset = step->offset_is_half
+                             ? read_point(Image<Half>(step->offset, origin.n), row, column)
+                             : read_point(Image<float>(step->offset, origin.n), row, column);
+    patch[place] = composed_at(flow, row, column, offset, sampling);
+  }
+  __syncthreads();  // The patch is whole.
+
+  const Point* const own = patch + ((y >> doubles) - top) * columns + (x >> doubles) - left;
+  Point point = *own;
+  if (doubles) {
+    const int across = x % 2 ? 1 : -1, down = y % 2 ? columns : -columns;
+    point = quarter_way(quarter_way(point, own[across]),
+                        quarter_way(own[down], own[down + across]));
+  }
+  if (stores && stepped.contains(y, x)) write_point(stepped, y, x, point);
+  return point;
 }
 
 constexpr int kTileRows = 4;
@@ -77,7 +140,7 @@ constexpr int kVectorThreads = kTileRows * kVectorColumns * kPixelLanes;
 // and a tile's neighbouring pixels find each other's taps in the L1 cache.
 template <class T>
 DEVICE void warp_vectors(const Tensor& first, const Tensor& second, const Tensor& result,
-                         Sampling sampling) {
+                         Sampling sampling, const Step* step = nullptr) {
   constexpr int kItems = 16 / sizeof(T), kLine = kPixelLanes * kItems;
   using Vector = Pack<T, kItems>;
   const Origin origin = tile_origin<kPacksPerLane * kLine, kTileRows, kVectorColumns>(result);
@@ -85,8 +148,10 @@ DEVICE void warp_vectors(const Tensor& first, const Tensor& second, const Tensor
   const int pixel = threadIdx.x / kPixelLanes;
   const int y = origin.y + pixel / kVectorColumns, x = origin.x + pixel % kVectorColumns;
   const int first_channel = origin.c + threadIdx.x % kPixelLanes * kItems;
+  const Point point = flow_at<kTileRows, kVectorColumns>(second, step, origin, y, x,
+                                                         first_channel == 0, sampling);
   if (!warped.contains(y, x) || first_channel >= warped.stored_channels) return;
-  const Taps taps = follow_flow(features, Image<float>(second, origin.n), y, x, sampling);
+  const Taps taps = follow(features, point, sampling);
 
   // All loads come before the first store, which might alias them for all the compiler knows.
   Vector corners[kPacksPerLane][4] = {};
@@ -121,13 +186,15 @@ constexpr int kScalarThreads = kTileRows * kScalarColumns;
 // Any layout. A warp takes a row of 32 pixels, which is contiguous in a planar result.
 template <class T>
 DEVICE void warp_scalars(const Tensor& first, const Tensor& second, const Tensor& result,
-                         Sampling sampling) {
+                         Sampling sampling, const Step* step = nullptr) {
   const Origin origin = tile_origin<kScalarChannels, kTileRows, kScalarColumns>(result);
   const Image<T> features(first, origin.n), warped(result, origin.n);
   const int y = origin.y + threadIdx.x / kScalarColumns;
   const int x = origin.x + threadIdx.x % kScalarColumns;
+  const Point point =
+      flow_at<kTileRows, kScalarColumns>(second, step, origin, y, x, origin.c == 0, sampling);
   if (!warped.contains(y, x)) return;
-  const Taps taps = follow_flow(features, Image<float>(second, origin.n), y, x, sampling);
+  const Taps taps = follow(features, point, sampling);
 
   float values[kScalarChannels];
 #pragma unroll
@@ -145,10 +212,7 @@ DEVICE void compose(const Tensor& first, const Tensor& second, const Tensor& res
   const int y = origin.y + threadIdx.x / kScalarColumns;
   const int x = origin.x + threadIdx.x % kScalarColumns;
   if (!composed.contains(y, x)) return;
-  const Taps taps(flow, sampling.round_trip(y + to_float(*offset.at(1, y, x)), flow.height),
-                  sampling.round_trip(x + to_float(*offset.at(0, y, x)), flow.width), false);
-  const float flow_x = taps.sample(flow, 0), flow_y = taps.sample(flow, 1);
-  for (int c = 0; c < composed.stored_channels; ++c) composed.write(c, y, x, c ? flow_y : flow_x);
+  write_point(composed, y, x, composed_at(flow, y, x, read_point(offset, y, x), sampling));
 }
 
 }  // namespace
@@ -159,3 +223,16 @@ KERNEL(warp_scalar_f16, kScalarThreads) { warp_scalars<Half>(first, second, resu
 KERNEL(warp_scalar_f32, kScalarThreads) { warp_scalars<float>(first, second, result, option); }
 KERNEL(compose_flow_f16, kScalarThreads) { compose<Half>(first, second, result, option); }
 KERNEL(compose_flow_f32, kScalarThreads) { compose<float>(first, second, result, option); }
+
+KERNEL(compose_warp_vector_f16, kVectorThreads) {
+  warp_vectors<Half>(first, second, result, option, &step);
+}
+KERNEL(compose_warp_vector_f32, kVectorThreads) {
+  warp_vectors<float>(first, second, result, option, &step);
+}
+KERNEL(compose_warp_scalar_f16, kScalarThreads) {
+  warp_scalars<Half>(first, second, result, option, &step);
+}
+KERNEL(compose_warp_scalar_f32, kScalarThreads) {
+  warp_scalars<float>(first, second, result, option, &step);
+}

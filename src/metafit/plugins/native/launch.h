@@ -9,7 +9,8 @@
 #include "../kernels/tensor.cuh"
 #include "plan.h"
 
-#define METAFIT_DECLARE(name, ...) extern "C" __global__ void name(Tensor, Tensor, Tensor, float);
+#define METAFIT_DECLARE(name, ...) \
+  extern "C" __global__ void name(Tensor, Tensor, Tensor, float, Step);
 METAFIT_KERNELS(METAFIT_DECLARE)
 #undef METAFIT_DECLARE
 
@@ -32,8 +33,10 @@ class Launcher {
     return error;
   }
 
+  // `offset` and `flow` are the step, which only kComposeWarp has.
   cudaError_t launch(Operation operation, const Operand& first, const Operand& second,
-                     const Operand& result, float option, cudaStream_t stream) const {
+                     const Operand& result, float option, const Operand& offset,
+                     const Operand& flow, cudaStream_t stream) const {
     if (device_ < 0) return cudaErrorInitializationError;
     const KernelIndex chosen = choose(operation, first, second, result, multiprocessors_);
     const Kernel& kernel = kKernels[chosen];
@@ -41,7 +44,8 @@ class Launcher {
     if (blocks == 0) return cudaSuccess;
     if (blocks > INT_MAX) return cudaErrorInvalidConfiguration;
     Tensor tensors[] = {argument(first), argument(second), argument(result)};
-    void* arguments[] = {&tensors[0], &tensors[1], &tensors[2], &option};
+    Step step = {argument(offset), argument(flow), offset.half};
+    void* arguments[] = {&tensors[0], &tensors[1], &tensors[2], &option, &step};
     return cudaLaunchKernel(function(chosen), dim3(blocks), dim3(kernel.threads), arguments,
                             kernel.shared_bytes, stream);
   }

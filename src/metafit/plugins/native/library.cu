@@ -42,7 +42,9 @@ METAFIT_EXPORT nvinfer1::IPluginCreatorInterface* const* getCreators(int32_t& co
   static Creator correlation({"Correlation", Operation::kCorrelation});
   static Creator warp({"Warp", Operation::kWarp});
   static Creator compose_flow({"ComposeFlow", Operation::kComposeFlow});
-  static IPluginCreatorInterface* const creators[] = {&correlation, &warp, &compose_flow};
+  static Creator compose_warp({"ComposeFlowWarp", Operation::kComposeWarp});
+  static IPluginCreatorInterface* const creators[] = {&correlation, &warp, &compose_flow,
+                                                      &compose_warp};
   count = std::size(creators);
   return creators;
 }

@@ -29,10 +29,12 @@ class Fields {
     int count = 0;
     if (operation_ == Operation::kCorrelation)
       fields_[count++] = {"negative_slope", &negative_slope_, PluginFieldType::kFLOAT32, 1};
-    if (operation_ == Operation::kWarp)
+    if (operation_ == Operation::kWarp || operation_ == Operation::kComposeWarp)
       fields_[count++] = {"zero_padding", &zero_padding_, PluginFieldType::kINT32, 1};
     if (operation_ != Operation::kCorrelation)
       fields_[count++] = {"align_corners", &align_corners_, PluginFieldType::kINT32, 1};
+    if (operation_ == Operation::kComposeWarp)
+      fields_[count++] = {"doubles", &doubles_, PluginFieldType::kINT32, 1};
     fields_[count++] = {"layout", &layout_, PluginFieldType::kINT32, 1};
     collection_ = {count, fields_};
     return &collection_;
@@ -56,6 +58,8 @@ class Fields {
     return (zero_padding_ ? 1 : 0) | (align_corners_ ? 0 : 2);
   }
 
+  bool doubles() const { return doubles_; }
+
   // The flags of `Layout` in tensorrt/formats.py.
   int32_t layout() const { return layout_; }
   bool pads_costs() const { return layout_ & 2; }
@@ -64,8 +68,8 @@ class Fields {
  private:
   Operation operation_;
   float negative_slope_ = 1;
-  int32_t zero_padding_ = 0, align_corners_ = 1, layout_ = 0;
-  PluginField fields_[3];
+  int32_t zero_padding_ = 0, align_corners_ = 1, doubles_ = 0, layout_ = 0;
+  PluginField fields_[4];
   PluginFieldCollection collection_{};
 };
 

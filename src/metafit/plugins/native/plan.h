@@ -9,7 +9,7 @@
 
 namespace metafit {
 
-enum class Operation { kCorrelation, kWarp, kComposeFlow };
+enum class Operation { kCorrelation, kWarp, kComposeFlow, kComposeWarp };
 
 // N × C × H × W. Planar if `pitch` is 0; otherwise channels-last, `pitch` elements to a pixel.
 struct Operand {
@@ -47,9 +47,13 @@ inline KernelIndex choose(Operation operation, const Operand& first, const Opera
                           const Operand& result, int multiprocessors) {
   if (operation == Operation::kComposeFlow)
     return second.half ? k_compose_flow_f16 : k_compose_flow_f32;
+  const bool in_vectors = first.is_vectorised() && result.is_vectorised();
+  if (operation == Operation::kComposeWarp) {
+    if (in_vectors) return first.half ? k_compose_warp_vector_f16 : k_compose_warp_vector_f32;
+    return first.half ? k_compose_warp_scalar_f16 : k_compose_warp_scalar_f32;
+  }
   if (operation == Operation::kWarp) {
-    if (first.is_vectorised() && result.is_vectorised())
-      return first.half ? k_warp_vector_f16 : k_warp_vector_f32;
+    if (in_vectors) return first.half ? k_warp_vector_f16 : k_warp_vector_f32;
     return first.half ? k_warp_scalar_f16 : k_warp_scalar_f32;
   }
   const auto by_size = [&](std::initializer_list<KernelIndex> largest_first) {

@@ -1,6 +1,7 @@
 // One IPluginV3 class for every op: tensorrt/plugin.py and formats.py, in C++.
 #pragma once
 
+#include <algorithm>
 #include <new>
 
 #include "launch.h"
@@ -25,9 +26,9 @@ class Plugin final : public IPluginV3,
   const char* getPluginName() const noexcept override { return op_.name; }
   const char* getPluginVersion() const noexcept override { return kVersion; }
   const char* getPluginNamespace() const noexcept override { return kNamespace; }
-  int32_t getNbOutputs() const noexcept override { return 1; }
+  int32_t getNbOutputs() const noexcept override { return steps() ? 2 : 1; }
 
-  // TensorRT adds the name, shapes and formats. The option takes no time.
+  // TensorRT adds the name, shapes and formats. Options take no time.
   const char* getTimingCacheID() noexcept override {
     std::snprintf(timing_id_, sizeof timing_id_, "%d", fields_.layout());
     return timing_id_;
@@ -39,18 +40,25 @@ class Plugin final : public IPluginV3,
 
   int32_t getOutputDataTypes(DataType* outputs, int32_t, const DataType* inputs,
                              int32_t count) const noexcept override {
-    if (count != 2 || !takes(0, inputs[0], inputs[0]) || !takes(1, inputs[1], inputs[0]))
-      return fail(op_, "takes two tensors, FP16 or FP32, and flows in FP32 only");
-    outputs[0] = inputs[0];
+    if (count != input_count()) return fail(op_, "has the wrong number of inputs");
+    for (int at = 0; at < count; ++at)
+      if (!takes(at, inputs[at], inputs[0]))
+        return fail(op_, "takes tensors in FP16 or FP32, and flows in FP32 only");
+    for (int at = 0; at < getNbOutputs(); ++at) outputs[at] = inputs[at];
     return 0;
   }
 
   int32_t getOutputShapes(const DimsExprs* inputs, int32_t count, const DimsExprs*, int32_t,
                           DimsExprs* outputs, int32_t, IExprBuilder& builder) noexcept override {
-    if (count != 2 || inputs[0].nbDims != 4 || inputs[1].nbDims != 4)
-      return fail(op_, "takes two tensors of shape N x C x H x W");
-    outputs[0] = inputs[1];
-    outputs[0].d[0] = inputs[0].d[0];
+    if (count != input_count()) return fail(op_, "has the wrong number of inputs");
+    for (int at = 0; at < count; ++at)
+      if (inputs[at].nbDims != 4) return fail(op_, "takes tensors of shape N x C x H x W");
+    DimsExprs shape = inputs[1];
+    shape.d[0] = inputs[0].d[0];
+    if (fields_.doubles())
+      for (const int axis : {2, 3})
+        shape.d[axis] = builder.operation(DimensionOperation::kSUM, *shape.d[axis], *shape.d[axis]);
+    for (int at = 0; at < getNbOutputs(); ++at) outputs[at] = shape;
     outputs[0].d[1] = is(Operation::kCorrelation) ? builder.constant(costs()) : inputs[0].d[1];
     return 0;
   }
@@ -68,7 +76,8 @@ class Plugin final : public IPluginV3,
 
   int32_t configurePlugin(const DynamicPluginTensorDesc* inputs, int32_t,
                           const DynamicPluginTensorDesc*, int32_t) noexcept override {
-    return fit(inputs[0].max, inputs[1].max) ? 0 : fail(op_, kMisfit);
+    return fit(inputs[0].max, inputs[1].max, inputs[input_count() - 1].max) ? 0
+                                                                            : fail(op_, kMisfit);
   }
 
   Plugin* attachToContext(IPluginResourceContext*) noexcept override {
@@ -88,10 +97,13 @@ class Plugin final : public IPluginV3,
                   const void* const* inputs, void* const* outputs, void*,
                   cudaStream_t stream) noexcept override {
     const int64_t channels = is(Operation::kCorrelation) ? costs() : in[0].dims.d[1];
-    if (!fit(in[0].dims, in[1].dims) || out[0].dims.d[1] != channels) return fail(op_, kMisfit);
-    return check(launcher_.launch(op_.operation, operand(0, in[0], inputs[0]),
-                                  operand(1, in[1], inputs[1]), operand(2, out[0], outputs[0]),
-                                  fields_.option(), stream));
+    if (!fit(in[0].dims, in[1].dims, in[input_count() - 1].dims) || out[0].dims.d[1] != channels)
+      return fail(op_, kMisfit);
+    const auto input = [&](int at) { return operand(at, in[at], inputs[at]); };
+    const auto output = [&](int at) { return operand(input_count() + at, out[at], outputs[at]); };
+    return check(launcher_.launch(op_.operation, input(0), input(1), output(0), fields_.option(),
+                                  steps() ? input(2) : Operand{}, steps() ? output(1) : Operand{},
+                                  stream));
   }
 
  private:
@@ -99,24 +111,28 @@ class Plugin final : public IPluginV3,
   static constexpr const char* kMisfit = "the shapes of its tensors do not fit together";
 
   bool is(Operation operation) const { return op_.operation == operation; }
+  bool steps() const { return is(Operation::kComposeWarp); }
+  int input_count() const { return steps() ? 3 : 2; }
   int costs() const { return fields_.pads_costs() ? kPaddedCosts : kCosts; }
 
   int32_t check(cudaError_t error) const {
     return error ? fail(op_, cudaGetErrorString(error)) : 0;
   }
 
-  // Whether tensor `at` (the result is 2) may have this type, given that of tensor 0.
+  // Whether tensor `at`, counting inputs and then outputs, may have this type.
   bool takes(int at, DataType type, DataType first) const {
-    const bool flow = is(Operation::kWarp) ? at == 1 : is(Operation::kComposeFlow) && at != 1;
-    if (flow) return type == DataType::kFLOAT;
-    if (at == 0 || is(Operation::kComposeFlow))
-      return type == DataType::kFLOAT || type == DataType::kHALF;
-    return type == first;
+    // For each operation in turn: f is a flow, h either type, and = the type of the first.
+    static constexpr const char* kTypes[] = {"h==", "hf=", "fhf", "hfh=f"};
+    const char rule = kTypes[static_cast<int>(op_.operation)][at];
+    if (rule == '=') return type == first;
+    return type == DataType::kFLOAT || (rule == 'h' && type == DataType::kHALF);
   }
 
-  bool fit(const Dims& a, const Dims& b) const {
+  // Of the first, the second and the last input.
+  bool fit(const Dims& a, const Dims& b, const Dims& last) const {
+    const auto same = [](const Dims& p, const Dims& q) { return std::equal(p.d, p.d + 4, q.d); };
     if (a.d[0] != b.d[0] || (!is(Operation::kCorrelation) && b.d[1] != 2)) return false;
-    return is(Operation::kWarp) || (a.d[1] == b.d[1] && a.d[2] == b.d[2] && a.d[3] == b.d[3]);
+    return is(Operation::kWarp) || same(steps() ? last : a, b);
   }
 
   Operand operand(int at, const PluginTensorDesc& tensor, const void* data) const {

@@ -18,12 +18,11 @@ class Layout(IntFlag):
     PADDED_COSTS = 2
     """Channels of zeros follow the 49 costs, since its convolutions take no odd count."""
     PRIVATE_FIRST = 4
-    PRIVATE_SECOND = 8
-    PRIVATE_RESULT = 16
+    """The higher flags say the same of the other inputs, and then of the outputs."""
 
     @staticmethod
     def private(at: int) -> "Layout":
-        """Only plugins touch this tensor (the result is 2), so it can be HWC but called LINEAR.
+        """Only plugins touch tensor number `at`, so it can be HWC but called LINEAR.
 
         Between two plugins, TensorRT-RTX copies a tensor of any other format.
         """

@@ -23,6 +23,7 @@ class Attribute:
 NEGATIVE_SLOPE = Attribute("negative_slope", "float32", 1.0)
 ZERO_PADDING = Attribute("zero_padding", "int32", 0)
 ALIGN_CORNERS = Attribute("align_corners", "int32", 1)
+DOUBLES = Attribute("doubles", "int32", 0)
 LAYOUT = Attribute("layout", "int32", 0)
 """The flags of `formats.Layout`, which the engine builder sets."""
 
@@ -33,6 +34,8 @@ class Op:
     operation: Operation
     settings: tuple[Attribute, ...]
     """The attributes that decide what it computes."""
+    inputs: int = 2
+    outputs: int = 1
 
     @property
     def attributes(self) -> tuple[Attribute, ...]:
@@ -58,5 +61,7 @@ OPS = {
         Op("Correlation", Operation.CORRELATION, (NEGATIVE_SLOPE,)),
         Op("Warp", Operation.WARP, (ZERO_PADDING, ALIGN_CORNERS)),
         Op("ComposeFlow", Operation.COMPOSE_FLOW, (ALIGN_CORNERS,)),
+        # From features, a flow and an offset to the warped features and the new flow.
+        Op("ComposeFlowWarp", Operation.COMPOSE_WARP, (ZERO_PADDING, ALIGN_CORNERS, DOUBLES), 3, 2),
     ]
 }

@@ -10,12 +10,13 @@ from metafit.plugins.driver import current_device
 from metafit.plugins.launch import Launcher, launcher
 from metafit.plugins.tensorrt import library
 from metafit.plugins.tensorrt.formats import Layout, accepted_formats, pitch
-from metafit.plugins.tensorrt.ops import LAYOUT, NAMESPACE, VERSION, Op
+from metafit.plugins.tensorrt.ops import DOUBLES, LAYOUT, NAMESPACE, VERSION, Op
 from metafit.plugins.tensorrt.reports import reported
 from metafit.plugins.tensors import (
     DISPLACEMENTS,
     DeviceTensor,
     Operation,
+    Step,
     result_shape,
     supported_types,
 )
@@ -49,14 +50,14 @@ class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPl
         self.plugin_name = op.name
         self.plugin_version = VERSION
         self.plugin_namespace = NAMESPACE
-        self.num_outputs = 1
+        self.num_outputs = op.outputs
         self._op = op
         self._values = values
         self._option = float(op.option(values))
         self._layout = Layout(int(values[LAYOUT.name]))
         self._fields = fields(op, values)
         self._collection = trt.PluginFieldCollection(self._fields)
-        self.timing_cache_id = f"{op.name} {self._layout:d}"  # The option takes no time.
+        self.timing_cache_id = f"{op.name} {self._layout:d}"  # Options take no time.
 
     def get_capability_interface(self, _kind: Any) -> Self:
         return self
@@ -70,19 +71,23 @@ class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPl
     @reported
     def get_output_data_types(self, input_types: Sequence[Any]) -> list[Any]:
         names = tuple(_DTYPES.get(dtype, dtype.name) for dtype in input_types)
-        allowed = [types[:2] for types in supported_types(self._op.operation)]
+        allowed = [types[: self._op.inputs] for types in supported_types(self._op.operation)]
         if names not in allowed:
             raise TypeError(f"{self._op.name} takes types {allowed}, but got {names}")
-        return [input_types[0]]
+        return list(input_types[: self._op.outputs])
 
     @reported
     def get_output_shapes(self, inputs: Sequence[Any], _shapes: Any, expressions: Any) -> list[Any]:
-        first, second = inputs
-        if len(first) != 4 or len(second) != 4:
+        if any(len(shape) != 4 for shape in inputs):
             raise ValueError(f"{self._op.name} takes tensors of shape N × C × H × W")
+        first, second, *_ = inputs
         correlation = self._op.operation is Operation.CORRELATION
         channels = expressions.constant(self._layout.cost_channels) if correlation else first[1]
-        return [trt.DimsExprs([first[0], channels, second[2], second[3]])]
+        size = [second[2], second[3]]
+        if self._values.get(DOUBLES.name):
+            size = [expressions.operation(trt.DimensionOperation.SUM, n, n) for n in size]
+        shapes = [first[0], channels, *size], [first[0], second[1], *size]
+        return [trt.DimsExprs(shape) for shape in shapes[: self._op.outputs]]
 
     @reported
     def supports_format_combination(self, at: int, tensors: Sequence[Any], _inputs: int) -> bool:
@@ -95,7 +100,10 @@ class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPl
 
     @reported
     def configure_plugin(self, inputs: Sequence[Any], _outputs: Sequence[Any]) -> None:
-        result_shape(self._op.operation, *(tuple(tensor.max) for tensor in inputs))
+        first, second, *offset = (tuple(tensor.max) for tensor in inputs)
+        result_shape(self._op.operation, first, second)
+        if offset:
+            result_shape(Operation.COMPOSE_FLOW, second, *offset)
 
     def set_tactic(self, _tactic: int) -> None:
         """There is one: the launcher picks the kernel by the shapes."""
@@ -121,8 +129,11 @@ class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPl
         stream: int,
     ) -> None:
         descriptions, pointers = (*input_descriptions, *output_descriptions), (*inputs, *outputs)
-        first, second, result = map(self._tensor, range(3), descriptions, pointers)
-        self._kernels.launch(self._op.operation, first, second, result, stream, self._option)
+        tensors = list(map(self._tensor, range(len(pointers)), descriptions, pointers))
+        first, second, *offset = tensors[: self._op.inputs]
+        result, *flow = tensors[self._op.inputs :]
+        step = Step(*offset, *flow) if offset else None
+        self._kernels.launch(self._op.operation, first, second, result, stream, self._option, step)
 
     def _load_kernels(self) -> None:
         self._kernels = launcher(current_device())

@@ -1,0 +1,84 @@
+"""Sparing TensorRT-RTX the copies that it makes where maps are joined or taken apart."""
+
+import math
+
+import numpy as np
+import onnx_ir as ir
+
+from metafit.export.graph import (
+    CONVOLUTIONS,
+    Editor,
+    attribute,
+    constant,
+    made_by,
+    nodes_of,
+    only_feeds,
+    operands,
+    replace,
+    shape,
+    tidy,
+)
+
+_CHANNEL_STEP = 8
+
+
+def split_concatenations(model: ir.Model) -> None:
+    """conv(concat(a, b)) → conv(a) + conv(b), where both parts end residual blocks.
+
+    TensorRT-RTX writes most results straight into a concatenation, but copies that of a
+    convolution with a residual. The sum fuses into the second convolution, so two launches replace
+    three. The partial sum is written and read once, as the copies were, and must be no larger.
+    """
+    editor = Editor(model.graph)
+    for node in nodes_of(model.graph, *CONVOLUTIONS):
+        (source, weights, *bias), [result] = operands(node), node.outputs
+        concat, weight = made_by(source, "Concat"), constant(weights)
+        if concat is None or weight is None or attribute(node, "group", 1) != 1:
+            continue
+        parts = operands(concat)
+        if (
+            attribute(concat, "axis", None) in (1, 1 - weight.ndim)
+            and only_feeds(source, node)
+            and len(parts) == 2
+            and all(map(_ends_residual_block, parts))
+            and _stored_size(result) <= _stored_size(source)
+        ):
+            input_axis = 1 if node.op_type == "Conv" else 0
+            first, second = np.split(weight, [shape(parts[0])[1]], input_axis)
+            terms = (
+                editor.add(node.op_type, parts[0], first, *bias, **node.attributes),
+                editor.add(node.op_type, parts[1], second, **node.attributes),
+            )
+            replace(result, editor.add("Add", *terms))
+    tidy(model)
+
+
+def slice_before_casting(model: ir.Model) -> None:
+    """Slice(Cast(x)) → Cast(Slice(x)), where only slices read the cast.
+
+    TensorRT-RTX then fuses both with what follows. Otherwise it stores the cast, and reorders it.
+    """
+    editor = Editor(model.graph)
+    for cast in nodes_of(model.graph, "Cast"):
+        [source], [result] = operands(cast), cast.outputs
+        uses = list(result.uses())
+        if result.is_graph_output() or any(n.op_type != "Slice" or at for n, at in uses):
+            continue
+        for node, _ in uses:
+            [old] = node.outputs
+            part = editor.add_like(old, "Slice", source, *node.inputs[1:])
+            part.type = source.type
+            replace(old, editor.add("Cast", part, **cast.attributes))
+    tidy(model)
+
+
+def _stored_size(feature_map: ir.Value) -> int:
+    """An engine pads a convolution's channels."""
+    _, channels, *size = shape(feature_map)
+    return -(-channels // _CHANNEL_STEP) * _CHANNEL_STEP * math.prod(size)
+
+
+def _ends_residual_block(value: ir.Value) -> bool:
+    relu = made_by(value, "Relu")
+    add = made_by(operands(relu)[0] if relu else value, "Add")
+    return add is not None and any(made_by(term, "Conv") for term in operands(add))
