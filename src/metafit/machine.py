@@ -54,10 +54,10 @@ def spare_memory_bytes() -> float:
     return min(spare, default=math.inf)
 
 
-def save_address_space() -> None:
-    """Under `ulimit -v`, keep glibc from reserving 64 MB of it for each thread."""
-    if spare_memory_bytes() < math.inf and platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
+def limit_heaps(count: int) -> None:
+    """glibc gives threads heaps of their own. Each reserves 64 MB, and may not give it back."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, count)
 
 
 def _status_bytes(field: str) -> int:

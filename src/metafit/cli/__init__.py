@@ -1,5 +1,8 @@
 """The commands: argument parsing and printing, nothing else."""
 
-from metafit.machine import save_address_space
+import math
 
-save_address_space()  # before any thread starts; a program that imports `TryOn` is left alone
+from metafit.machine import limit_heaps, spare_memory_bytes
+
+if spare_memory_bytes() < math.inf:  # `ulimit -v` counts what is only reserved
+    limit_heaps(1)

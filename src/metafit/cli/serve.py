@@ -13,6 +13,7 @@ from metafit.cli.common import (
     run_command,
 )
 from metafit.extras import needs_extra
+from metafit.machine import limit_heaps
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -35,6 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _serve(args: argparse.Namespace) -> int:
+    limit_heaps(1)  # or the decoding threads keep 250 MB that they have freed
     with needs_extra("serve"):
         from metafit.serve.app import create_app
         from metafit.serve.server import serve

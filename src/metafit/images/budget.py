@@ -75,7 +75,9 @@ class Budget:
                 return False
             self._held[ticket] = size
             self._changed.notify_all()
-            return True
+        if size > _ORDINARY:  # what earlier photos freed would count on top
+            release_free_memory()
+        return True
 
     def _fits(self, size: int) -> bool:
         return sum(self._held.values()) + size <= self._room
