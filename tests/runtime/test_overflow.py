@@ -11,6 +11,7 @@ from metafit import EncodingCache, TryOn
 from metafit.errors import AccuracyError
 
 BUNDLES = {"openvino": {}, "onnxruntime": {"backend": "onnxruntime", "max_batch": 3}}
+BUNDLES["fp16"] = {"precision": "fp16"}
 
 
 @pytest.mark.parametrize(
@@ -20,6 +21,7 @@ BUNDLES = {"openvino": {}, "onnxruntime": {"backend": "onnxruntime", "max_batch"
         ("onnxruntime", "warp", -1, np.inf),  # sampling would clamp it
         ("openvino", "warp", 12, np.nan),
         ("openvino", "generate", -1, np.inf),  # tanh would make it 1
+        ("fp16", "warp", -1, 1e5),  # finite until it is rounded
         ("format_1", "warp", -1, np.nan),
         ("format_1", "generate", -1, np.nan),
     ],
@@ -37,7 +39,7 @@ def test_every_call_refuses_that_pair_alone(
         bad = model.prepare_person(FLAT), model.prepare_garment(FLAT, WHOLE)
         expected = model(*good)
         for call in (model, model.trace, cache.trace, lambda *pair: cache.batch([pair])):
-            with pytest.raises(AccuracyError, match=r"^this fp32 bundle gives NaN or infinity"):
+            with pytest.raises(AccuracyError, match=r"^this fp\d\d bundle gives NaN or infinity"):
                 call(*bad)
         assert cache.bytes == 0
         with pytest.raises(AccuracyError):

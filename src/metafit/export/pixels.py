@@ -63,4 +63,11 @@ def _last_convolutions(graph: ir.Graph, result: ir.Value) -> list[ir.Value]:
     """The outputs of those that lead to `result` through no other, the encoders' aside."""
     after, sources = upstream([result], lambda n: n.op_type in CONVOLUTIONS), photo_sources(graph)
     outputs = (node.outputs[0] for node in nodes_of(graph, *CONVOLUTIONS))
-    return [x for x in outputs if len(sources[x]) > 1 and after.intersection(x.consumers())]
+    last = (x for x in outputs if len(sources[x]) > 1 and after.intersection(x.consumers()))
+    return list(map(_as_rounded, last))
+
+
+def _as_rounded(value: ir.Value) -> ir.Value:
+    """Where FP16 is emulated, it is the Cast after a node that overflows."""
+    [rounded, *_] = value.consumers()[0].outputs
+    return rounded if (value.dtype, rounded.dtype) == (FLOAT, ir.DataType.FLOAT16) else value

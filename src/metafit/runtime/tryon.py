@@ -120,24 +120,25 @@ class TryOn:
             with _naming(number):
                 for side, role in zip(pair, _ROLES, strict=True):
                     self._check(side, role)
-        kept, made = ([*wanted] if on_device else []), {} if encodings is None else encodings
         read = list(dict.fromkeys([*(() if on_device else wanted), *self._watched]))
+        kept = list(wanted) if on_device else []
+        made: dict[Any, Encoding] = {} if encodings is None else encodings
+        on_the_way: dict[Role, list[Photo]] = {}
 
         with self.backend.turn([side.tensors for pair in pairs for side in pair]) as run:
-            encoded_on_the_way = []
             for role, sides in zip(_ROLES, zip(*pairs, strict=True), strict=True):
                 photos = [side for side in sides if isinstance(side, Photo)]
-                photos = photos if encodings is None else list(dict.fromkeys(photos))
-                if 0 < len(photos) < len(pairs):
-                    # A batch enters the network at one point, so these catch up with the rest.
-                    made |= self._encode(run, role, list(dict.fromkeys(photos)))
-                elif photos and encodings is not None:
-                    encoded_on_the_way.append((role, photos))
+                distinct = list(dict.fromkeys(photos))
+                if encodings is not None and len(distinct) == len(pairs):
+                    on_the_way[role] = photos
                     kept += self._encoded[role]
-            entering = [[made.get(side, side) for side in pair] for pair in pairs]  # type: ignore[arg-type]
-            results = run([{**p.tensors, **g.tensors} for p, g in entering], read, kept)
+                elif photos and (encodings is not None or len(photos) < len(pairs)):
+                    # A batch enters the network at one point, so these catch up with the rest.
+                    made |= self._encode(run, role, distinct)
+            items = [{**made.get(p, p).tensors, **made.get(g, g).tensors} for p, g in pairs]
+            results = run(items, read, kept)
 
-        for role, photos in encoded_on_the_way:
+        for role, photos in on_the_way.items():
             made |= self._encodings(role, photos, results)
         for number, result in zip(numbers, results, strict=True):
             with _naming(number):
