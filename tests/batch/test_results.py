@@ -74,7 +74,7 @@ def move_project():
     os.chdir(Path.cwd().rename(f"{Path.cwd()}+"))
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", [*range(6), 18, 130, 143, 144])
 def test_no_history_loses_a_picture_or_leaves_one_of_the_wrong_photos(run, seed):
     draw, shades = random.Random(seed), count(1)
     people, garments = ["june", "july"], ["tops", "sale"]

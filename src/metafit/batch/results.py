@@ -58,7 +58,7 @@ class Results:
         if unshared and (own == plain or self._make_way(plain, pair, own)):
             picture = plain
         else:
-            picture = own if own and own != plain else self._free_tagged_name(pair)
+            picture = self._tagged_name(pair, None if own == plain else own)
             self._tags[pair] = picture
         if own and own != picture:
             own.rename(picture)
@@ -185,7 +185,10 @@ class Results:
         ]
         return any(path.stat().st_ctime_ns >= picture.stat().st_mtime_ns for path in files)
 
-    def _free_tagged_name(self, pair: Pair) -> Path:
+    def _tagged_name(self, pair: Pair, own: Path | None) -> Path:
+        """The one that it has, or else a free one."""
+        if own and untagged(own.stem) == untagged(next(tagged_stems(pair))):
+            return own
         names: Iterator[Path] = (
             self._folder / f"{stem}.png"
             for stem in tagged_stems(pair)

@@ -4,9 +4,10 @@ import hashlib
 import json
 import os
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from contextlib import suppress
 from functools import cache, cached_property
+from itertools import chain
 from pathlib import Path
 
 from metafit.batch.folders import folded, photos_in
@@ -27,7 +28,6 @@ class Sources:
         self._decoded: set[Source] = set()
         self._is_outdated = cache(self._judge)
         self._stems_in = cache(lambda folder: {folded(path.stem) for path in photos_in(folder)})
-        self._contents_in = cache(lambda folder: self._stems_by_content(photos_in(folder)))
 
         results = results.resolve()
         ways = {folder: _way(results, folder) for folder in {path.parent for path in photos}}
@@ -63,25 +63,21 @@ class Sources:
             return self.content(path) not in ("", source.content)
         if not names_the_result:
             return False
-        stem, stems_now = folded(Path(source.name).stem), self._contents.get(source.content, set())
-        if folder := self._folders.get(source.folder):
-            if stem in self._stems_in(folder):
-                return True
-            stems_now = stems_now | self._contents_in(folder).get(source.content, set())
-        return bool(stems_now) and stem not in stems_now
+        stem, folder = Path(source.name).stem, self._folders.get(source.folder)
+        if folder and folded(stem) in self._stems_in(folder):
+            return True
+        return stem not in self._stems_by_content.get(source.content, {stem})
 
     def _path(self, source: Source) -> Path | None:
         folder = self._folders.get(source.folder)
         return folder / source.name if folder and os.path.lexists(folder / source.name) else None
 
     @cached_property
-    def _contents(self) -> dict[str, set[str]]:
-        return self._stems_by_content(self._photos)
-
-    def _stems_by_content(self, photos: Iterable[Path]) -> dict[str, set[str]]:
+    def _stems_by_content(self) -> dict[str, set[str]]:
+        """Reads every known photo, so it waits until one is missed."""
         stems = defaultdict(set)
-        for path in photos:
-            stems[self.content(path)].add(folded(path.stem))
+        for path in chain(self._photos, *map(photos_in, self._folders.values())):
+            stems[self.content(path)].add(path.stem)
         return stems
 
 
