@@ -35,6 +35,7 @@ def touch(folder, *names):
         "\n  a.jpg  ;  b.png  \n \n;;\nc.jpg;d.JPG\n",
         "person garment\n'a.jpg' 'b.png'\nc.jpg 'd.JPG'",
         "person\t\tgarment\na.jpg\tb.png\nc.jpg\td.JPG",
+        "Products & models\na.jpg,b.png\nc.jpg,d.JPG",
         "a.jpg b.png upper\nc.jpg d.JPG upper",
         "a.jpg\tb.png\t0\nc.jpg\td.JPG\t2",
         "a.jpg,b.png # red\nc.jpg,d.JPG",

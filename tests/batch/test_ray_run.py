@@ -73,7 +73,10 @@ def test_two_workers_match_a_local_run_though_one_is_killed(bundle, tmp_path, mo
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"), prepend=os.pathsep)
     monkeypatch.setenv("RAY_worker_niceness", "0")  # or a busy machine starves the workers
     monkeypatch.setenv("RAY_raylet_start_wait_time_s", str(PATIENCE))
-    script = "import sys; from metafit.cli.run import main; sys.exit(main())"
+    script = (
+        "import sys; from metafit.cli.run import main; from metafit.batch import ray_render; "
+        "ray_render._FIRST_ROUND = 90; sys.exit(main())"  # so that there is a second
+    )
     options = command(bundle, "-o", "out", "--ray", "--workers", "2")
     with (
         log.open("w") as stderr,

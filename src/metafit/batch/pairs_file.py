@@ -42,9 +42,10 @@ def read_names(path: Path, is_stem: Callable[[str], bool]) -> Iterator[tuple[str
         in_table = r"#[\t,;|]" if at_top else r"#[^\s#].*[\s,;|]" if 0 not in columns else "$"
         is_comment = line[0] == "#" and not (_SHEET_ERROR.match(line) or re.match(in_table, line))
         # Two words are a header however they are spaced, and in a comment, as NumPy writes it.
-        words = re.findall(r"\w+", line) if at_top and (is_comment or cells[0].strip("#")) else []
-        if len(words) == 2 and (found := _columns(words)):
-            columns, cells = found, words
+        if at_top and (is_comment or cells[0].strip("#")):
+            words = re.findall(r"[^\s,;|#]+", line)
+            if len(words) == 2 and (found := _columns(words)):
+                columns, cells = found, words
         if is_comment:
             if re.match(r"#+[^#\s]", line) and _names(cells, columns, header):
                 log.warning("%s, line %d is a comment; quote a name with a #", path, number)
@@ -126,6 +127,7 @@ def _names(cells: list[str], columns: list[int], header: list[str]) -> tuple[str
     fits = len(extra) < 2 and not any(map(_PHOTO.search, extra))
     if fits and all(map(_FILE_NAME.fullmatch, (*names[:2], names[2] or names[0]))):
         return tuple(names)
+    # Perhaps it ends in a comment. No cell holds a NUL.
     before, *remark = re.split(r"[\0 ]#(?:[\0 ]|$)", "\0".join(cells), maxsplit=1)
     return _names(before.strip().split("\0"), columns, header) if remark else None
 
