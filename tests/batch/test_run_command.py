@@ -178,17 +178,17 @@ def test_ctrl_c_leaves_whole_pictures_and_the_next_run_finishes(run, monkeypatch
 def test_each_photo_is_decoded_and_encoded_once_and_few_are_held(tmp_path, model, monkeypatch):
     stock(tmp_path, people=100, garments=2)
     monkeypatch.setattr(render, "_LOOK_AHEAD", 8)
-    encode, prepare = model.encode, model.prepare_person
+    run, prepare = model.run, model.prepare_person
     decoded, encoded, held, alive = [], [], [], weakref.WeakSet()
 
-    def counting(photos):
-        encodings = encode(photos)
-        encoded.extend(photo.key for photo in photos)
-        alive.update([*photos, *encodings])
+    def counting(pairs, outputs, *, encodings, **options):
+        results = run(pairs, outputs, encodings=encodings, **options)
+        encoded.extend(photo.key for photo in encodings)
+        alive.update([*encodings, *encodings.values()])
         held.append(len(alive))
-        return encodings
+        return results
 
-    monkeypatch.setattr(model, "encode", counting)
+    monkeypatch.setattr(model, "run", counting)
     monkeypatch.setattr(model, "prepare_person", lambda path: decoded.append(path) or prepare(path))
     pairs = crossed_pairs(tmp_path / "test_img", tmp_path / "test_clothes")
     report = run_batch(local_renderer(model), Outputs(pairs, tmp_path / "out"))
