@@ -12,15 +12,15 @@ from metafit.errors import BuildError
 from metafit.export.graph import DOMAIN, nodes_of
 from metafit.export.rewrites.batch_norm import fold_batch_norm
 from metafit.export.rewrites.channels_last import TO_FIRST, TO_LAST, cancel_transposes
+from metafit.export.rewrites.concatenation import split_concatenations
 from metafit.export.rewrites.constants import fold_constants
-from metafit.export.rewrites.copies import slice_before_casting, split_concatenations
 from metafit.export.rewrites.custom_nodes import (
     fuse_composed_warps,
     fuse_flow_composition,
     fuse_leaky_relu,
     fuse_warps,
 )
-from metafit.export.rewrites.pyramid import compose_pyramid
+from metafit.export.rewrites.pyramid import compose_coarsest_level, compose_pyramid
 from metafit.export.rewrites.split_conv import split_by_photo
 from metafit.export.rewrites.upsampled_conv import fuse_upsampling, widen_narrow_upsampling
 from metafit.export.rewrites.winograd import use_winograd
@@ -92,6 +92,18 @@ def test_a_pyramid_composes_where_that_is_less_work(draft, narrow, kernels_left)
     model = draft.model(draft.conv(draft.add("Add", lateral, coarser), 12))
     assert_exact(compose_pyramid, model)
     assert [conv.inputs[1].shape[2] for conv in nodes_of(model.graph, "Conv")] == kernels_left
+
+
+@pytest.mark.parametrize(
+    ("inputs", "stride", "other_reader", "left"),
+    [(6, 1, False, 1), (7, 1, False, 2), (6, 2, False, 2), (6, 1, True, 2)],
+)
+def test_the_coarsest_level_composes_where_that_is_less_work(
+    draft, inputs, stride, other_reader, left
+):
+    lateral = draft.conv(draft.input("x", 2, inputs, *draft.sizes(2)), 6, kernel=1)
+    model = draft.model(draft.conv(lateral, 5, strides=[stride] * 2), *[lateral] * other_reader)
+    assert assert_exact(compose_coarsest_level, model)["Conv"] == left
 
 
 @pytest.mark.parametrize("place", range(3))
@@ -298,14 +310,6 @@ def test_other_concatenations_stay(obstacle):
         result = draft.conv(joined, 9 if obstacle == "wider" else 2)
     model = draft.model(result, *[joined] * (obstacle == "reader"))
     assert assert_exact(split_concatenations, model)["Concat"] == 1
-
-
-@pytest.mark.parametrize(("other_reader", "casts"), [(False, 2), (True, 1)])
-def test_a_cast_that_only_slices_read_moves_behind_them(draft, other_reader, casts):
-    cast = draft.add("Cast", draft.input("x", 2, 4, *draft.sizes(2)), to=ir.DataType.DOUBLE)
-    parts = [draft.add("Slice", cast, *np.array([[a], [b], [1]])) for a, b in ((0, 3), (3, 9))]
-    model = draft.model(*parts, *[draft.add("Neg", cast)] * other_reader)
-    assert assert_exact(slice_before_casting, model)["Cast"] == casts
 
 
 def test_the_comparison_notices_a_wrong_border():

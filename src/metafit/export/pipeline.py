@@ -11,14 +11,14 @@ from metafit.export.precision import convert_to_half, emulate_half
 from metafit.export.rewrites.banded_nodes import band_correlations, band_warps
 from metafit.export.rewrites.batch_norm import fold_batch_norm
 from metafit.export.rewrites.channels_last import cancel_transposes
-from metafit.export.rewrites.copies import slice_before_casting, split_concatenations
+from metafit.export.rewrites.concatenation import split_concatenations
 from metafit.export.rewrites.custom_nodes import (
     fuse_composed_warps,
     fuse_flow_composition,
     fuse_leaky_relu,
     fuse_warps,
 )
-from metafit.export.rewrites.pyramid import compose_pyramid
+from metafit.export.rewrites.pyramid import compose_coarsest_level, compose_pyramid
 from metafit.export.rewrites.split_conv import split_by_photo
 from metafit.export.rewrites.upsampled_conv import fuse_upsampling, widen_narrow_upsampling
 from metafit.export.rewrites.winograd import use_winograd
@@ -44,7 +44,7 @@ STAGE_REWRITES: dict[BackendName, tuple[Rewrite, ...]] = {
     "onnxruntime": _CONVOLUTIONS,
     "openvino": (*_CONVOLUTIONS, band_correlations, band_warps, cancel_transposes),
     "tensorrt": (fuse_composed_warps,),
-    "tensorrt-rtx": (fuse_composed_warps, split_concatenations, slice_before_casting),
+    "tensorrt-rtx": (compose_coarsest_level, fuse_composed_warps, split_concatenations),
 }
 """They come after calibration, which needs to see convolutions as such."""
 
@@ -69,7 +69,7 @@ def stage_graphs(
         convert_to_half(model)
     if emulated:
         emulate_half(model)
-    use_pixels(model)
+    use_pixels(model, transpose_last=backend == "tensorrt-rtx")
     stages = cut_into_stages(model, channels_last=True)
     for stage in stages:
         for rewrite in () if emulated else STAGE_REWRITES.get(backend, ()):

@@ -4,8 +4,18 @@ from itertools import permutations
 
 import numpy as np
 import onnx_ir as ir
+from numpy.lib.stride_tricks import sliding_window_view
 
-from metafit.export.graph import Editor, made_by, nodes_of, operands, replace, tidy
+from metafit.export.graph import (
+    Editor,
+    made_by,
+    nodes_of,
+    only_feeds,
+    operands,
+    replace,
+    shape,
+    tidy,
+)
 from metafit.export.rewrites.convolution import Convolution, doubled_from
 
 
@@ -35,6 +45,35 @@ def compose_pyramid(model: ir.Model) -> None:
                 smooth.again(editor, lateral.source, weight, smooth.bias),
             )
             replace(smooth.result, total)
+    tidy(model)
+
+
+def compose_coarsest_level(model: ir.Model) -> None:
+    """smooth(lateral(x)) → (smooth ∘ lateral)(x) + a constant map, which an engine fuses.
+
+    The map is what `smooth` makes of the lateral's bias, which zero padding hides at the border.
+    It is no larger than the map between the two, which had to be written as well as read.
+    """
+    editor = Editor(model.graph)
+    for node in nodes_of(model.graph, "Conv"):
+        smooth = Convolution.of(node)
+        lateral = Convolution.of(smooth.source.producer()) if smooth else None
+        if smooth is None or lateral is None or not only_feeds(smooth.source, node):
+            continue
+        middle, inputs = lateral.weight.shape[:2]
+        if not (smooth.keeps_size(3) and lateral.keeps_size(1)):
+            continue
+        if max(inputs, len(smooth.weight)) > middle:
+            continue
+        wide = smooth.weight.astype(np.float32)
+        weight = np.einsum("omyx,mi->oiyx", wide, lateral.weight[:, :, 0, 0], optimize=True)
+        inside = sliding_window_view(np.pad(np.ones(shape(smooth.source)[2:]), 1), (3, 3))
+        offsets = np.einsum("omij,m,yxij->oyx", wide, lateral.bias, inside, optimize=True)
+        offsets += smooth.bias.reshape(-1, 1, 1)
+        dtype = smooth.weight.dtype
+        if max(np.abs(weight).max(), np.abs(offsets).max()) <= np.finfo(dtype).max:
+            composed = editor.add("Conv", lateral.source, weight.astype(dtype), **node.attributes)
+            replace(smooth.result, editor.add("Add", composed, offsets[None].astype(dtype)))
     tidy(model)
 
 

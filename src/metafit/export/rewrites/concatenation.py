@@ -1,4 +1,4 @@
-"""Sparing TensorRT-RTX the copies that it makes where maps are joined or taken apart."""
+"""Convolving the parts of a concatenation, where joining them would take a copy of each."""
 
 import math
 
@@ -50,25 +50,6 @@ def split_concatenations(model: ir.Model) -> None:
                 editor.add(node.op_type, parts[1], second, **node.attributes),
             )
             replace(result, editor.add("Add", *terms))
-    tidy(model)
-
-
-def slice_before_casting(model: ir.Model) -> None:
-    """Slice(Cast(x)) → Cast(Slice(x)), where only slices read the cast.
-
-    TensorRT-RTX then fuses both with what follows. Otherwise it stores the cast, and reorders it.
-    """
-    editor = Editor(model.graph)
-    for cast in nodes_of(model.graph, "Cast"):
-        [source], [result] = operands(cast), cast.outputs
-        uses = list(result.uses())
-        if result.is_graph_output() or any(n.op_type != "Slice" or at for n, at in uses):
-            continue
-        for node, _ in uses:
-            [old] = node.outputs
-            part = editor.add_like(old, "Slice", source, *node.inputs[1:])
-            part.type = source.type
-            replace(old, editor.add("Cast", part, **cast.attributes))
     tidy(model)
 
 
