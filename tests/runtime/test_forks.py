@@ -64,3 +64,14 @@ print("well")
 def test_a_child_renders_closes_and_exits_even_while_its_parent_renders(bundle, backend):
     command = [sys.executable, "-c", PROGRAM, bundle, backend]
     assert subprocess.check_output(command, text=True, timeout=600) == "well\n"
+
+
+def test_ctrl_c_still_arrives_after_a_model_is_closed(bundle):
+    program = (
+        "import gc, signal, sys; from metafit import TryOn\n"
+        "TryOn.load(sys.argv[1]).close(); gc.collect()\n"
+        "signal.signal(signal.SIGINT, lambda *_: sys.exit(7)); signal.raise_signal(signal.SIGINT)"
+    )
+    paths = {"PYTHONPATH": os.pathsep.join(sys.path)}
+    ran = subprocess.run([sys.executable, "-c", program, bundle], env=os.environ | paths)
+    assert ran.returncode == 7

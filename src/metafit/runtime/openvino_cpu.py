@@ -23,6 +23,10 @@ finally:
         del sys.modules["openvino_telemetry"]
 
 
+# Each Core swaps in a signal stack of its own, and several that end out of order leave a freed one
+# behind: the next Ctrl-C is a segmentation fault. Seen with OpenVINO 2026.5.
+_CORE = openvino.Core()
+
 _IMPORTED_BY = os.getpid()
 
 
@@ -34,7 +38,7 @@ def _spare_a_forked_child() -> None:
     """
     if os.getpid() != _IMPORTED_BY:
         number = openvino.op.Parameter(openvino.Type.f32, openvino.Shape([1]))
-        graph = openvino.compile_model(openvino.Model([number], [number]), "CPU")
+        graph = _CORE.compile_model(openvino.Model([number], [number]), "CPU")
         graph(np.zeros(1, np.float32))
         forks.abandon(graph)
 
@@ -43,8 +47,7 @@ class CompiledGraph:
     """Its results are views of buffers that the next call overwrites."""
 
     def __init__(self, graph: Path | bytes, threads: int | None = None) -> None:
-        core = openvino.Core()
-        model = core.read_model(graph)
+        model = _CORE.read_model(graph)
         model.reshape({port: [1, *port.partial_shape[1:]] for port in model.inputs})
         config: dict[str, object] = {
             "PERFORMANCE_HINT": "LATENCY",
@@ -52,7 +55,7 @@ class CompiledGraph:
             "ENABLE_CPU_PINNING": False,  # the cores are shared with decoding and other workers
             "INFERENCE_NUM_THREADS": threads or usable_cores(),  # a limit; it may take fewer
         }
-        compiled = core.compile_model(model, "CPU", config)
+        compiled = _CORE.compile_model(model, "CPU", config)
         self.threads: int = compiled.get_property("INFERENCE_NUM_THREADS")
         self._request = compiled.create_infer_request()
 
