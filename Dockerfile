@@ -5,9 +5,11 @@ FROM python:3.12-slim
 ARG BACKEND=cpu
 # Engines load only in the version that built them, which is under "libraries" in manifest.json.
 ARG TENSORRT_VERSION=
+# What reads iPhones' photos is under the GPL. To leave it out: --build-arg EXTRAS=serve
+ARG EXTRAS=serve,heic
 COPY pyproject.toml README.md LICENSE /metafit/
 COPY src /metafit/src
-RUN pip install --no-cache-dir "/metafit[serve,${BACKEND}]" \
+RUN pip install --no-cache-dir "/metafit[${EXTRAS},${BACKEND}]" \
         ${TENSORRT_VERSION:+"${BACKEND}==${TENSORRT_VERSION}.*"} \
     && useradd --create-home --uid 10001 metafit
 

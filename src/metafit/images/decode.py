@@ -181,10 +181,12 @@ class _Tiff(TiffImageFile):
 
 
 def _heic(file: IO[bytes]) -> Image.Image:
-    try:  # late, so that those who cannot ship its GPL wheel may leave it out
+    try:  # an extra, since its wheels are GPL
         from pillow_heif import HeifImageFile
     except ImportError as error:
-        raise InputError("reading HEIC needs `pip install pillow-heif`") from error
+        raise InputError(
+            "reading HEIC needs metafit's heic extra: pip install -U pillow-heif"
+        ) from error
     reader: Callable[[IO[bytes]], Image.Image] = HeifImageFile
     return reader(file)
 
