@@ -32,11 +32,11 @@ def layouts_in(dataroot: Path, pairs_file: Path) -> list[Layout]:
     """
     if not dataroot.is_dir():
         raise InputError(f"there is no folder {dataroot}")
-    found = _directly_in(dataroot) or [
+    found = layouts_directly_in(dataroot) or [
         layout
         for folder in sorted(dataroot.iterdir())
         if os.access(folder, os.X_OK)
-        for layout in _directly_in(folder)
+        for layout in layouts_directly_in(folder)
     ]
     if not found:
         raise InputError(
@@ -49,7 +49,7 @@ def layouts_in(dataroot: Path, pairs_file: Path) -> list[Layout]:
     return found[:1] if found[0].people.parent == dataroot else found
 
 
-def _directly_in(root: Path) -> list[Layout]:
+def layouts_directly_in(root: Path) -> list[Layout]:
     found: dict[str, Layout] = {}
     for people, garments, masks in _FOLDERS:
         if (root / people).is_dir() and (root / garments).is_dir():

@@ -5,6 +5,7 @@ import os
 from collections import Counter
 from pathlib import Path
 
+from metafit.batch.layouts import layouts_directly_in
 from metafit.batch.pairs import garments_with_masks
 from metafit.errors import InputError
 from metafit.runtime.tryon import TryOn
@@ -43,9 +44,9 @@ def _listing(folder: Path) -> dict[str, tuple[Path, Path | None]]:
     if not folder.is_dir():
         raise InputError(f"--catalog {folder} is not a folder")
     garments, masks = folder, None
-    if (folder / "test_clothes").is_dir():
-        garments, edges = folder / "test_clothes", folder / "test_edge"
-        masks = edges if edges.is_dir() else None
+    for layout in layouts_directly_in(folder)[:1]:
+        if layout.garments != layout.people:
+            garments, masks = layout.garments, layout.masks if layout.masks.is_dir() else None
     files = garments_with_masks(garments, masks)
     # A name that is not UTF-8, as from a Windows archive, could go into no URL or JSON.
     named = {
