@@ -117,7 +117,6 @@ def test_a_step_does_not_take_a_folder_of_tests_for_a_library(monkeypatch):
     assert str(CHECKOUT / "tests") not in output
 
 
-@pytest.mark.xfail(strict=True, reason="tests/tensorrt has yet to be renamed")
 def test_nothing_in_tests_has_the_name_of_a_library():
     """pytest puts tests/ on the path, where a folder stands in for a library that is absent."""
     project = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]

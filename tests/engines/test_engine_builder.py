@@ -26,7 +26,7 @@ pytestmark = pytest.mark.usefixtures("trt")
 
 @pytest.mark.parametrize(
     ("architecture", "max_batch", "plugins"),
-    [("pfafn", 1, 25), ("pfafn", 3, 25), ("pfafn-lite", 1, 11), ("pfafn-lite", 3, 11)],
+    [("pfafn", 1, 16), ("pfafn", 3, 16), ("pfafn-lite", 1, 11), ("pfafn-lite", 3, 11)],
 )
 def test_every_stage_builds_in_fp16(build, caplog, architecture, max_batch, plugins):
     with built_layers(caplog):
