@@ -14,13 +14,12 @@ from typing import get_args
 from unittest import mock
 
 from metafit.bench.timing import interleaved, wall_clock
-from metafit.building.options import DEFAULT_SIZE
 from metafit.building.reference import probe_pixels
 from metafit.export import pipeline
 from metafit.export.graph import CONVOLUTIONS, operands, serialise, shape
 from metafit.export.trace import trace
 from metafit.manifest import BackendName
-from metafit.models.checkpoint import load_checkpoint
+from metafit.models.checkpoint import TRAINED_SIZE, load_checkpoint
 from metafit.runtime.onnxruntime_cpu import load_graph
 from metafit.runtime.openvino_cpu import CompiledGraph
 
@@ -43,7 +42,7 @@ def without(rewrite, traced, backend):
 def timers(name, stages, backend):
     load = CompiledGraph if backend == "openvino" else load_graph
     loaded = [(stage, load(serialise(stage.model))) for stage in stages]
-    tensors = {key: pixels[None] for key, pixels in probe_pixels(DEFAULT_SIZE).items()}
+    tensors = {key: pixels[None] for key, pixels in probe_pixels(TRAINED_SIZE).items()}
 
     def run(part):
         for stage, graph in part:
@@ -74,7 +73,7 @@ def main():
     parser.add_argument("--backend", choices=get_args(BackendName), default="openvino")
     parser.add_argument("--runs", type=int, default=11)
     args = parser.parse_args()
-    traced = trace(load_checkpoint(args.checkpoint).network, DEFAULT_SIZE)
+    traced = trace(load_checkpoint(args.checkpoint).network, TRAINED_SIZE)
     rewrites = (*pipeline.REWRITES, *pipeline.STAGE_REWRITES.get(args.backend, ()))
     variants = {"all": None} | {f"without {rewrite.__name__}": rewrite for rewrite in rewrites}
 

@@ -13,6 +13,10 @@ class CheckpointError(MetafitError):
     """A checkpoint is missing, damaged or of a network that metafit does not run."""
 
 
+class UnknownTrainingError(CheckpointError):
+    """The weights are sound, but only their owner can say how they were trained."""
+
+
 class BundleError(MetafitError):
     """A bundle is damaged, or was built for something else."""
 

@@ -4,14 +4,18 @@ import hashlib
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from metafit.errors import InputError
 
 # Even when it leads to an ordinary file, /dev/stdout is written to and never replaced.
 _STREAM_FOLDERS = (Path("/dev"), Path("/dev/fd"))
+_DRAFTS = f".metafit-{'[0-9a-f]' * 12}.partial"
 
 
 def sha256(path: Path) -> str:
@@ -46,20 +50,73 @@ def replacing_folder(folder: Path) -> Iterator[Path]:
     if folder.is_mount() or Path.cwd().is_relative_to(folder):
         kind = "a mount point" if folder.is_mount() else "the working folder"
         raise InputError(f"{folder} is {kind}, which cannot be replaced; name a folder in it")
-    draft, previous = _hidden_sibling(folder, "partial"), _hidden_sibling(folder, "previous")
-    with _blaming(folder):
-        draft.mkdir(parents=True)
-    _keep_permissions(folder, draft)
-    try:
+    previous = _hidden_sibling(folder, "previous")
+    with _draft_beside(folder) as draft:
+        _keep_permissions(folder, draft)
+        try:
+            with _no_signal_lost():
+                yield draft
+            if folder.exists():
+                folder.rename(previous)
+            draft.rename(folder)
+        finally:
+            # Only drafts are ever swept up, so what was there survives even a kill in between.
+            if previous.exists():
+                previous.rename(draft if folder.exists() else folder)
+
+
+@contextmanager
+def _draft_beside(folder: Path) -> Iterator[Path]:
+    """A hidden folder, locked while its process lives. Those of dead processes go first."""
+    for stale in filter(Path.is_dir, folder.parent.glob(_DRAFTS)):
+        with suppress(OSError), _locked(stale, wait=False):
+            shutil.rmtree(stale)
+    with ExitStack() as stack:
+        while True:  # until no other process sweeps it up between its making and its locking
+            draft = _hidden_sibling(folder, "partial")
+            with _blaming(folder):
+                draft.mkdir(parents=True)
+            with suppress(OSError):  # where there are no locks, nothing is swept either
+                stack.enter_context(_locked(draft, wait=True))
+            if draft.exists():
+                break
+        stack.callback(shutil.rmtree, draft, ignore_errors=True)
         yield draft
-        if folder.exists():
-            folder.rename(previous)
-        draft.rename(folder)
+
+
+@contextmanager
+def _locked(folder: Path, *, wait: bool) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        import fcntl  # Windows has none, and has refused the line above
+
+        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        yield
     finally:
-        if previous.exists() and not folder.exists():
-            previous.rename(folder)
-        for leftover in (draft, previous):
-            shutil.rmtree(leftover, ignore_errors=True)
+        os.close(descriptor)
+
+
+@contextmanager
+def _no_signal_lost() -> Iterator[None]:
+    """Raise again what Ctrl-C or SIGTERM raised in the block, if some callback dropped it."""
+    raised: list[BaseException] = []
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+
+    def remember(handler: Callable[..., object], *arguments: object) -> None:
+        try:
+            handler(*arguments)
+        except BaseException as error:
+            raised.append(error)
+            raise
+
+    with ExitStack() as stack:
+        for number, handler in handlers.items():
+            if callable(handler) and threading.current_thread() is threading.main_thread():
+                stack.callback(signal.signal, number, handler)
+                signal.signal(number, partial(remember, handler))
+        yield
+    if raised:
+        raise raised[0]
 
 
 @contextmanager

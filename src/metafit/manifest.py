@@ -61,6 +61,8 @@ class Manifest:
     corners: Corners = "aligned"
     mean_floor_db: float | None = None
     """What an 8-bit bundle's pictures were held to, as a mean over photos."""
+    fp32_layers: tuple[str, ...] = ()
+    """Those that an FP16 bundle could not have in FP16."""
 
     @property
     def tensors(self) -> dict[str, TensorSpec]:

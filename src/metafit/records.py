@@ -10,7 +10,9 @@ Record = TypeVar("Record")
 
 
 def to_json(record: Any) -> bytes:
-    return (json.dumps(dataclasses.asdict(record), indent=2) + "\n").encode()
+    """JSON has no NaN or infinity, so they become null."""
+    content = json.loads(json.dumps(dataclasses.asdict(record)), parse_constant=lambda _: None)
+    return (json.dumps(content, indent=2) + "\n").encode()
 
 
 def from_json(kind: type[Record], content: object) -> Record:

@@ -1,5 +1,6 @@
 import csv
 import itertools
+import logging
 import os
 import signal
 import sys
@@ -239,7 +240,9 @@ def test_a_cross_product_is_not_listed(tmp_path, model, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["a\x1b[2Jb", "a\nb", "a\rb", "a\x9bb", "a\u202eb", "a\udcffb"])
-def test_names_reach_the_terminal_spelled_out(run, name, capsys):
+def test_names_reach_the_terminal_spelled_out(run, name, capsys, monkeypatch):
+    # pytest-xdist cannot send on a captured record that is not UTF-8.
+    monkeypatch.setattr(logging.getLogger("metafit"), "propagate", False)
     Path(f"test_img/{name}.jpg").write_text("no photo")
     Path("test_clothes").rename(name)
     shirt_mask().save(f"{name}/g0_mask.png")

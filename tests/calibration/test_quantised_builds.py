@@ -106,6 +106,32 @@ def test_verify_gives_the_reports_figures(built, photos, checkpoint_of, tmp_path
         assert figures == pytest.approx(list(held_out[row].values()), rel=1e-3, abs=1e-3)
 
 
+@pytest.mark.parametrize(
+    ("recorded", "held", "status"), [(FLOOR, FLOOR, 0), (90, 90, 1), (None, 40, 0)]
+)
+def test_verify_holds_the_bundles_own_floor(
+    recorded, held, status, built, checkpoint_of, tmp_path, capsys
+):
+    manifest = json.loads((built / "manifest.json").read_text())
+    assert manifest.pop("mean_floor_db") == FLOOR
+    copy = shutil.copytree(built, tmp_path / "copy")
+    manifest |= {"mean_floor_db": recorded} if recorded else {}
+    (copy / "manifest.json").write_text(json.dumps(manifest))
+    others = write_dataroot(tmp_path, range(100, 110)) | {"checkpoint": checkpoint_of("pfafn")}
+    assert main(["verify", str(copy), *flags(others), "--json", "-"]) == status
+    verdict = json.loads(capsys.readouterr().out)
+    assert (verdict["passed"], verdict["mean_floor_db"]) == (status == 0, held)
+    assert (len(verdict["stages"]), len(verdict["photos"]["pairs"])) == (4, 10)
+    assert status == 0 or "under this bundle's floor of 90 dB" in verdict["error"]
+
+
+def test_a_verdict_that_passed_does_not_outlive_its_bundle(built, tmp_path):
+    file = tmp_path / "verdict.json"
+    for bundle, status in ((built, 0), (tmp_path / "gone", 1)):
+        assert main(["verify", str(bundle), "--json", str(file), "--threads=1"]) == status
+        assert json.loads(file.read_text())["passed"] == (status == 0)
+
+
 def test_the_probe_passes_other_kernels_and_catches_a_wrong_scale(built, tmp_path):
     with TryOn.load(built, backend="onnxruntime") as model:
         assert model.probe_db > model.bundle.manifest.probe_floor_db + 3
@@ -205,10 +231,17 @@ class TestBeforeAnyLongWork:
         )
         assert "at least 8 pairs with no photo in common, and found 7" in refusal(**few)
 
-    def test_a_missing_photo(self, refusal, tmp_path):
+    def test_unusable_photos_are_left_out_while_enough_remain(self, refusal, tmp_path):
         some = write_dataroot(tmp_path / "some", range(10))
         (tmp_path / "some" / "test_img" / "9.png").unlink()
-        assert "9.png" in refusal(**some)
+        (tmp_path / "some" / "test_clothes" / "3.png").write_text("not a photo")
+        printed = refusal(**some)
+        assert all(words in printed for words in ("9.png", "3.png", "4 calibrate", "began"))
+        (tmp_path / "some" / "test_edge" / "5.png").write_bytes(b"")
+        assert "at least 8 pairs" in refusal(**some)
+        for photo in (tmp_path / "some" / "test_img").iterdir():
+            photo.write_bytes(b"")
+        assert "none of the 10 pairs tried can be used" in refusal(**some)
 
     @pytest.mark.parametrize("suffix", ["ranges.json", "report.json", "sheet.png"])
     def test_somebody_elses_file_beside_the_bundle(self, refusal, tmp_path, suffix):

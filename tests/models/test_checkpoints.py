@@ -1,4 +1,5 @@
 import argparse
+import functools
 import random
 import shutil
 from pathlib import Path
@@ -10,8 +11,10 @@ import torch
 from networks import narrow_network, released_states, save_checkpoint
 
 from metafit.errors import CheckpointError
-from metafit.models.checkpoint import load_checkpoint
+from metafit.models import checkpoint
 from metafit.models.pfafn import Pfafn
+
+load_checkpoint = functools.partial(checkpoint.load_checkpoint, corners="aligned")
 
 
 @pytest.fixture(scope="module")
@@ -120,6 +123,7 @@ def test_files_that_may_not_belong_together_are_not_guessed_at(tmp_path, states)
 CHANGED = [
     (0, "cond_features.encoders.0.0.block.2.weight", torch.ones(8, 45, 3, 3), "teacher.*PBAFN"),
     (1, "model.model.0.weight", torch.ones(8, 8, 3, 3), "teacher.*PBAFN"),
+    (0, "cond_features.encoders.0.0.block.2.weight", torch.ones(8, 16, 3, 3), "teacher.*PBAFN"),
     (0, "aflow_net.netStyle.0.weight", torch.ones(1), "Flow-Style-VTON"),
     (0, "image_mobile.0.weight", torch.ones(1), "DM-VTON"),
     (0, "aflow_net.netMain.2.4.bias", torch.full([8], torch.nan), r"netMain\.2\.4\.bias has NaN"),
@@ -167,6 +171,33 @@ def test_a_file_cut_anywhere_is_refused(architecture, checkpoint_of, tmp_path):
 def test_a_newer_pickle_protocol_is_not_called_damage(tmp_path, states):
     torch.save(states[0], saved(tmp_path, states) / "warp_model_final.pth", pickle_protocol=4)
     with pytest.raises(CheckpointError, match="pickle protocol"):
+        load_checkpoint(tmp_path)
+
+
+def test_a_teacher_is_named_without_its_other_half(tmp_path, states):
+    states[0]["cond_features.encoders.0.0.block.2.weight"] = torch.ones(8, 16, 3, 3)
+    torch.save(states[0], tmp_path / "warp_viton.pth")
+    for given in (tmp_path, tmp_path / "warp_viton.pth"):
+        with pytest.raises(CheckpointError, match="teacher"):
+            load_checkpoint(given)
+
+
+@pytest.mark.parametrize("key", ["inp_encoder.0.weight", "model.model.1.model.1.weight"])
+@pytest.mark.parametrize(("half", "name"), [(0, "warp network"), (1, "generator")])
+def test_another_network_is_not_called_swapped(key, half, name, tmp_path, states):
+    states[half] = {key: torch.ones(4, 3, 3, 3)}
+    with pytest.raises(CheckpointError, match=f"holds another {name} than PF-AFN's.*{key}"):
+        load_checkpoint(saved(tmp_path, states))
+
+
+@pytest.mark.parametrize("form", ["zip", "tar", "gztar", "bztar", "xztar"])
+def test_an_archive_is_named(form, tmp_path, checkpoint_of):
+    archive = Path(shutil.make_archive(tmp_path / "PFAFN", form, checkpoint_of("pfafn")))
+    for given in (archive, tmp_path):
+        with pytest.raises(CheckpointError, match=f"{archive.name} is an archive; unpack it"):
+            load_checkpoint(given)
+    shutil.unpack_archive(archive, tmp_path / "PFAFN")
+    with pytest.raises(CheckpointError, match=r"no weights of its own; give \S+PFAFN$"):
         load_checkpoint(tmp_path)
 
 

@@ -55,7 +55,7 @@ class PlainExport:
             max_batch=len(self.items),
             native_plugins=False,
         )
-        compiler = open_compiler(
+        opening = open_compiler(
             backend,
             gpu=None,
             device=self.device,
@@ -63,9 +63,10 @@ class PlainExport:
             max_batch=manifest.max_batch,
             native_plugins=None,
         )
-        manifest = dataclasses.replace(manifest, gpu=compiler.gpu if compiler else None)
         folder = Path(self.resources.enter_context(tempfile.TemporaryDirectory()))
-        bundle = write_bundle(folder, manifest, [self._stage(half)], compiler, {})
+        with opening as compiler:
+            manifest = dataclasses.replace(manifest, gpu=compiler.gpu if compiler else None)
+            bundle = write_bundle(folder, manifest, [self._stage(half)], compiler, {})
         opened = open_backend(bundle, device=self.device, threads=self.threads)
         self.resources.enter_context(closing(opened))
         return Peer(

@@ -3,12 +3,15 @@
 import dataclasses
 import gc
 import logging
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
 
 import numpy as np
 
+from metafit.batch.pairs import Pair
 from metafit.building.calibrator import Calibrator
+from metafit.building.half import HalfTrial, fit_into_half
 from metafit.building.maker import Maker, float_precision
 from metafit.building.options import QUANTISED, BuildOptions
 from metafit.building.parity import FLOORS_DB, Score, compare_stages, require_floor, stage_samples
@@ -18,13 +21,14 @@ from metafit.building.report import Report, write_report
 from metafit.building.sidecars import Sidecars
 from metafit.building.writer import check_replaceable, write_manifest
 from metafit.bundle import Bundle
-from metafit.engines.targets import choose_backend, open_compiler
+from metafit.engines.targets import Compiler, choose_backend, open_compiler
 from metafit.errors import CheckpointError
 from metafit.export.pipeline import CPU_BACKENDS, optimised
 from metafit.export.trace import trace
 from metafit.files import replacing_folder
 from metafit.manifest import FORMAT_VERSION, BackendName, Manifest, Precision
-from metafit.models.checkpoint import Checkpoint, load_checkpoint
+from metafit.models.checkpoint import Checkpoint, load_for_export
+from metafit.models.network import TryOnNetwork
 from metafit.progress import progress
 
 log = logging.getLogger(__name__)
@@ -36,6 +40,8 @@ class Built:
     scores: list[Score]
     report: Report | None
     """Of a quantised bundle."""
+    half_sums_db: float | None
+    """Of FP16 engines: the probe's score if TensorRT accumulates in FP16."""
 
 
 def build_bundle(options: BuildOptions) -> Built:
@@ -45,33 +51,58 @@ def build_bundle(options: BuildOptions) -> Built:
     if backend in CPU_BACKENDS and precision == "fp16":
         log.warning("a CPU only emulates FP16: this bundle shows its rounding, but is no faster")
     check_replaceable(options.output)
-    sidecars = Sidecars.beside(options.output)
     pairs = listed_pairs(options.dataroot, options.pairs)
-    samples = stage_samples(pairs, options.size, precision)
-    checkpoint = load_checkpoint(*options.checkpoint)
-    network = checkpoint.network
-    calibrator = None
-    if precision in QUANTISED:
-        calibrator = Calibrator(options, backend, precision, pairs, checkpoint.sha256)
-    maker = _maker(options, backend, precision, checkpoint)
+    with open_compiler(
+        backend,
+        gpu=options.gpu,
+        device=options.device,
+        precision=precision,
+        max_batch=options.max_batch,
+        native_plugins=options.native_plugins,
+    ) as compiler:
+        checkpoint, size = load_for_export(options.checkpoint, options.corners, options.size)
+        maker = _maker(options, backend, precision, checkpoint, size, compiler)
+        return _build(options, maker, checkpoint.network, pairs)
+
+
+def _build(
+    options: BuildOptions, maker: Maker, network: TryOnNetwork, pairs: Sequence[Pair]
+) -> Built:
+    described, sidecars = maker.described, Sidecars.beside(options.output)
+    samples = stage_samples(pairs, described.size, described.precision)
+    calibrator = Calibrator(options, described, pairs) if described.precision in QUANTISED else None
 
     with replacing_folder(options.output) as draft:
-        log.info("exporting %s at %dx%d", network.architecture, *options.size)
-        traced = trace(network, options.size)
+        log.info("exporting %s at %dx%d", network.architecture, *described.size)
+        traced = trace(network, described.size)
         model = optimised(traced)
         choice = calibrator and choose_layers(calibrator, model, traced, network, maker, draft)
         model = choice.graph() if choice else model
+        fp32_layers: tuple[str, ...] = ()
+        half_sums = None
+        if described.precision == "fp16":
+            trial = HalfTrial(maker, network, samples, draft)
+            model, fp32_layers = fit_into_half(
+                model, traced, samples, trial, described.probe_floor_db
+            )
+            half_sums = trial.half_sums_db(model)
 
-        log.info("writing %s stages for %s", precision, backend)
+        log.info("writing %s stages for %s", described.precision, described.backend)
         bundle = maker.write(draft, model)
         gc.collect()  # the stages' graphs are cycles, and hold as much as loading them will take
 
         log.info("comparing with PyTorch")
-        device = maker.open(bundle)
-        manifest = dataclasses.replace(bundle.manifest, executed_at_build=device is not None)
-        with closing(device or maker.stand_in(model)) as runner:
+        runner, ran = maker.runner(bundle, model)
+        manifest = dataclasses.replace(
+            bundle.manifest, executed_at_build=ran.executed_at_build, fp32_layers=fp32_layers
+        )
+        with closing(runner):
             if choice:
-                manifest = dataclasses.replace(manifest, probe_floor_db=probe_floor(maker, runner))
+                manifest = dataclasses.replace(
+                    manifest,
+                    probe_floor_db=probe_floor(maker, runner),
+                    mean_floor_db=choice.calibrator.floor_db,
+                )
             counted = progress(samples, "comparing", len(samples))
             scores = compare_stages(runner, manifest, network, counted)
             require_floor(scores, manifest)
@@ -82,21 +113,18 @@ def build_bundle(options: BuildOptions) -> Built:
         write_report(sidecars, *review)
     else:
         sidecars.remove_report()
-    return Built(Bundle(options.output, manifest), scores, review[0] if review else None)
+    return Built(Bundle(options.output, manifest), scores, review and review[0], half_sums)
 
 
 def _maker(
-    options: BuildOptions, backend: BackendName, precision: Precision, checkpoint: Checkpoint
+    options: BuildOptions,
+    backend: BackendName,
+    precision: Precision,
+    checkpoint: Checkpoint,
+    size: tuple[int, int],
+    compiler: Compiler | None,
 ) -> Maker:
-    compiler = open_compiler(
-        backend,
-        gpu=options.gpu,
-        device=options.device,
-        precision=precision,
-        max_batch=options.max_batch,
-        native_plugins=options.native_plugins,
-    )
-    probe = probe_pixels(options.size)
+    probe = probe_pixels(size)
     answer = reference(checkpoint.network, probe)
     if not np.isfinite(answer["tryon"]).all():
         raise CheckpointError("these weights give NaN or infinity even in PyTorch")
@@ -105,7 +133,7 @@ def _maker(
         architecture=checkpoint.network.architecture,
         checkpoint_sha256=checkpoint.sha256,
         precision=precision,
-        size=options.size,
+        size=size,
         max_batch=options.max_batch,
         backend=backend,
         gpu=compiler.gpu if compiler else None,
@@ -116,6 +144,7 @@ def _maker(
         probe_floor_db=options.min_psnr or FLOORS_DB[precision],
         executed_at_build=True,
         rebuild_command=options.command(backend, precision),
+        corners=checkpoint.network.corners,
     )
     answers = {name: answer[name] for name in ("tryon", "flow")}
-    return Maker(described, compiler, options.device, probe, answers)
+    return Maker(described, compiler, options.device, options.threads, probe, answers)

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from metafit.batch.pairs import Pair
 from metafit.building.options import DEFAULT_QUANTISED_DB, DEFAULT_RANGE_METHOD, BuildOptions
 from metafit.building.photos import divide_photos
-from metafit.building.reference import Arrays, network_inputs
+from metafit.building.reference import Arrays, graph_inputs
 from metafit.building.sidecars import Sidecars
 from metafit.calibration.cache import Origin, StaleRangesError, read_ranges, write_ranges
 from metafit.calibration.dialects import choose_dialect
@@ -20,8 +20,7 @@ from metafit.calibration.ranges import Range, collect_ranges
 from metafit.calibration.ranking import Ranking, rank
 from metafit.errors import BuildError, InputError
 from metafit.export.graph import shape
-from metafit.export.trace import INPUT_CHANNELS
-from metafit.manifest import BackendName, Precision
+from metafit.manifest import Manifest
 from metafit.progress import progress
 
 log = logging.getLogger(__name__)
@@ -30,25 +29,23 @@ PAIRS_RANKED_ON = 8
 
 
 class Calibrator:
-    def __init__(
-        self,
-        options: BuildOptions,
-        backend: BackendName,
-        precision: Precision,
-        pairs: Sequence[Pair],
-        checkpoint_sha256: str,
-    ) -> None:
+    def __init__(self, options: BuildOptions, described: Manifest, pairs: Sequence[Pair]) -> None:
         """Raises for all that is knowable beforehand."""
         self.method = options.range_method or DEFAULT_RANGE_METHOD
         self.floor_db = options.min_psnr or DEFAULT_QUANTISED_DB
-        self._dialect = choose_dialect(backend, precision)
+        self._dialect = choose_dialect(described.backend, described.precision)
         sidecars = Sidecars.beside(options.output)
         if options.ranges:
             sidecars = dataclasses.replace(sidecars, ranges=options.ranges)
         sidecars.check_replaceable()
-        self.photos = divide_photos(pairs, options.size, precision)
+        self.photos = divide_photos(pairs, described.size, described.precision)
         self._file = sidecars.ranges
-        self._origin = Origin(checkpoint_sha256, options.size, self.photos.calibrating_sha256)
+        self._origin = Origin(
+            described.checkpoint_sha256,
+            described.size,
+            self.photos.calibrating_sha256,
+            described.corners,
+        )
         try:
             self._known = read_ranges(self._file, self._origin) if self._file.exists() else {}
         except StaleRangesError as error:
@@ -88,4 +85,4 @@ class Calibrator:
 
 def _inputs(samples: Sequence[Arrays], label: str) -> Iterator[Inputs]:
     for pixels in progress(samples, label, len(samples)):
-        yield dict(zip(INPUT_CHANNELS, network_inputs(pixels), strict=True))
+        yield graph_inputs(pixels)

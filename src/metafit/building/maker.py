@@ -12,14 +12,16 @@ import onnx_ir as ir
 
 from metafit.building.options import QUANTISED
 from metafit.building.reference import Arrays
-from metafit.building.stand_in import cpu_stand_in
 from metafit.building.writer import write_bundle
 from metafit.bundle import Bundle
 from metafit.engines.targets import Compiler
 from metafit.errors import BackendError
+from metafit.export.graph import serialise
 from metafit.export.pipeline import CPU_BACKENDS, stage_graphs
-from metafit.manifest import BackendName, Manifest, Precision
+from metafit.manifest import BackendName, Manifest, Precision, Stage
 from metafit.runtime.backend import Backend, open_backend
+from metafit.runtime.host import HostBackend
+from metafit.runtime.onnxruntime_cpu import load_graph
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +37,7 @@ class Maker:
     """All but the stages and their files."""
     compiler: Compiler | None
     device: int
+    threads: int | None
     probe: Arrays
     answers: Arrays
     """PyTorch's, for the probe."""
@@ -46,28 +49,35 @@ class Maker:
             folder, self.described, graphs, self.compiler, self.probe | self.answers
         )
 
-    def open(self, bundle: Bundle) -> Backend | None:
-        """None if the bundle is for a GPU that this machine lacks."""
-        if self._lacks_gpu:
-            return None
-        try:
-            return open_backend(bundle, device=self.device)
-        except BackendError as error:
-            if bundle.manifest.backend != "onnxruntime-cuda":
-                raise
-            log.warning("cannot run it here: %s", error)
-            return None
-
-    def stand_in(self, model: ir.Model) -> Backend:
-        return cpu_stand_in(model, self.described, half=self._half)
+    def runner(self, bundle: Bundle | None, model: ir.Model) -> tuple[Backend, Manifest]:
+        """The bundle opened or, if it is for a GPU that this machine lacks, `model` on the CPU."""
+        if bundle and not self.lacks_gpu:
+            try:
+                return open_backend(
+                    bundle, device=self.device, threads=self.threads
+                ), bundle.manifest
+            except BackendError as error:
+                if bundle.manifest.backend != "onnxruntime-cuda":
+                    raise
+                log.warning("cannot run it here: %s", error)
+        # With real FP16 and 8-bit rounding, which proves graph and weights, but no kernel.
+        graphs = stage_graphs(model, "onnxruntime", half=self._half)
+        stages = tuple(Stage(graph.name, "", graph.inputs, graph.outputs) for graph in graphs)
+        manifest = dataclasses.replace(self.described, stages=stages, executed_at_build=False)
+        runners = {
+            graph.name: load_graph(serialise(graph.model), self.threads, literal_qdq=True)
+            for graph in graphs
+        }
+        return HostBackend(manifest, runners, {}), manifest
 
     @contextmanager
-    def trial(self, model: ir.Model, within: Path) -> Iterator[Backend]:
+    def trial(self, model: ir.Model, within: Path) -> Iterator[tuple[Backend, Manifest]]:
         """`model` as a passing bundle under `within`, or its stand-in where that could not run."""
         with tempfile.TemporaryDirectory(dir=within) as folder:
-            real = None if self._lacks_gpu else self.open(self.write(Path(folder), model))
-            with closing(real or self.stand_in(model)) as backend:
-                yield backend
+            bundle = None if self.lacks_gpu else self.write(Path(folder), model)
+            backend, manifest = self.runner(bundle, model)
+            with closing(backend):
+                yield backend, manifest
 
     def in_float(self) -> "Maker":
         precision = float_precision(self.described.backend)
@@ -75,7 +85,7 @@ class Maker:
         return dataclasses.replace(self, described=described)
 
     @property
-    def _lacks_gpu(self) -> bool:
+    def lacks_gpu(self) -> bool:
         return self.compiler is not None and not self.compiler.can_run_here
 
     @property

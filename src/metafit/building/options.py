@@ -6,9 +6,8 @@ from pathlib import Path
 from typing import Literal
 
 from metafit.errors import InputError
-from metafit.manifest import BackendName, Precision, TargetName
+from metafit.manifest import BackendName, Corners, Precision, TargetName
 
-DEFAULT_SIZE = (256, 192)
 LONGEST_SIDE = 2048
 LARGEST_BATCH = 256
 
@@ -26,10 +25,13 @@ class BuildOptions:
     target: TargetName = "auto"
     backend: BackendName | None = None
     precision: Precision | None = None
-    size: tuple[int, int] = DEFAULT_SIZE
+    size: tuple[int, int] | None = None
+    corners: Corners | None = None
+    """Both are as the weights were trained, and needed where the checkpoint cannot tell."""
     max_batch: int = 1
     gpu: str | None = None
     device: int = 0
+    threads: int | None = None
     native_plugins: Path | None = None
     dataroot: Path | None = None
     pairs: Path | None = None
@@ -58,7 +60,8 @@ class BuildOptions:
         flags = {
             "--backend": backend,
             "--precision": precision,
-            "--size": None if self.size == DEFAULT_SIZE else "x".join(map(str, self.size)),
+            "--size": self.size and "x".join(map(str, self.size)),
+            "--corners": self.corners,
             "--max-batch": None if self.max_batch == 1 else self.max_batch,
             "--native-plugins": self.native_plugins,
             "--dataroot": self.dataroot,
@@ -77,8 +80,8 @@ def check_floor(decibels: float | None) -> None:
         raise InputError("--min-psnr must be between 0 and 200 dB")
 
 
-def check_size(size: tuple[int, int]) -> None:
-    if any(side % 32 or not 64 <= side <= LONGEST_SIDE for side in size):
+def check_size(size: tuple[int, int] | None) -> None:
+    if size and any(side % 32 or not 64 <= side <= LONGEST_SIDE for side in size):
         raise InputError(
             f"--size {size[0]}x{size[1]}: height and width must be multiples of 32, "
             f"from 64 to {LONGEST_SIDE}"

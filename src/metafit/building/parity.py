@@ -2,12 +2,13 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 
 from metafit.batch.pairs import Pair
 from metafit.building.options import QUANTISED
-from metafit.building.reference import Arrays, pair_pixels, probe_pixels, reference
+from metafit.building.reference import Arrays, probe_pixels, reference, usable_pairs
 from metafit.errors import AccuracyError
 from metafit.manifest import Manifest, Precision
 from metafit.models.network import TryOnNetwork
@@ -31,8 +32,8 @@ def stage_samples(
     pairs: Sequence[Pair], size: tuple[int, int], precision: Precision
 ) -> list[Arrays]:
     """The probe and the first pairs. In 8 bits one touchy pair proves no fault, so none is used."""
-    photos = [] if precision in QUANTISED else pairs[:PAIRS_COMPARED]
-    return [probe_pixels(size), *(pair_pixels(pair, size) for pair in photos)]
+    photos = islice(usable_pairs(pairs, size), 0 if precision in QUANTISED else PAIRS_COMPARED)
+    return [probe_pixels(size), *(pixels for _, pixels in photos)]
 
 
 def compare_stages(
@@ -65,10 +66,9 @@ def require_floor(scores: Iterable[Score], manifest: Manifest) -> None:
             fault = (
                 "is not finite" if score.db == -np.inf else f"is {score.db:.1f} dB from PyTorch's"
             )
-            advice = "; try --precision fp32" if manifest.precision == "fp16" else ""
             raise AccuracyError(
                 f"stage {score.stage}: {score.tensor} {fault}, and the floor for this "
-                f"{manifest.precision} bundle is {floor:g} dB{advice}"
+                f"{manifest.precision} bundle is {floor:g} dB"
             )
 
 

@@ -3,13 +3,15 @@
 import hashlib
 import logging
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
+from itertools import islice
 from pathlib import Path
 
 from metafit.batch.pairs import Pair
-from metafit.building.reference import Arrays, pair_pixels
+from metafit.building.reference import Arrays, usable_pairs
 from metafit.errors import InputError
 from metafit.files import sha256
 from metafit.manifest import Precision
@@ -36,7 +38,8 @@ def divide_photos(pairs: Sequence[Pair], size: tuple[int, int], precision: Preci
             f"{precision} is calibrated on your photos: give --dataroot DIR and --pairs FILE, "
             "with a few dozen pairs"
         )
-    chosen = _unrelated(pairs, MOST_CALIBRATING + MOST_HELD_OUT)
+    pixels = dict(islice(usable_pairs(_unrelated(pairs), size), MOST_CALIBRATING + MOST_HELD_OUT))
+    chosen = list(pixels)
     if len(chosen) < FEWEST_PAIRS:
         raise InputError(
             f"{precision} needs at least {FEWEST_PAIRS} pairs with no photo in common, and found "
@@ -47,24 +50,20 @@ def divide_photos(pairs: Sequence[Pair], size: tuple[int, int], precision: Preci
         "of %d pairs, %d calibrate and %d are held out", len(pairs), split, len(chosen) - split
     )
     return Photos(
-        [pair_pixels(pair, size) for pair in chosen[:split]],
-        {pair: pair_pixels(pair, size) for pair in chosen[split:]},
+        [pixels[pair] for pair in chosen[:split]],
+        {pair: pixels[pair] for pair in chosen[split:]},
         _digest(chosen[:split]),
     )
 
 
-def _unrelated(pairs: Sequence[Pair], most: int) -> list[Pair]:
+def _unrelated(pairs: Sequence[Pair]) -> Iterator[Pair]:
     """Drawn at random, since lists tend to be sorted by kind; the same ones in every build."""
     identity = cache(_identity)
-    chosen: list[Pair] = []
     used: set[str] = set()
     for pair in random.Random(0).sample(sorted(pairs, key=str), len(pairs)):
         if identity(pair.person) not in used and identity(pair.garment) not in used:
             used |= {identity(pair.person), identity(pair.garment)}
-            chosen.append(pair)
-            if len(chosen) == most:
-                break
-    return chosen
+            yield pair
 
 
 def _digest(pairs: Sequence[Pair]) -> str:
@@ -74,4 +73,7 @@ def _digest(pairs: Sequence[Pair]) -> str:
 
 def _identity(photo: Path) -> str:
     """A copy under another name is the same photo. Decoding will say what is wrong with a path."""
-    return sha256(photo) if photo.is_file() else str(photo)
+    with suppress(OSError):
+        if photo.is_file():
+            return sha256(photo)
+    return str(photo)

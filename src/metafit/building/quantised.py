@@ -74,7 +74,7 @@ class Choice:
         floating = self.maker.in_float()
         precision = floating.described.precision
         log.info("timing it against %s", precision)
-        with floating.trial(self.ranking.model, scratch) as other:
+        with floating.trial(self.ranking.model, scratch) as (other, _):
             return compare_speed(backend, other, precision, self.calibrator.photos.calibrating[0])
 
 
@@ -92,7 +92,7 @@ def choose_layers(
     precision, tried = maker.described.precision, []
 
     def trial(in_float: int) -> float:
-        with maker.trial(ranking.graph(in_float), scratch) as backend:
+        with maker.trial(ranking.graph(in_float), scratch) as (backend, _):
             scores = held_out.scores(backend)
         assured = assured_mean(scores)
         outcome = (

@@ -1,6 +1,7 @@
 """Inputs to compare on, and PyTorch's answer for them."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,16 @@ from PIL import Image, ImageDraw, ImageFilter
 from metafit.batch.pairs import Pair, dataroot_pairs
 from metafit.bundle import Bundle
 from metafit.errors import CheckpointError, InputError
+from metafit.export.trace import INPUT_CHANNELS
 from metafit.images import garment_pixels, person_pixels
 from metafit.models.checkpoint import load_checkpoint
 from metafit.models.network import TryOnNetwork
 
+log = logging.getLogger(__name__)
+
 Arrays = dict[str, NDArray[Any]]
+
+_HOPELESS = 20  # unusable pairs from the very first: the folder is at fault, and not a photo
 
 
 def network_inputs(pixels: Arrays) -> tuple[torch.Tensor, ...]:
@@ -28,9 +34,13 @@ def network_inputs(pixels: Arrays) -> tuple[torch.Tensor, ...]:
     return person / 127.5 - 1, garment / 127.5 - 1, (mask >= 128).float()
 
 
+def graph_inputs(pixels: Arrays) -> dict[str, torch.Tensor]:
+    return dict(zip(INPUT_CHANNELS, network_inputs(pixels), strict=True))
+
+
 def network_behind(bundle: Bundle, checkpoint: Sequence[Path], option: str) -> TryOnNetwork:
     """Load the checkpoint that `option` named, provided that `bundle` was built from it."""
-    loaded = load_checkpoint(*checkpoint)
+    loaded = load_checkpoint(*checkpoint, corners=bundle.manifest.corners)
     if loaded.sha256 != bundle.manifest.checkpoint_sha256:
         raise CheckpointError(
             f"{bundle.folder} was built from another checkpoint; give that one with {option}"
@@ -55,6 +65,22 @@ def pair_pixels(pair: Pair, size: tuple[int, int]) -> Arrays:
     garment, mask = garment_pixels(pair.garment, pair.mask, size)
     person = person_pixels(pair.person, size)
     return {"person_pixels": person, "garment_pixels": garment, "mask_pixels": mask}
+
+
+def usable_pairs(pairs: Iterable[Pair], size: tuple[int, int]) -> Iterator[tuple[Pair, Arrays]]:
+    """Each pair with its pixels. One whose photos cannot be used is left out aloud."""
+    errors: list[str] = []
+    count = 0
+    for count, pair in enumerate(pairs, 1):
+        try:
+            yield pair, pair_pixels(pair, size)
+        except InputError as error:
+            errors.append(str(error))
+            if len(errors) == count == _HOPELESS:
+                break
+            log.warning("leaving out a pair: %s", error)
+    if errors and len(errors) == count:
+        raise InputError(f"none of the {count} pairs tried can be used: {errors[0]}")
 
 
 def probe_pixels(size: tuple[int, int]) -> Arrays:

@@ -56,7 +56,8 @@ def write_bundle(
         content, file = serialise(graph.model), f"{graph.name}.onnx"
         if compiler is not None:
             log.info("building the %s engine", graph.name)
-            content, file = compile_stage(compiler, graph.name, content), f"{graph.name}.engine"
+            content = compile_stage(compiler, graph.name, content, folder)
+            file = f"{graph.name}.engine"
         write_atomically(folder / file, content)
         stages.append(Stage(graph.name, file, graph.inputs, graph.outputs))
     np.savez_compressed(folder / PROBE_FILE, allow_pickle=False, **probe)

@@ -8,6 +8,7 @@ from metafit import records
 from metafit.calibration.ranges import Range
 from metafit.errors import InputError
 from metafit.files import write_atomically
+from metafit.manifest import Corners
 
 FORMAT = "metafit-ranges"
 FORMAT_VERSION = 1
@@ -20,6 +21,7 @@ class Origin:
     checkpoint_sha256: str
     size: tuple[int, int]
     photos_sha256: str
+    corners: Corners = "aligned"
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,8 @@ def read_ranges(path: Path, origin: Origin) -> dict[str, Range]:
         raise stale("are those of another checkpoint")
     if content.origin.size != origin.size:
         raise stale("are for --size {}x{}".format(*content.origin.size))
+    if content.origin.corners != origin.corners:
+        raise stale(f"are for --corners {content.origin.corners}")
     if content.origin.photos_sha256 != origin.photos_sha256:
         raise stale("come from other photos")
     return content.tensors

@@ -71,17 +71,23 @@ class Layer:
         return (add, index) if first_of_two and constant(other) is None else None
 
 
-def find_layers(model: ir.Model, traced: ir.Model) -> list[Layer]:
+def convolution_names(model: ir.Model, traced: ir.Model) -> dict[ir.Node, str]:
     """Those of `model`, named after the weights in `traced`, of which it is a rewriting."""
-    exact = exact_nodes(model.graph)
     original = {node.outputs[0].name: node for node in traced.graph}
-    nodes = nodes_of(model.graph, *CONVOLUTIONS)
-    names = [_origin(node, original) for node in nodes]
-    parts, seen = Counter(names), Counter[str]()
-    layers = []
-    for name, node in zip(names, nodes, strict=True):
+    names = {node: _origin(node, original) for node in nodes_of(model.graph, *CONVOLUTIONS)}
+    parts, seen = Counter(names.values()), Counter[str]()
+    for node, name in names.items():
         seen[name] += 1
-        layer = Layer(f"{name}#{seen[name]}" if parts[name] > 1 else name, node)
+        names[node] = f"{name}#{seen[name]}" if parts[name] > 1 else name
+    return names
+
+
+def find_layers(model: ir.Model, traced: ir.Model) -> list[Layer]:
+    """Those of `model` that 8-bit kernels can take without harm to a flow."""
+    exact = exact_nodes(model.graph)
+    layers = []
+    for node, name in convolution_names(model, traced).items():
+        layer = Layer(name, node)
         joined = made_by(layer.source, "Concat")  # it may hand a head the flow so far
         neighbours = [*node.successors(), *(joined or node).predecessors()]
         if exact.isdisjoint(neighbours) and _is_plain(layer):

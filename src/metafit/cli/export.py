@@ -3,6 +3,7 @@
 import argparse
 import os
 import re
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import get_args
@@ -10,16 +11,16 @@ from typing import get_args
 from metafit.building.options import (
     DEFAULT_QUANTISED_DB,
     DEFAULT_RANGE_METHOD,
-    DEFAULT_SIZE,
     RangeMethod,
 )
 from metafit.cli import export_commands
 from metafit.cli.common import Parser, add_common_options, add_device_options, positive, run_command
-from metafit.manifest import BackendName, Precision, TargetName
+from metafit.manifest import BackendName, Corners, Precision, TargetName
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
+    args.typed = sys.argv[1:] if argv is None else list(argv)
     return run_command(args.command, args)
 
 
@@ -88,7 +89,11 @@ def _verify(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--checkpoint", type=Path, help="also compare each stage with PyTorch")
     _add_halves(parser)
     _add_photos(parser, "photos to compare on")
-    parser.add_argument("--min-psnr", type=float, metavar="DB", help="fail below this mean")
+    _add_corners(parser, "fail unless the bundle samples this way")
+    parser.add_argument(
+        "--min-psnr", type=float, metavar="DB", help="the lowest mean (default: the bundle's floor)"
+    )
+    parser.add_argument("--json", metavar="FILE", help="also write the figures; - prints only them")
     add_device_options(parser)
 
 
@@ -130,8 +135,16 @@ def _add_network(parser: argparse.ArgumentParser) -> None:
     )
     _add_halves(parser)
     parser.add_argument(
-        "--size", type=_size, default=DEFAULT_SIZE, metavar="HxW", help="default: 256x192"
+        "--size", type=_size, metavar="HxW", help="the size that the weights were trained at"
     )
+    _add_corners(parser, "how the weights were trained to sample; asked for where needed")
+    parser.add_argument(
+        "--threads", type=positive, metavar="N", help="CPU threads (default: all that it may use)"
+    )
+
+
+def _add_corners(parser: argparse.ArgumentParser, meaning: str) -> None:
+    parser.add_argument("--corners", choices=get_args(Corners), help=meaning)
 
 
 def _add_halves(parser: argparse.ArgumentParser) -> None:

@@ -1,5 +1,6 @@
 """The tables that metafit-export prints."""
 
+import textwrap
 from collections.abc import Sequence
 
 from metafit.building.fidelity import Fidelity
@@ -12,6 +13,11 @@ def print_scores(scores: Sequence[Score]) -> None:
     print("stage     PSNR against PyTorch  worst tensor")
     for score in scores:
         print(f"{score.stage:<9} {score.db:>17.1f} dB  {score.tensor}")
+
+
+def print_fp32_layers(names: Sequence[str]) -> None:
+    if names:
+        print(textwrap.fill(f"{len(names)} layers returned to fp32: {', '.join(names)}", 100))
 
 
 def print_fidelity(fidelity: Fidelity, kind: str = "pairs") -> None:

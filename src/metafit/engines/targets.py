@@ -2,11 +2,12 @@
 
 import importlib.util
 import logging
-import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Protocol
 
+from metafit.engines.child import ChildBuilder
 from metafit.errors import BackendError, InputError
 from metafit.extras import needs_extra
 from metafit.machine import is_x86
@@ -53,6 +54,7 @@ def choose_backend(
     return next(iter(_installed(target) or BACKENDS[target]))
 
 
+@contextmanager
 def open_compiler(
     backend: BackendName,
     *,
@@ -61,42 +63,53 @@ def open_compiler(
     precision: Precision,
     max_batch: int,
     native_plugins: Path | None,
-) -> Compiler | None:
+) -> Iterator[Compiler | None]:
     """None for the back ends that load ONNX as it is."""
     if backend != "tensorrt" and backend != "tensorrt-rtx":
         if gpu or native_plugins:
             raise InputError("--gpu and --native-plugins go with --target tensorrt")
-        return None
-    with needs_extra(backend):
-        from metafit.engines.tensorrt import EngineBuilder
+        if backend == "onnxruntime-cuda" and _has_gpu():
+            with needs_extra("cuda"):
+                from metafit.runtime.gpu.onnxruntime_cuda import check_installation
+            check_installation()
+        yield None
+        return
+    builder = ChildBuilder(
+        backend,
+        gpu=gpu,
+        device=device,
+        precision=precision,
+        max_batch=max_batch,
+        native_plugins=native_plugins,
+    )
+    with closing(builder):
+        yield builder
 
-        return EngineBuilder(
-            backend,
-            gpu=gpu,
-            device=device,
-            precision=precision,
-            max_batch=max_batch,
-            native_plugins=native_plugins,
-        )
 
-
-def compile_stage(compiler: Compiler, name: str, graph: bytes) -> bytes:
-    with tempfile.TemporaryDirectory() as folder:
-        onnx_file = Path(folder, f"{name}.onnx")
-        onnx_file.write_bytes(graph)
-        return compiler.build(onnx_file)
+def compile_stage(compiler: Compiler, name: str, graph: bytes, scratch: Path) -> bytes:
+    onnx_file = scratch / f"{name}.onnx"
+    onnx_file.write_bytes(graph)
+    engine = compiler.build(onnx_file)
+    onnx_file.unlink()
+    return engine
 
 
 def _installed(target: TargetName) -> list[BackendName]:
     return [name for name, module in BACKENDS[target].items() if importlib.util.find_spec(module)]
 
 
-def _best_target() -> TargetName:
+def _has_gpu() -> bool:
     try:
         with needs_extra("tensorrt"):
             from metafit.plugins.driver import open_device
         open_device()
     except BackendError:
+        return False
+    return True
+
+
+def _best_target() -> TargetName:
+    if not _has_gpu():
         return "cpu"
     if _installed("tensorrt"):
         return "tensorrt"

@@ -14,7 +14,7 @@ from metafit.manifest import Precision
 from metafit.plugins.cache import CacheFile
 from metafit.plugins.driver import Device
 from metafit.plugins.launch import launcher
-from metafit.plugins.tensorrt import library, register_plugins, trust
+from metafit.plugins.tensorrt import library, register_plugins
 from metafit.plugins.tensorrt.ops import NAMESPACE, OPS, VERSION
 from metafit.plugins.tensorrt.reports import logger, reporting
 
@@ -55,8 +55,6 @@ class EngineBuilder:
             while copy_strided_tensors(source.custom_nodes, layers):
                 engine, layers = self._build(source)
         source.check_engine(engine)
-        if self._native_plugins:
-            trust.note_built(engine)
         return engine
 
     def _build(self, source: Source) -> tuple[bytes, str]:

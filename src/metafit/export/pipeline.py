@@ -84,10 +84,10 @@ def stage_graphs(
 
 
 def single_graph(
-    traced: ir.Model, *, half: bool, portable: bool, dynamic_batch: bool = False
+    model: ir.Model, *, half: bool, portable: bool, dynamic_batch: bool = False
 ) -> ir.Model:
     """The whole pipeline as one graph, from float `person`, `garment` and `mask` to `tryon`."""
-    model = optimised(traced)
+    model = model.clone()
     keep_outputs(model, ["tryon"])
     if half:
         convert_to_half(model)

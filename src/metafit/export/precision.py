@@ -18,6 +18,8 @@ from metafit.export.stages import RESULTS
 
 FLOAT, HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
 
+_MARK = "metafit.precision"
+
 # Operands whose type is not the node's: None where either will do.
 _OWN_TYPE = {("Warp", 1): FLOAT, ("Resize", 2): FLOAT, ("ComposeFlow", 1): None}
 
@@ -32,10 +34,26 @@ def exact_nodes(graph: ir.Graph) -> set[ir.Node]:
     return upstream(results + grids, stop=lambda node: node.op_type in CONVOLUTIONS)
 
 
+def own_type(node: ir.Node, index: int) -> bool:
+    """Whether this operand is left as it is when the node becomes FP16."""
+    return (node.op_type, index) in _OWN_TYPE
+
+
+def keep_in_fp32(node: ir.Node) -> None:
+    """The mark is copied with the graph."""
+    node.metadata_props[_MARK] = "fp32"
+
+
+def float_nodes(graph: ir.Graph) -> set[ir.Node]:
+    """All that `convert_to_half` leaves in FP32."""
+    marked = {node for node in graph if _MARK in node.metadata_props}
+    return exact_nodes(graph) | set(nodes_of(graph, "GridSample")) | marked
+
+
 def convert_to_half(model: ir.Model) -> None:
     """Make every other node FP16; inputs and results stay FP32. Run `fuse_warps` first."""
     graph, editor = model.graph, Editor(model.graph)
-    exact = exact_nodes(graph) | set(nodes_of(graph, "GridSample"))
+    exact = float_nodes(graph)
     converted: dict[ir.Value, ir.Value] = {}
 
     def in_other_type(value: ir.Value) -> ir.Value:

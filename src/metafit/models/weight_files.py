@@ -5,7 +5,9 @@ import logging
 import pathlib
 import re
 import warnings
+import zipfile
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +22,9 @@ log = logging.getLogger(__name__)
 
 SUFFIXES = {".pth", ".pt", ".ckpt", ".safetensors"}
 WRAPPERS = ("state_dict", "model_state_dict", "model", "net")
+
+_OLD_MAGIC = torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")
+_ARCHIVES = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"7z\xbc\xaf", b"Rar!")
 
 # Training scripts save their options and scores beside the weights. None of these runs code.
 _numpy_scalar = np.float64(0).__reduce__()[0]
@@ -40,8 +45,10 @@ def find_weight_files(folder: Path) -> list[Path]:
     # Training leaves the teacher beside the student; alone, it is read and refused by name.
     files = [file for file in files if "pbafn" not in file.name.lower()] or files
     warps, generators = ([f for f in files if word in f.name.lower()] for word in ("warp", "gen"))
-    if len(files) == 1 and not warps and not generators:
+    if len(files) == 1:  # if it is one half, reading it will tell of what
         return files
+    if not files:
+        _refuse_near_misses(folder)
     for found, expected in ((warps, "warp_model_final.pth"), (generators, "gen_model_final.pth")):
         if not found:
             raise CheckpointError(
@@ -50,6 +57,20 @@ def find_weight_files(folder: Path) -> list[Path]:
     if len(warps) == len(generators) == 1 and not (_epoch(warps[0]) and _epoch(generators[0])):
         return [warps[0], generators[0]]
     return _newest_pair(folder, warps, generators)
+
+
+def _refuse_near_misses(folder: Path) -> None:
+    """Weights that are still packed, or that unpacked into a folder of their own."""
+    entries = sorted(entry for entry in folder.iterdir() if not entry.name.startswith((".", "__")))
+    inner = [
+        str(entry)
+        for entry in entries
+        if entry.is_dir() and any(file.suffix.lower() in SUFFIXES for file in entry.glob("*"))
+    ]
+    if inner:
+        raise CheckpointError(f"{folder} has no weights of its own; give {' or '.join(inner[:5])}")
+    for file in filter(Path.is_file, entries):
+        _refuse_archive(file)
 
 
 def _newest_pair(folder: Path, warps: list[Path], generators: list[Path]) -> list[Path]:
@@ -96,17 +117,37 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
     return tensors
 
 
+def predates_zip(path: Path) -> bool:
+    """Whether the file has the container that `torch.save` wrote until PyTorch 1.6."""
+    return _OLD_MAGIC in _head(path)[:32]
+
+
+def _head(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(512)
+
+
+def _refuse_archive(path: Path) -> None:
+    head = _head(path)
+    packed = head.startswith(_ARCHIVES) or head[257:262] == b"ustar"
+    if head.startswith(b"PK\3\4"):
+        with suppress(Exception), zipfile.ZipFile(path) as archive:  # damage is named later
+            packed = not any(name.endswith("/data.pkl") for name in archive.namelist())
+    if packed and head[8:9] != b"{":
+        raise CheckpointError(f"{path} is an archive; unpack it, and give the folder of weights")
+
+
 def _deserialise(path: Path) -> object:
     if not path.is_file():
         raise CheckpointError(f"{path} is not a file" if path.exists() else f"{path} is missing")
-    with path.open("rb") as file:
-        head = file.read(512)
+    head = _head(path)
     if not head:
         raise CheckpointError(f"{path} is empty; download it again")
     if head.startswith(b"version https://git-lfs"):
         raise CheckpointError(f"{path} is a Git LFS pointer, not weights; run `git lfs pull`")
     if re.match(rb"\W*<(!doctype|html|head|\?xml)", head, re.IGNORECASE):
         raise CheckpointError(f"{path} is an HTML page, not weights; download it in a browser")
+    _refuse_archive(path)
     try:
         if head[8:9] == b"{":
             return safetensors.torch.load_file(path)

@@ -20,7 +20,7 @@ def add_alias(alias: str, library: str) -> None:
     and looks for a symbol in a library's dependencies. So an empty library is enough.
     """
     # Left open: the loader knows libraries by path too, and a reused number would name this one.
-    descriptor = os.memfd_create(alias)
+    descriptor = ctypes.CDLL(None).memfd_create(alias.encode(), 1)  # conda's `os` lacks it
     os.write(descriptor, _empty_library(alias, library))
     ctypes.CDLL(f"/proc/self/fd/{descriptor}")
 

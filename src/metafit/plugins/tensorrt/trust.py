@@ -9,7 +9,7 @@ _built_here: set[bytes] = set()
 
 
 def note_built(engine: bytes) -> None:
-    """Building has already run its library in this process."""
+    """This process's user has just built it, and so has already run its library."""
     _built_here.add(hashlib.sha256(engine).digest())
 
 

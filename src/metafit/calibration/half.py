@@ -1,0 +1,185 @@
+"""Which layers FP16 cannot hold: those near overflow, and those whose rounding costs the most.
+
+A layer here is a convolution with the nodes that follow it, up to the next convolutions.
+"""
+
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
+from itertools import product
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from metafit.calibration.executor import Inputs, apply, execute
+from metafit.calibration.layers import convolution_names, work
+from metafit.calibration.search import fewest_in_float
+from metafit.export.graph import CONVOLUTIONS, attribute, operands, shape
+from metafit.export.precision import float_nodes, keep_in_fp32, own_type
+
+log = logging.getLogger(__name__)
+
+_ROOMY = torch.finfo(torch.float16).max / 4
+"""Photos that the build never saw will reach further than those that it did."""
+
+
+class HalfLayers:
+    """A float graph's layers, by name, for choosing those that stay in FP32."""
+
+    def __init__(self, model: ir.Model, traced: ir.Model) -> None:
+        self._model = model
+        names = convolution_names(model, traced)
+        self._work = {name: work(node) for node, name in names.items()}
+        position = {node: index for index, node in enumerate(model.graph)}
+        owner = {node: node for node in names}
+        for node in model.graph:
+            if before := [owner[other] for other in node.predecessors() if other in owner]:
+                owner.setdefault(node, max(before, key=position.__getitem__))
+        for node in reversed(model.graph):  # what precedes every convolution joins the first
+            if after := [owner[other] for other in node.successors() if other in owner]:
+                owner.setdefault(node, min(after, key=position.__getitem__))
+        exact = float_nodes(model.graph)
+        self._layer_of = {node: names[owner[node]] for node in owner if node not in exact}
+
+    def graph(self, in_fp32: Collection[str]) -> ir.Model:
+        """A copy in which these layers are marked to stay in FP32."""
+        copy = self._model.clone()
+        for node, twin in zip(self._model.graph, copy.graph, strict=True):
+            if self._layer_of.get(node) in in_fp32:
+                keep_in_fp32(twin)
+        return copy
+
+    def overflowing(self, samples: Sequence[Inputs]) -> list[str]:
+        """The layers that read, hold or make a value near the end of FP16's range."""
+        found: dict[str, None] = {}
+
+        def step(node: ir.Node, given: Sequence[Any]) -> Tensor:
+            result = apply(node, given)
+            floats = (x for x in (*given, result) if x is not None and x.is_floating_point())
+            if node in self._layer_of and any(x.numel() and x.abs().max() > _ROOMY for x in floats):
+                found[self._layer_of[node]] = None
+            return result
+
+        for inputs in samples:
+            execute(self._model.graph, inputs, step)
+        return list(found)
+
+    def fewest_for(
+        self,
+        floor: float,
+        trial: Callable[[ir.Model], float],
+        samples: Sequence[Inputs],
+        in_fp32: Sequence[str],
+    ) -> list[str] | None:
+        """`in_fp32`, and as few more as bring `trial` to `floor` dB; None if none do."""
+        damage, total = self._damage(samples, in_fp32), sum(self._work.values())
+        order = sorted(damage, key=lambda name: damage[name] / self._work[name], reverse=True)
+
+        def with_first(count: int) -> float:
+            score = trial(self.graph({*in_fp32, *order[:count]}))
+            log.info("trial: %.1f dB with %d layers in fp32", score, len(in_fp32) + count)
+            return score
+
+        shares, damages = [self._work[name] / total for name in order], [damage[n] for n in order]
+        count = fewest_in_float(shares, damages, with_first, floor) if order else None
+        return None if count is None else [*in_fp32, *order[:count]]
+
+    def _damage(self, samples: Sequence[Inputs], in_fp32: Collection[str]) -> dict[str, float]:
+        """As `damage.py` measures it, but over every output and for the touchiest sample."""
+        worst = {name: 0.0 for name in self._layer_of.values() if name not in in_fp32}
+        damage, random = defaultdict[str, float](float), torch.Generator().manual_seed(0)
+
+        def record(node: ir.Node, given: Sequence[Any], exact: Tensor, gradient: Tensor) -> None:
+            effect = gradient * (_in_half(node, given) - exact)
+            by_channel = effect.reshape(*effect.shape[:2], -1).sum(2)
+            damage[self._layer_of[node]] += float(by_channel.square().sum())
+
+        def step(node: ir.Node, given: Sequence[Any]) -> Tensor:
+            result = apply(node, given)
+            if self._layer_of.get(node) in worst and result.requires_grad:
+                values = [x if x is None else x.detach() for x in given]
+                hook = partial(record, node, values, result.detach())
+                result.register_hook(hook)  # type: ignore[no-untyped-call]
+            return result
+
+        for inputs in samples:
+            watched = {name: tensor.detach().requires_grad_() for name, tensor in inputs.items()}
+            with torch.enable_grad():
+                outputs = list(execute(self._model.graph, watched, step).values())
+                signs = [
+                    (torch.randint(2, x.shape, generator=random) * 2.0 - 1)
+                    / (x.numel() ** 0.5 * x.detach().abs().max().clamp(min=1))
+                    for x in outputs
+                ]
+                torch.autograd.backward(outputs, signs)
+            worst = {name: max(most, damage.pop(name, 0.0)) for name, most in worst.items()}
+        return worst
+
+
+def with_half_sums(model: ir.Model, inputs: Inputs, channels: int) -> dict[str, Tensor]:
+    """The outputs in FP16, where convolutions also round their sums after every `channels`.
+
+    TensorRT may pick such kernels: they are twice as fast on GeForce cards.
+    """
+    exact = float_nodes(model.graph)
+
+    def step(node: ir.Node, given: Sequence[Any]) -> Tensor:
+        if node in exact:
+            return apply(node, given)
+        if node.op_type in CONVOLUTIONS and attribute(node, "group", 1) == 1:
+            return _summed_in_half(node, channels, *map(_rounded, given[: len(operands(node))]))
+        return _in_half(node, given)
+
+    return execute(model.graph, inputs, step)
+
+
+def _in_half(node: ir.Node, given: Sequence[Any]) -> Tensor:
+    narrowed = [
+        x if x is None or not x.is_floating_point() or own_type(node, index) else _rounded(x)
+        for index, x in enumerate(given)
+    ]
+    return _rounded(apply(node, narrowed))
+
+
+def _summed_in_half(
+    node: ir.Node, channels: int, x: Tensor, weight: Tensor, *bias: Tensor
+) -> Tensor:
+    """One tap and a few input channels at a time, as a tensor core goes through them."""
+    transposed = node.op_type == "ConvTranspose"
+    top, left, bottom, right = attribute(node, "pads", [0] * 4)
+    strides, dilations = attribute(node, "strides", [1, 1]), attribute(node, "dilations", [1, 1])
+    total = x.new_zeros(shape(node.outputs[0])[1:])
+    height, width = total.shape[1:]
+    # A convolution reads a strided window of its padded input; a transposed one writes one.
+    padded = functional.pad(total if transposed else x[0], (left, right, top, bottom))
+    extents = x.shape[2:] if transposed else (height, width)
+    for tap in product(*map(range, weight.shape[2:])):
+        rows, columns = (
+            slice(at * gap, at * gap + stride * (extent - 1) + 1, stride)
+            for at, gap, stride, extent in zip(tap, dilations, strides, extents, strict=True)
+        )
+        window, matrix = padded[:, rows, columns], weight[:, :, tap[0], tap[1]]
+        if transposed:
+            window.copy_(_add_products(window, matrix.T, x[0], channels))
+        else:
+            total = _add_products(total, matrix, window, channels)
+    if transposed:
+        total = padded[:, top : top + height, left : left + width]
+    return _rounded(total + bias[0].view(-1, 1, 1) if bias else total)[None]
+
+
+def _add_products(total: Tensor, matrix: Tensor, x: Tensor, channels: int) -> Tensor:
+    sums = total.flatten(1).clone()
+    narrow, matrix = sums.half(), matrix.contiguous()
+    parts = torch.split(matrix, channels, 1), torch.split(x.flatten(1), channels)
+    for part, rows in zip(*parts, strict=True):
+        sums.copy_(narrow.copy_(sums.addmm_(part, rows)))
+    return sums.view(total.shape)
+
+
+def _rounded(x: Tensor) -> Tensor:
+    return x.half().float()
