@@ -15,13 +15,13 @@ from metafit.batch.outputs import Outputs
 from metafit.batch.pairs import crossed_pairs
 from metafit.batch.run import local_renderer, run_batch
 from metafit.bench.benchmark import benchmark
-from metafit.bench.timing import wall_clock
-from metafit.runtime.cache import DEFAULT_CACHE_BYTES
+from metafit.machine import wall_clock
+from metafit.pipelines.cache import DEFAULT_CACHE_BYTES
 
 
 def stage_seconds(model, pairs):
     """With each photo encoded once."""
-    stages = benchmark(model, runs=10).stages
+    stages = benchmark(model.session, runs=10).stages
     counts = {role: len({getattr(pair, role) for pair in pairs}) for role in ("person", "garment")}
     return sum(stage.p50_ms * counts.get(name, len(pairs)) for name, stage in stages.items()) / 1000
 

@@ -19,11 +19,11 @@ import numpy as np
 from cuda.bindings import driver as cuda
 
 from metafit import EncodingCache, TryOn
-from metafit.bench.workload import Workload
+from metafit.bench.benchmark import Workload
 from metafit.bundle import Bundle
 from metafit.plugins.driver import open_device
 from metafit.runtime.gpu.backend import GpuBackend
-from metafit.runtime.probe import read_probe
+from metafit.runtime.session import Session, read_probe
 
 
 class Counts(NamedTuple):
@@ -57,7 +57,7 @@ def calls(model, batch):
 
     model.warm_up()
     in_order = {
-        "metafit-bench": Workload.of(model, batch, "none"),
+        "metafit-bench": Workload.of(model.session, batch, "none"),
         "new pair": cached(0, 0),
         "new garment, the same person": cached(0, 1),
         "new person, the same garment": cached(1, 1),
@@ -83,7 +83,7 @@ def on_a_stand_in(bundle):
         return lambda stream: driver.enqueue(stream, answer_the_probe)
 
     stages = mock.Mock(capturable=True, bind=bind, scratch_bytes=lambda stage: 0, describe=dict)
-    return TryOn(bundle, GpuBackend(bundle.manifest, open_device(), lambda: stages))
+    return TryOn(Session(bundle, GpuBackend(bundle.network, open_device(), lambda: stages)))
 
 
 def main():
@@ -94,9 +94,9 @@ def main():
     args = parser.parse_args()
     model = on_a_stand_in(Bundle.open(args.bundle)) if args.stand_in else TryOn.load(args.bundle)
     with model:
-        if model.backend.peak_device_bytes() is None:
+        if model.session.backend.peak_device_bytes() is None:
             parser.error("this bundle runs on the CPU; add --stand-in")
-        print(f"{model.backend.describe()['device']}, batch {args.batch}")
+        print(f"{model.session.backend.describe()['device']}, batch {args.batch}")
         print(f"{'':32}{'graphs':>7}{'copies':>7}{'MB':>8}{'waits':>7}")
         for name, (graphs, copies, moved, waits) in calls(model, args.batch).items():
             print(f"{name:32}{graphs:7}{copies:7}{moved / 1e6:8.2f}{waits:7}")

@@ -10,19 +10,20 @@ import argparse
 import logging
 import math
 import re
+import tempfile
 from contextlib import contextmanager
 from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
-from metafit.building.options import DEFAULT_SIZE
 from metafit.engines.targets import compile_stage
-from metafit.engines.tensorrt import EngineBuilder
+from metafit.engines.tensorrt.builder import EngineBuilder
 from metafit.export import pipeline
 from metafit.export.graph import serialise
 from metafit.export.trace import trace
 from metafit.models.checkpoint import load_checkpoint
+from metafit.models.warping import VITON_SIZE
 
 BACKEND = "tensorrt-rtx"
 ITEM_BYTES = {"Float": 4, "Int32": 4, "Int64": 8, "Half": 2, "UInt8": 1, "Bool": 1}
@@ -40,8 +41,8 @@ def engine_costs(model, gpu="sm_89"):
     """Of each stage of an optimised graph, and of the "chain"."""
     builder, costs = EngineBuilder(BACKEND, gpu=gpu), {}
     for stage in pipeline.stage_graphs(model, BACKEND, half=True):
-        with _tensorrt_log() as records:
-            compile_stage(builder, stage.name, serialise(stage.model))
+        with _tensorrt_log() as records, tempfile.TemporaryDirectory() as scratch:
+            compile_stage(builder, stage.name, serialise(stage.model), Path(scratch))
         messages = [record.getMessage() for record in records]
         *_, listing = (text for text in messages if text.startswith("TensorRT: Layers:"))
         layers = re.findall(r"^Name: .*", listing, re.MULTILINE)
@@ -75,7 +76,7 @@ def main():
     parser.add_argument("checkpoint", type=Path)
     parser.add_argument("--gpu", default="sm_89")
     args = parser.parse_args()
-    model = pipeline.optimised(trace(load_checkpoint(args.checkpoint).network, DEFAULT_SIZE))
+    model = pipeline.optimised(trace(load_checkpoint(args.checkpoint).network, VITON_SIZE))
     built = engine_costs(model, args.gpu)
     with mock.patch.dict(pipeline.STAGE_REWRITES, {BACKEND: ()}):
         plain = engine_costs(model, args.gpu)

@@ -13,15 +13,19 @@ from pathlib import Path
 from typing import get_args
 from unittest import mock
 
-from metafit.bench.timing import interleaved, wall_clock
-from metafit.building.reference import probe_pixels
+from metafit.backends import BACKENDS, BackendName
+from metafit.bench.timing import interleaved
 from metafit.export import pipeline
 from metafit.export.graph import CONVOLUTIONS, operands, serialise, shape
 from metafit.export.trace import trace
-from metafit.manifest import BackendName
-from metafit.models.checkpoint import TRAINED_SIZE, load_checkpoint
+from metafit.machine import wall_clock
+from metafit.models.checkpoint import load_checkpoint
+from metafit.models.drawn_probe import figure_and_shirt
+from metafit.models.warping import VITON_SIZE
 from metafit.runtime.onnxruntime_cpu import load_graph
 from metafit.runtime.openvino_cpu import CompiledGraph
+
+CPU_BACKENDS = [name for name, traits in BACKENDS.items() if not traits.on_gpu]
 
 # Fused into a convolution, or a mere change of view, in any engine.
 FREE = ("Relu", "LeakyRelu", "Transpose")
@@ -35,14 +39,14 @@ def without(rewrite, traced, backend):
 
     for_stages = {backend: kept(pipeline.STAGE_REWRITES.get(backend, ()))}
     with mock.patch.multiple(pipeline, REWRITES=kept(pipeline.REWRITES), STAGE_REWRITES=for_stages):
-        half = backend not in pipeline.CPU_BACKENDS
+        half = backend not in CPU_BACKENDS
         return pipeline.stage_graphs(pipeline.optimised(traced), backend, half=half)
 
 
 def timers(name, stages, backend):
     load = CompiledGraph if backend == "openvino" else load_graph
     loaded = [(stage, load(serialise(stage.model))) for stage in stages]
-    tensors = {key: pixels[None] for key, pixels in probe_pixels(TRAINED_SIZE).items()}
+    tensors = {key: pixels[None] for key, pixels in figure_and_shirt(VITON_SIZE).items()}
 
     def run(part):
         for stage, graph in part:
@@ -71,14 +75,17 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("checkpoint", type=Path)
     parser.add_argument("--backend", choices=get_args(BackendName), default="openvino")
+    parser.add_argument("--only", nargs="+", metavar="REWRITE", help="default: each")
     parser.add_argument("--runs", type=int, default=11)
     args = parser.parse_args()
-    traced = trace(load_checkpoint(args.checkpoint).network, TRAINED_SIZE)
+    traced = trace(load_checkpoint(args.checkpoint).network, VITON_SIZE)
     rewrites = (*pipeline.REWRITES, *pipeline.STAGE_REWRITES.get(args.backend, ()))
+    rewrites = [r for r in rewrites if not args.only or r.__name__ in args.only]
     variants = {"all": None} | {f"without {rewrite.__name__}": rewrite for rewrite in rewrites}
+    variants.pop("without transpose_upsampling", None)  # no runtime knows what it lowers
 
     print(f"{'':<32}{'a new pair':<32}both encodings reused")
-    if args.backend not in pipeline.CPU_BACKENDS:
+    if args.backend not in CPU_BACKENDS:
         for name, rewrite in variants.items():
             stages = without(rewrite, traced, args.backend)
             print(f"{name:<32}{counts(stages):<32}{counts(stages[2:])}")

@@ -24,9 +24,10 @@ import psutil
 from PIL import Image
 
 from metafit import TryOn
-from metafit.bench.timing import interleaved, wall_clock
-from metafit.bench.workload import Workload
-from metafit.runtime.probe import read_probe
+from metafit.bench.benchmark import Workload
+from metafit.bench.timing import interleaved
+from metafit.machine import wall_clock
+from metafit.runtime.session import read_probe
 
 ROUNDS = 6
 
@@ -75,7 +76,7 @@ def load(url, process, planned, clients):
 
 
 def bench_throughput(model):
-    timer = wall_clock(Workload.of(model, 1, "none"))
+    timer = wall_clock(Workload.of(model.session, 1, "none"))
     return interleaved({"": timer}, 1, 10)[""].pictures_per_second
 
 

@@ -7,8 +7,11 @@ import safetensors.torch
 import torch
 from torch import nn
 
+from metafit.bundle.signature import Cut, Input, Output, Signature
+from metafit.export.graph import set_signature
 from metafit.export.trace import trace
-from metafit.models import released_keys
+from metafit.models.generator import ResidualGenerator
+from metafit.models.halves import renamed
 from metafit.models.lite import PfafnLite
 from metafit.models.pfafn import Pfafn
 
@@ -18,7 +21,7 @@ SIZE = (96, 64)
 def narrow_network(architecture="pfafn", seed=0, corners="aligned"):
     torch.manual_seed(seed)
     if architecture == "pfafn":
-        network = Pfafn((8, 8, 16, 16, 24), 32, (16, 8, 8), (8, 16, 16, 24, 24))
+        network = Pfafn((8, 8, 16, 16, 24), 32, (16, 8, 8), ResidualGenerator((8, 16, 16, 24, 24)))
     else:
         network = PfafnLite((8, 16, 16, 24, 24), (16, 16, 8, 8, 8), (8, 16, 16, 24, 24))
     network.corners = corners
@@ -49,16 +52,13 @@ def _gain(name):
 
 
 def released_states(network):
-    """A `Pfafn`'s weights as the authors' two files hold them."""
-    layers = dict(network.named_modules())
-    return [
-        {
-            f"{theirs}.{name}": tensor.clone()
-            for theirs, ours in names
-            for name, tensor in layers[ours].state_dict().items()
-        }
-        for names in (released_keys.warp_layers(), released_keys.generator_layers())
-    ]
+    """A network's weights as the authors' two files hold them."""
+    states = []
+    for names in (network.warp_names(), network.generator.names()):
+        theirs = {ours: their_name for their_name, ours in names}
+        state = network.state_dict().items()
+        states.append({renamed(theirs, k): v.clone() for k, v in state if renamed(theirs, k) != k})
+    return states
 
 
 def save_checkpoint(network, folder):
@@ -90,3 +90,11 @@ def remembering_traces():
         mock.patch("metafit.building.onnx_file.trace", traced),
     ):
         yield
+
+
+def sign(graph):
+    """For a hand-made graph: each input is a photo but `mask`, and each output a picture."""
+    names = [x.name for x in graph.inputs]
+    inputs = tuple(Input(name, "garment" if name == "mask" else name, (1, 1)) for name in names)
+    outputs = tuple(Output(x.name, "picture") for x in graph.outputs)
+    set_signature(graph, Signature(inputs, outputs, (Cut("whole"),)))

@@ -7,6 +7,7 @@ import numpy as np
 import onnx_ir as ir
 from PIL import Image
 
+from metafit.bundle import Bundle
 from metafit.files import sha256
 
 FLAT = Image.new("RGB", (64, 96), (90, 90, 90))
@@ -20,7 +21,8 @@ def overflowing(bundle, folder, stage, convolution, value=np.nan):
     model = ir.load(file)
     graph = model.graph
     manifest = json.loads((folder / "manifest.json").read_text())
-    shapes = [(3, *manifest["size"]), (*manifest["size"], 3)]
+    size = Bundle.open(folder).network.signature.size
+    shapes = [(3, *size), (*size, 3)]
     photo = next(x for x in graph.inputs if x.shape[1:] in shapes)
 
     def add(op, *inputs, **attributes):

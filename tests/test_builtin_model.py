@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from metafit.models.checkpoint import BUILT_IN, load_checkpoint
+from metafit.models.checkpoint import load_checkpoint
+from metafit.models.lite import BUILT_IN
 from tools import evaluate
 from tools.drawing.sample import draw_sample
 from tools.training import data

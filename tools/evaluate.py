@@ -8,8 +8,9 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from metafit.models.checkpoint import BUILT_IN, load_checkpoint
-from metafit.models.network import TryOnNetwork
+from metafit.models.checkpoint import load_checkpoint
+from metafit.models.lite import BUILT_IN
+from metafit.models.network import Network
 from tools.drawing.canvas import Array
 from tools.training import data
 
@@ -27,7 +28,7 @@ def _labels(dataset: Path, person: str) -> Array:
 
 
 @torch.no_grad()
-def dress(network: TryOnNetwork, dataset: Path, person: str, garment: str) -> dict[str, Tensor]:
+def dress(network: Network, dataset: Path, person: str, garment: str) -> dict[str, Tensor]:
     def read(folder: str, name: str, mode: str) -> list[Array]:
         return [np.array(Image.open(dataset / folder / name).convert(mode))]
 
@@ -39,7 +40,7 @@ def dress(network: TryOnNetwork, dataset: Path, person: str, garment: str) -> di
     return {**inputs, **network(**inputs)}
 
 
-def overlaps(network: TryOnNetwork, dataset: Path) -> Array:
+def overlaps(network: Network, dataset: Path) -> Array:
     """For each person in their own garment, the IoU of the warped mask and the worn top."""
     scores = []
     for person, garment in read_pairs(dataset / "same_pairs.txt"):
@@ -53,7 +54,7 @@ def _pixels(picture: Tensor) -> Array:
     return ((picture[0].permute(1, 2, 0) + 1) * 127.5).round().clamp(0, 255).byte().numpy()
 
 
-def cross_dress(network: TryOnNetwork, dataset: Path) -> tuple[list[Array], dict[str, Array]]:
+def cross_dress(network: Network, dataset: Path) -> tuple[list[Array], dict[str, Array]]:
     """Person | garment | result strips, and the mean change in grey levels of what should stay."""
     strips: list[Array] = []
     changes: dict[str, list[float]] = {part: [] for part in KEPT_LABELS}

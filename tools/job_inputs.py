@@ -13,12 +13,12 @@ import numpy as np
 import torch
 from torch import nn
 
-from metafit.models import released_keys
+from metafit.models.generator import ResidualGenerator
 from metafit.models.pfafn import Pfafn
 
 CHECKOUT = Path(__file__).resolve().parents[1]
 SIZE = (256, 192)
-_LAYERS = {"warp": released_keys.warp_layers, "gen": released_keys.generator_layers}
+_LAYERS = {"warp": Pfafn.warp_names, "gen": ResidualGenerator.names}
 
 Pixels = tuple[np.ndarray, np.ndarray, np.ndarray]
 """A person and a garment, H × W × 3, and the garment's mask, H × W, of 0 and 255."""

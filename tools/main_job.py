@@ -19,9 +19,9 @@ import torch
 
 import metafit
 from metafit.bench import torch_peers
-from metafit.models.network import TryOnNetwork
+from metafit.bundle.measures import psnr
+from metafit.models.network import Network
 from metafit.plugins.torch_ops import correlation, plain_correlation
-from metafit.quality import psnr
 from tools import job_inputs
 from tools.job_inputs import Pixels
 
@@ -49,7 +49,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     with ExitStack() as resources:
         if options.engine:
             model = resources.enter_context(metafit.TryOn.load(options.engine))
-            ours = f"metafit, {model.bundle.manifest.backend}, {model.bundle.manifest.precision}"
+            ours = f"metafit, {model.bundle.manifest.backend}, {model.bundle.network.precision}"
             jobs = {name: bundle_job(model, pixels) for name, pixels in pairs.items()}
         else:
             ours = "PyTorch, FP16, CUDA graph, metafit's kernels"
@@ -78,7 +78,7 @@ def bundle_job(model: "metafit.TryOn", pixels: Pixels) -> Job:
     return lambda: model.batch([pair])[0]
 
 
-def graph_jobs(network: TryOnNetwork, pairs: Mapping[str, Pixels]) -> dict[str, Job]:
+def graph_jobs(network: Network, pairs: Mapping[str, Pixels]) -> dict[str, Job]:
     """One graph, replayed for every pair."""
     inputs = {name: torch_peers.pinned(network_inputs(pixels)) for name, pixels in pairs.items()}
     example = next(iter(inputs.values()))
@@ -104,13 +104,13 @@ def as_picture(result: np.ndarray) -> np.ndarray:
 
 
 def check(
-    pictures: Mapping[str, np.ndarray], network: TryOnNetwork, pairs: Mapping[str, Pixels]
+    pictures: Mapping[str, np.ndarray], network: Network, pairs: Mapping[str, Pixels]
 ) -> bool:
     print(f"against PyTorch in FP32 on the CPU (floor {FLOOR_DB} dB):")
     scores = []
     for name, picture in pictures.items():
         eager = torch_peers.eager(network, plain_correlation, network_inputs(pairs[name]), "cpu")
-        expected = as_picture(eager.tryon())
+        expected = as_picture(eager.result())
         scores.append(psnr(picture, expected, peak=255))
         apart = np.abs(picture.astype(int) - expected).max()
         verdict = "" if scores[-1] >= FLOOR_DB else ": FAILED"

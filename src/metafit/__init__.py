@@ -8,8 +8,8 @@ from metafit.errors import MetafitError
 
 if TYPE_CHECKING:
     from metafit.images import garment_mask
-    from metafit.runtime.cache import EncodingCache
-    from metafit.runtime.tryon import TryOn
+    from metafit.pipelines.cache import EncodingCache
+    from metafit.pipelines.tryon import TryOn
 
 __all__ = ["EncodingCache", "MetafitError", "TryOn", "garment_mask"]
 __version__ = "0.1.0"
@@ -18,7 +18,7 @@ __version__ = "0.1.0"
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 # Imported on first use, so that `--help` does not wait for NumPy.
-_HOMES = {"EncodingCache": "runtime.cache", "TryOn": "runtime.tryon", "garment_mask": "images"}
+_HOMES = {"EncodingCache": "pipelines.cache", "TryOn": "pipelines.tryon", "garment_mask": "images"}
 
 
 def __getattr__(name: str) -> object:

@@ -16,6 +16,11 @@ class CheckpointError(MetafitError):
 class UnknownTrainingError(CheckpointError):
     """The weights are sound, but only their owner can say how they were trained."""
 
+    def __init__(self, message: str, released: tuple[str, ...] = ()) -> None:
+        super().__init__(message)
+        self.released = released
+        """The options that say so for the authors' own weights."""
+
 
 class BundleError(MetafitError):
     """A bundle is damaged, or was built for something else."""

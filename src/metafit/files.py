@@ -1,6 +1,8 @@
-"""Files and folders that appear whole or not at all."""
+"""Records as JSON, and files and folders that appear whole or not at all."""
 
+import dataclasses
 import hashlib
+import json
 import os
 import secrets
 import shutil
@@ -10,12 +12,31 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from metafit.errors import InputError
 
 # Even when it leads to an ordinary file, /dev/stdout is written to and never replaced.
 _STREAM_FOLDERS = (Path("/dev"), Path("/dev/fd"))
 _DRAFTS = f".metafit-{'[0-9a-f]' * 12}.partial"
+
+
+Record = TypeVar("Record")
+
+
+def to_json(record: object, indent: int | None = 2) -> bytes:
+    """Of dataclasses too. JSON has no NaN or infinity, so they become null."""
+    text = json.dumps(record, default=dataclasses.asdict)
+    return (
+        json.dumps(json.loads(text, parse_constant=lambda _: None), indent=indent) + "\n"
+    ).encode()
+
+
+def from_json(kind: type[Record], parsed: object) -> Record:
+    """Raises ValueError, naming the field that does not fit."""
+    import msgspec  # late: the GPU report runs where only PyTorch and NumPy are installed
+
+    return msgspec.convert(parsed, kind)
 
 
 def sha256(path: Path) -> str:

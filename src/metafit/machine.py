@@ -6,6 +6,8 @@ import os
 import platform
 import re
 import sys
+import time
+from collections.abc import Callable
 from pathlib import Path
 
 _CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
@@ -23,6 +25,17 @@ def usable_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     quota = _CPU_QUOTA.exists() and re.match(r"(\d+) (\d+)", _CPU_QUOTA.read_text())
     return min(cores, math.ceil(int(quota[1]) / int(quota[2]))) if quota else cores
+
+
+def wall_clock(work: Callable[[], object]) -> Callable[[], float]:
+    """A function that does the work once, and returns the seconds that it took."""
+
+    def measure() -> float:
+        start = time.perf_counter()
+        work()
+        return time.perf_counter() - start
+
+    return measure
 
 
 def peak_memory_bytes() -> int | None:

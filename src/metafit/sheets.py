@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
 if TYPE_CHECKING:
-    from metafit.runtime.values import Trace
+    from metafit.pipelines.tryon import Trace
 
 Picture = Image.Image | NDArray[np.uint8]
 
@@ -46,8 +46,10 @@ def stage_pictures(trace: "Trace", mask: NDArray[np.uint8]) -> dict[str, Image.I
     return dict(zip(STAGES, pictures, strict=True))
 
 
-def tensor_picture(tensor: NDArray[np.float32]) -> Image.Image:
-    """Show a 3×H×W picture in [−1, 1], or a 1×H×W mask in [0, 1]."""
+def tensor_picture(tensor: NDArray[np.float32], kind: str = "picture") -> Image.Image:
+    """Show a 3×H×W picture in [−1, 1] or a 1×H×W mask in [0, 1]; labels and heatmaps as greys."""
+    if kind in ("labels", "heatmap"):
+        tensor = (tensor.argmax(0) / len(tensor) if kind == "labels" else tensor.max(0))[None]
     levels = tensor * 255 if len(tensor) == 1 else (tensor + 1) * 127.5
     return _image(np.nan_to_num(levels).round().clip(0, 255).astype(np.uint8).transpose(1, 2, 0))
 

@@ -10,7 +10,7 @@ from metafit.batch.order import schedule
 from metafit.batch.pairs import Pairs
 
 BYTES = {"person": 20, "garment": 10}
-MANIFEST = SimpleNamespace(output_bytes=BYTES.get)
+MANIFEST = SimpleNamespace(encoding_bytes=BYTES.get)
 
 
 def pairs_of(people, garments, listed=None):

@@ -18,7 +18,7 @@ from shop import inodes, pictures
 from metafit import TryOn
 from metafit.bundle import Bundle
 from metafit.cli.run import main
-from metafit.runtime.values import Photo
+from metafit.runtime.photos import Photo
 
 FIRST_BUNDLE = Path(__file__).parents[1] / "runtime/format_1"
 FIRST_RELEASE = Path(__file__).parent / "first_release"  # commit f0d09bf wrote out/, with that

@@ -19,7 +19,7 @@ from metafit.batch.outputs import Outputs
 from metafit.batch.pairs import Pairs, crossed_pairs
 from metafit.batch.run import local_renderer, run_batch
 from metafit.errors import AccuracyError
-from metafit.runtime.cache import EncodingCache
+from metafit.pipelines.cache import EncodingCache
 from metafit.sheets import STAGES
 
 ONE = ["--person", "test_img/p0.jpg", "--garment", "test_clothes/g0.jpg"]
@@ -179,7 +179,7 @@ def test_ctrl_c_leaves_whole_pictures_and_the_next_run_finishes(run, monkeypatch
 def test_each_photo_is_decoded_and_encoded_once_and_few_are_held(tmp_path, model, monkeypatch):
     stock(tmp_path, people=100, garments=2)
     monkeypatch.setattr(render, "_LOOK_AHEAD", 8)
-    run, prepare = model.run, model.prepare_person
+    run, prepare = model.session.run, model.prepare_person
     decoded, encoded, held, alive = [], [], [], weakref.WeakSet()
 
     def counting(pairs, outputs, *, encodings, **options):
@@ -189,7 +189,7 @@ def test_each_photo_is_decoded_and_encoded_once_and_few_are_held(tmp_path, model
         held.append(len(alive))
         return results
 
-    monkeypatch.setattr(model, "run", counting)
+    monkeypatch.setattr(model.session, "run", counting)
     monkeypatch.setattr(model, "prepare_person", lambda path: decoded.append(path) or prepare(path))
     pairs = crossed_pairs(tmp_path / "test_img", tmp_path / "test_clothes")
     report = run_batch(local_renderer(model), Outputs(pairs, tmp_path / "out"))

@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 import torch
-from networks import SIZE, narrow_network, save_checkpoint
+from networks import SIZE, narrow_network, save_checkpoint, sign
 from support import lacking
 
 from metafit import TryOn
@@ -39,8 +39,8 @@ def test_layers_that_overflow_go_back_to_fp32(overflowing, tmp_path, capsys):
     layers = tuple(f"generator.down.1.blocks.0.conv{number}" for number in (1, 2))
     assert f"2 layers returned to fp32: {', '.join(layers)}" in capsys.readouterr().out
     with TryOn.load(tmp_path / "out") as model:
-        assert model.bundle.manifest.fp32_layers == layers
-        assert 60 < model.probe_db < 100
+        assert model.bundle.network.fp32_layers == layers
+        assert 60 < model.session.probe_score < 100
 
 
 def test_in_one_onnx_file_too(overflowing, tmp_path, capsys):
@@ -57,7 +57,7 @@ def test_the_one_touchy_layer_is_found(tmp_path):
     block.conv2.weight[:, :2, 1, 1] = torch.tensor([0.5, -0.5])
     weights = str(save_checkpoint(network, tmp_path / "weights"))
     assert main(["build", weights, "--target=cpu", *FP16, "-o", str(tmp_path / "out")]) == 0
-    layers = Bundle.open(tmp_path / "out").manifest.fp32_layers
+    layers = Bundle.open(tmp_path / "out").network.fp32_layers
     assert {f"generator.up.3.blocks.1.conv{number}" for number in (1, 2)} <= set(layers)
     assert len(layers) < 12
 
@@ -68,7 +68,7 @@ def test_engines_hold_their_floor_even_with_sums_in_fp16(checkpoint_of, tmp_path
     command = ["build", str(checkpoint_of("pfafn")), *FP16, *ON_RTX, "-o", str(tmp_path / "out")]
     assert main([*command, "--min-psnr=76"]) == 0
     assert float(re.search(r"accumulates in FP16.*: (\S+) dB", capsys.readouterr().out)[1]) >= 76
-    assert 0 < len(Bundle.open(tmp_path / "out").manifest.fp32_layers) < 140
+    assert 0 < len(Bundle.open(tmp_path / "out").network.fp32_layers) < 140
 
 
 def one_convolution(op_type, x, weight, **geometry):
@@ -77,6 +77,7 @@ def one_convolution(op_type, x, weight, **geometry):
     graph.outputs.append(Editor(graph).add(op_type, source, weight, **geometry))
     graph.outputs[0].name = "y"
     tidy(model := ir.Model(graph, ir_version=10))
+    sign(graph)
     return model, {"x": torch.from_numpy(x)}
 
 

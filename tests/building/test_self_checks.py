@@ -53,4 +53,4 @@ def test_a_batch_under_the_floor_is_not_timed(build, monkeypatch, capsys):
     bundle = build("pfafn", backend="onnxruntime", max_batch=3)
     spoil_batches(monkeypatch, by_a_quarter_level)
     assert bench([f"--engine={bundle}", "--batch=3", "--runs=1"]) == 1
-    assert "60.0 dB from PyTorch, under 80 dB" in capsys.readouterr().err
+    assert "60 dB from PyTorch, under 80 dB" in capsys.readouterr().err

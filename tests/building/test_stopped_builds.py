@@ -14,7 +14,7 @@ from networks import SIZE
 from support import lacking
 
 from metafit.cli.export import main
-from metafit.engines.child import ChildBuilder
+from metafit.engines.tensorrt.child import ChildBuilder
 from metafit.files import replacing_folder, sha256
 
 pytestmark = pytest.mark.usefixtures("quick_traces")
@@ -53,7 +53,7 @@ def test_a_signal_inside_tensorrt_ends_the_build(
     paths, _, serve = child._PROGRAM.partition("; from ")
     monkeypatch.setattr(child, "_PROGRAM", f"{paths}{meddler}from {serve}")
     monkeypatch.setattr("metafit.building.build.fit_into_half", lambda model, *_: (model, ()))
-    monkeypatch.setattr("metafit.building.build.HalfTrial.half_sums_db", lambda *_: None)
+    monkeypatch.setattr("metafit.building.build.HalfTrial.half_sums", lambda *_: None)
     others = set(psutil.Process().children())
     command = ["build", str(checkpoint_of("pfafn")), "--backend=tensorrt-rtx", "--gpu=sm_89"]
     try:

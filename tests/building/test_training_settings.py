@@ -10,13 +10,13 @@ from networks import SIZE, narrow_network, released_states
 from PIL import Image
 
 from metafit import TryOn
-from metafit.building.reference import probe_pixels, reference
 from metafit.bundle import Bundle
+from metafit.bundle.measures import psnr
 from metafit.calibration.cache import Origin, StaleRangesError, read_ranges, write_ranges
 from metafit.cli.export import main
 from metafit.errors import InputError, UnknownTrainingError
 from metafit.models.checkpoint import load_checkpoint, load_for_export
-from metafit.quality import psnr
+from metafit.models.drawn_probe import figure_and_shirt
 
 pytestmark = pytest.mark.usefixtures("quick_traces")
 
@@ -79,11 +79,11 @@ def test_an_unaligned_bundle_remembers_it(resaved, tmp_path, capsys):
     assert main(["build", str(resaved), "--corners=unaligned", SIZE_FLAG, "-o", bundle]) == 0
     assert "trained at" not in capsys.readouterr().err
     assert "--corners unaligned" in Bundle.open(bundle).manifest.rebuild_command
-    pixels = probe_pixels(SIZE)
+    pixels = figure_and_shirt(SIZE)
     with TryOn.load(bundle) as model:
         made = model.trace(*pixels.values()).tryon
-    assert psnr(made, reference(narrow_network(corners="unaligned"), pixels)["tryon"]) > 100
-    assert psnr(made, reference(narrow_network(), pixels)["tryon"]) < 50
+    assert psnr(made, narrow_network(corners="unaligned").answer(pixels)["tryon"]) > 100
+    assert psnr(made, narrow_network().answer(pixels)["tryon"]) < 50
 
     assert main(["verify", bundle, "--checkpoint", str(resaved)]) == 0
     assert main(["verify", bundle, "--corners=aligned"]) == 1

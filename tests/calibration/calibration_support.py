@@ -6,15 +6,14 @@ from types import SimpleNamespace
 import numpy as np
 import onnx_ir as ir
 from drawn_photos import scene, shirt_mask
-from networks import SIZE, narrow_network, traced
+from networks import SIZE, narrow_network, sign, traced
 from PIL import Image
 
-from metafit.building.reference import network_inputs
 from metafit.calibration.layers import Layer, find_layers, tensors_around
 from metafit.calibration.ranges import collect_ranges
 from metafit.export.graph import Editor, tidy
 from metafit.export.pipeline import optimised
-from metafit.export.trace import INPUT_CHANNELS
+from metafit.models.warping import WarpingNetwork
 
 
 def pixels(seed):
@@ -27,7 +26,7 @@ def pixels(seed):
 
 
 def inputs(seed):
-    return dict(zip(INPUT_CHANNELS, network_inputs(pixels(seed)), strict=True))
+    return WarpingNetwork.inputs(pixels(seed))
 
 
 def write_dataroot(folder, seeds):
@@ -67,4 +66,5 @@ def one_layer(weight, size=(12, 10), transposed=False):
     graph.outputs.append(y)
     model = ir.Model(graph, ir_version=10)
     tidy(model)
+    sign(graph)
     return model, Layer("layer", y.producer())

@@ -8,13 +8,12 @@ import pytest
 import torch
 from calibration_support import calibrated, inputs, pixels
 
-from metafit.building.reference import reference
+from metafit.bundle.measures import psnr
 from metafit.calibration.cache import Origin, read_ranges, write_ranges
 from metafit.calibration.dialects import choose_dialect
 from metafit.calibration.executor import apply, execute
 from metafit.calibration.ranges import Range, Statistics
 from metafit.errors import BuildError, CheckpointError, InputError
-from metafit.quality import psnr
 
 ORIGIN = Origin("a" * 64, (256, 192), "b" * 64)
 RANGES = {'a "layer":input': Range((-2.0, 9.0), (-1.0, 5.5), (0.0, 4.0), (0.25, -1.0))}
@@ -29,14 +28,14 @@ def range_of(*arrays):
 
 def test_the_executor_computes_what_the_network_does(architecture):
     case = calibrated(architecture)
-    results, expected = execute(case.model.graph, inputs(9)), reference(case.network, pixels(9))
+    results, expected = execute(case.model.graph, inputs(9)), case.network.answer(pixels(9))
     assert results.keys() == expected.keys()
     assert min(psnr(results[name][0], expected[name]) for name in expected) > 90
 
 
 def test_the_executor_names_an_op_that_it_lacks():
-    with pytest.raises(BuildError, match="cannot run a Softmax"):
-        apply(ir.node("Softmax", []), [torch.zeros(1)])
+    with pytest.raises(BuildError, match="cannot run a Einsum"):
+        apply(ir.node("Einsum", []), [torch.zeros(1)])
 
 
 @pytest.mark.parametrize("scale", [1e-4, 1, 3e4])
@@ -108,10 +107,10 @@ def test_stale_ranges_are_refused(tmp_path, change, reason):
     [
         ('"format_version": 1', '"format_version": 2', "format is 2"),
         ("metafit-ranges", "other", "did not write"),
-        ("5.5", "NaN", "percentile has a wrong value"),
+        ("5.5", "NaN", "must include zero"),
         ("-2.0", "2.0", "include zero"),
-        ("0.25", "Infinity", "means"),
-        ('"mse"', '"entropy"', "mse is missing"),
+        ("0.25", "Infinity", "no number"),
+        ('"mse"', '"entropy"', "missing required field `mse`"),
         ("}\n}", "", "cannot be read"),
     ],
 )

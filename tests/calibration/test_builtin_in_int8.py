@@ -6,11 +6,12 @@ from PIL import Image
 from metafit import TryOn
 from metafit.batch.pairs import dataroot_pairs
 from metafit.building.build import build_bundle
-from metafit.building.options import DEFAULT_SIZE, BuildOptions
-from metafit.building.reference import pair_pixels, reference
-from metafit.building.verify import verify_bundle
+from metafit.building.options import BuildOptions
+from metafit.building.parity import verify_bundle
+from metafit.bundle.measures import mask_iou
+from metafit.calibration.photos import pair_pixels
 from metafit.models.checkpoint import load_checkpoint
-from metafit.quality import mask_iou
+from metafit.models.warping import VITON_SIZE, WarpingNetwork
 
 WORN_TOP = (5, 6, 7)
 
@@ -22,17 +23,19 @@ def test_the_built_in_model_keeps_its_pictures_and_its_fit(reference_data, tmp_p
 
     network, overlaps = load_checkpoint().network, []
     with TryOn.load(bundle) as model:
-        _, unseen = verify_bundle(model, (), dataroot_pairs(viton, viton / "cross_pairs.txt")[32:])
+        _, unseen = verify_bundle(
+            model.session, network, dataroot_pairs(viton, viton / "cross_pairs.txt")[32:]
+        )
         for pair in dataroot_pairs(viton, viton / "same_pairs.txt"):
-            pixels = pair_pixels(pair, DEFAULT_SIZE)
+            pixels = pair_pixels(pair, WarpingNetwork.signature(VITON_SIZE))
             with Image.open(viton / "test_parse" / f"{pair.person.stem}.png") as labels:
                 worn = np.isin(labels, WORN_TOP)
-            results = reference(network, pixels), *model.backend.run([pixels], ["warped_mask"])
+            results = network.answer(pixels), *model.session.backend.run([pixels], ["warped_mask"])
             overlaps.append([mask_iou(result["warped_mask"][0], worn) for result in results])
     before, after = np.mean(overlaps, axis=0)
     print(
         f"mean {unseen.mean}\nworst {unseen.worst}\nIoU {before:.4f} in fp32, {after:.4f} in int8"
     )
-    assert unseen.mean.psnr_db >= 40
+    assert unseen.mean["psnr_db"] >= 40
     assert before > 0.5
     assert before - after < 0.005

@@ -115,6 +115,8 @@ def test_one_backward_pass_foretells_each_layers_damage(architecture):
                 weight = plan.weights.values.swapaxes(0, int(plan.layer.transposed))
                 arrays = (plan.source.rounded(given[0].numpy()), weight, plan.weights.bias)
                 given = list(map(torch.tensor, arrays))
+                if plan.layer.transposed:
+                    return torch.conv_transpose2d(*given, stride=2, padding=1)
             return apply(node, given)
 
         results = [execute(case.model.graph, sample, step)["tryon"] for sample in samples]

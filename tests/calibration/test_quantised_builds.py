@@ -17,16 +17,14 @@ from support import lacking
 
 from metafit import TryOn
 from metafit.batch.pairs import Pair, dataroot_pairs
-from metafit.building.photos import divide_photos
-from metafit.building.report import compare_speed
-from metafit.building.sidecars import Sidecars
-from metafit.building.writer import write_manifest
 from metafit.bundle import Bundle
+from metafit.bundle.measures import mask_iou, ssim
+from metafit.calibration.photos import divide_photos
+from metafit.calibration.report import Sidecars, compare_speed
 from metafit.cli.export import main
 from metafit.errors import AccuracyError
 from metafit.export.graph import nodes_of
-from metafit.files import sha256
-from metafit.quality import mask_iou, ssim
+from metafit.files import sha256, to_json
 
 FLOOR = 64  # quantising every layer of the narrow network gives about 60 dB
 
@@ -113,14 +111,15 @@ def test_verify_holds_the_bundles_own_floor(
     recorded, held, status, built, checkpoint_of, tmp_path, capsys
 ):
     manifest = json.loads((built / "manifest.json").read_text())
-    assert manifest.pop("mean_floor_db") == FLOOR
+    network = manifest["networks"]["tryon"]
+    assert network.pop("mean_floor") == FLOOR
     copy = shutil.copytree(built, tmp_path / "copy")
-    manifest |= {"mean_floor_db": recorded} if recorded else {}
+    network |= {"mean_floor": recorded} if recorded else {}
     (copy / "manifest.json").write_text(json.dumps(manifest))
     others = write_dataroot(tmp_path, range(100, 110)) | {"checkpoint": checkpoint_of("pfafn")}
     assert main(["verify", str(copy), *flags(others), "--json", "-"]) == status
     verdict = json.loads(capsys.readouterr().out)
-    assert (verdict["passed"], verdict["mean_floor_db"]) == (status == 0, held)
+    assert (verdict["passed"], verdict["mean_floor"]) == (status == 0, held)
     assert (len(verdict["stages"]), len(verdict["photos"]["pairs"])) == (4, 10)
     assert status == 0 or "under this bundle's floor of 90 dB" in verdict["error"]
 
@@ -134,7 +133,7 @@ def test_a_verdict_that_passed_does_not_outlive_its_bundle(built, tmp_path):
 
 def test_the_probe_passes_other_kernels_and_catches_a_wrong_scale(built, tmp_path):
     with TryOn.load(built, backend="onnxruntime") as model:
-        assert model.probe_db > model.bundle.manifest.probe_floor_db + 3
+        assert model.session.probe_score > model.bundle.network.probe_floor + 3
 
     broken = shutil.copytree(built, tmp_path / "broken")
     manifest, stage = Bundle.open(broken).manifest, broken / "generate.onnx"
@@ -144,7 +143,7 @@ def test_the_probe_passes_other_kernels_and_catches_a_wrong_scale(built, tmp_pat
         scale.const_value = ir.Tensor(np.array(scale.const_value.numpy() * 2), name=scale.name)
     ir.save(graph, stage)
     files = manifest.files | {stage.name: sha256(stage)}
-    write_manifest(broken, dataclasses.replace(manifest, files=files))
+    (broken / "manifest.json").write_bytes(to_json(dataclasses.replace(manifest, files=files)))
     with pytest.raises(AccuracyError, match="tryon is"):
         TryOn.load(broken)
 
@@ -211,8 +210,8 @@ class TestBeforeAnyLongWork:
         ("options", "message"),
         [
             ({"dataroot": None, "pairs": None}, "give --dataroot DIR and --pairs FILE"),
-            ({"precision": "fp8"}, "a CPU has no fp8"),
-            ({"backend": "onnxruntime-cuda"}, "CUDA provider has no int8"),
+            ({"precision": "fp8"}, "has no fp8 convolutions; use --precision fp32"),
+            ({"backend": "onnxruntime-cuda"}, "onnxruntime-cuda has no int8"),
             ({"precision": "fp32", "range-method": "max"}, "go with --precision int8 or fp8"),
         ],
     )
@@ -240,7 +239,7 @@ class TestBeforeAnyLongWork:
         (tmp_path / "some" / "test_edge" / "5.png").write_bytes(b"")
         assert "at least 8 pairs" in refusal(**some)
         for photo in (tmp_path / "some" / "test_img").iterdir():
-            photo.write_bytes(b"")
+            photo.write_text(photo.name)
         assert "none of the 10 pairs tried can be used" in refusal(**some)
 
     @pytest.mark.parametrize("suffix", ["ranges.json", "report.json", "sheet.png"])
@@ -276,13 +275,14 @@ def test_held_out_pairs_share_no_photo_with_calibration(tmp_path):
     )
     shutil.copy(listed[0].person, listed[1].person)
     crossed = [Pair(a.person, b.garment, b.mask) for a, b in product(listed, listed)]
-    photos = divide_photos(crossed, SIZE, "int8")
+    signature = narrow_network().signature(SIZE)
+    photos = divide_photos(crossed, signature, "int8")
     assert (len(photos.calibrating), len(photos.held_out)) == (5, 6)
     for name in ("person_pixels", "garment_pixels"):
         assert (
             len({p[name].tobytes() for p in [*photos.calibrating, *photos.held_out.values()]}) == 11
         )
-    assert divide_photos(crossed[::-1], SIZE, "int8").held_out.keys() == photos.held_out.keys()
+    assert divide_photos(crossed[::-1], signature, "int8").held_out.keys() == photos.held_out.keys()
 
 
 @pytest.mark.parametrize(("seconds", "faster"), [(0.05, True), (0.099, False), (0.2, False)])
@@ -290,7 +290,7 @@ def test_a_bundle_that_is_no_faster_is_called_so(seconds, faster):
     def taking(time):
         return mock.Mock(timer=lambda *_: lambda: time, describe=lambda: {"device": "any"})
 
-    speed = compare_speed(taking(seconds), taking(0.1), "fp32", {})
+    speed = compare_speed(taking(seconds), taking(0.1), "fp32", {}, "picture")
     assert (speed.speedup, speed.faster) == (pytest.approx(0.1 / seconds), faster)
 
 

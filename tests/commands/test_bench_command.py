@@ -3,8 +3,8 @@ import json
 import pytest
 
 from metafit import TryOn
+from metafit.bench.benchmark import Workload
 from metafit.bench.timing import WARM_UPS, Latency, interleaved
-from metafit.bench.workload import Workload
 from metafit.cli.bench import main
 from metafit.errors import AccuracyError
 
@@ -53,9 +53,9 @@ def test_the_table_and_a_batch_over_the_limit(bundle, capsys):
 
 def test_a_wrong_picture_is_not_timed(bundle, monkeypatch):
     with TryOn.load(bundle) as model:
-        work = Workload.of(model, 1, "none")
+        work = Workload.of(model.session, 1, "none")
         right = work()
-        monkeypatch.setattr(model, "batch", lambda _: [right[0] // 2])
+        monkeypatch.setattr(Workload, "__call__", lambda _: [right[0] // 2])
         with pytest.raises(AccuracyError):
             work.check()
 

@@ -8,8 +8,8 @@ import pytest
 from PIL import Image
 
 from metafit import TryOn
+from metafit.bundle.measures import flow_error, psnr
 from metafit.cli import export, run
-from metafit.quality import flow_error, psnr
 
 
 @pytest.fixture(scope="module")

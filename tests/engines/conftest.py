@@ -18,6 +18,6 @@ def trt():
 @pytest.fixture(scope="session")
 def builder(trt):
     """`builder(**options)` is an `EngineBuilder`, by default for one GPU that need not be here."""
-    from metafit.engines.tensorrt import EngineBuilder
+    from metafit.engines.tensorrt.builder import EngineBuilder
 
     return lambda **options: EngineBuilder("tensorrt-rtx", **{"gpu": "sm_89"} | options)

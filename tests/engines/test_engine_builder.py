@@ -32,8 +32,8 @@ def test_every_stage_builds_in_fp16(build, caplog, architecture, max_batch, plug
     with built_layers(caplog):
         options = {"backend": "tensorrt-rtx", "gpu": "sm_120", "max_batch": max_batch}
         bundle = Bundle.open(build(architecture, **options))
-    assert bundle.manifest.precision == "fp16"
-    assert [stage.file.partition(".")[2] for stage in bundle.manifest.stages] == ["engine"] * 4
+    assert bundle.network.precision == "fp16"
+    assert [stage.file.partition(".")[2] for stage in bundle.network.stages] == ["engine"] * 4
     warp = (bundle.folder / "warp.engine").read_bytes()
     assert warp.count(b"custom_layer={") == plugins * min(max_batch, 2)
 
@@ -52,14 +52,14 @@ def test_a_plugin_never_gets_a_view_with_gaps(builder, tmp_path, caplog, monkeyp
         return re.search(r"\[1,49,8,6\], Strides: \[\d+,1,\d+,(\d+)\]", plugin)[1]
 
     assert pixel_stride() == "49"
-    monkeypatch.setattr("metafit.engines.tensorrt_strides._insert_copy", lambda *_: None)
+    monkeypatch.setattr("metafit.engines.tensorrt.strides._insert_copy", lambda *_: None)
     with pytest.raises(BuildError, match="Correlation plugin 'match' a tensor with gaps"):
         pixel_stride()
 
 
 @pytest.mark.parametrize("seed", range(20))
 def test_density_is_numpys(seed):
-    from metafit.engines.tensorrt_strides import _is_dense
+    from metafit.engines.tensorrt.strides import _is_dense
 
     rng = np.random.default_rng(seed)
     whole = np.empty(rng.integers(1, 4, 4) + np.array([1, 0, 0, 0]), np.uint8)
@@ -75,8 +75,8 @@ def test_the_graph_edits_keep_the_numbers(tmp_path):
     """Without a list of layers, every tensor of the node gets its copy."""
     import onnxruntime
 
-    from metafit.engines.tensorrt_layout import drop_boundary_transposes
-    from metafit.engines.tensorrt_strides import copy_strided_tensors
+    from metafit.engines.tensorrt.layout import drop_boundary_transposes
+    from metafit.engines.tensorrt.strides import copy_strided_tensors
 
     def run(model, x):
         session = onnxruntime.InferenceSession(ir.to_proto(model).SerializeToString())
@@ -113,7 +113,7 @@ def test_an_inlined_function_fails_the_build(builder, tmp_path):
 
 
 def test_an_engine_without_the_plugin_is_refused(tmp_path):
-    from metafit.engines.tensorrt_network import Source
+    from metafit.engines.tensorrt.network import Source
 
     with pytest.raises(BuildError, match="lacks the Warp plugin"):
         Source(one_layer(tmp_path, "Warp")).check_engine(b"an engine with Correlation alone")
@@ -155,7 +155,7 @@ def with_gpu(monkeypatch, sm, rtx=True, driver=13000):
     from metafit.plugins.driver import Device
 
     device = sm and Device(0, "Some GPU", divmod(sm, 10), 1, None)
-    monkeypatch.setattr("metafit.engines.tensorrt_target._device", lambda index: device)
+    monkeypatch.setattr("metafit.engines.tensorrt.target._device", lambda index: device)
     monkeypatch.setattr(library, "is_rtx", lambda: rtx)
     monkeypatch.setattr("cuda.bindings.driver.cuDriverGetVersion", lambda: (0, driver))
 
@@ -230,7 +230,7 @@ def test_the_steps_for_full_tensorrt_work_on_rtx_too(builder, tmp_path, monkeypa
     builder().build(graph)  # Polygraphy keeps the library that it sees first.
     with_gpu(monkeypatch, 90, rtx=False)
     monkeypatch.setattr("metafit.plugins.driver.Device.current", lambda _: nullcontext())
-    monkeypatch.setattr("metafit.engines.tensorrt.launcher", launcher)
+    monkeypatch.setattr("metafit.engines.tensorrt.builder.launcher", launcher)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     with built_layers(caplog) as layers:
         builder(gpu=None).build(graph)
@@ -244,7 +244,7 @@ def test_the_steps_for_full_tensorrt_work_on_rtx_too(builder, tmp_path, monkeypa
 def test_polygraphy_may_not_install_and_fp32_is_not_tf32(builder, trt, tmp_path, monkeypatch):
     import polygraphy.config
 
-    from metafit.engines import tensorrt
+    from metafit.engines.tensorrt import builder as tensorrt
 
     configs, create = [], tensorrt.create_config
     monkeypatch.setattr(
@@ -258,7 +258,7 @@ def test_polygraphy_may_not_install_and_fp32_is_not_tf32(builder, trt, tmp_path,
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")  # RTX has the calls, but times nothing.
 def test_the_timing_cache_is_kept_and_a_foreign_one_replaced(trt, tmp_path, monkeypatch):
-    from metafit.engines.tensorrt import timing_cache
+    from metafit.engines.tensorrt.builder import timing_cache
     from metafit.plugins.tensorrt.reports import logger
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))

@@ -7,7 +7,7 @@ import onnx_ir as ir
 import pytest
 from small_graphs import PLUGIN, built_layers, flow_level, save
 
-from metafit.engines.tensorrt_copies import avoid_copies
+from metafit.engines.tensorrt.copies import avoid_copies
 from metafit.plugins.tensorrt.formats import Layout
 
 
@@ -37,7 +37,7 @@ def test_both_results_of_a_step_are_dense(builder, tmp_path, caplog, flow_is_rea
 
 def test_without_the_flags_it_has_two(builder, tmp_path, caplog, monkeypatch):
     monkeypatch.setattr(
-        "metafit.engines.tensorrt_network.avoid_copies", lambda nodes: dict.fromkeys(nodes, 1)
+        "metafit.engines.tensorrt.network.avoid_copies", lambda nodes: dict.fromkeys(nodes, 1)
     )
     with built_layers(caplog) as layers:
         builder().build(flow_level(tmp_path))

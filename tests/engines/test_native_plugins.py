@@ -87,7 +87,7 @@ def test_it_is_embedded_and_builds_as_the_python_plugin_does(
     graph = one_layer(tmp_path, op, dtype, "batch")
     with built_layers(caplog) as python_layers:
         python_engine = builder(max_batch=2).build(graph)
-    monkeypatch.delattr("metafit.plugins.tensorrt.creator.Plugin")  # No Python plugin can be made.
+    monkeypatch.delattr("metafit.plugins.tensorrt.plugin.Plugin")  # No Python plugin can be made.
     with built_layers(caplog) as native_layers:
         native_engine = builder(max_batch=2, native_plugins=native).build(graph)
     assert native_layers == python_layers != []
@@ -106,7 +106,7 @@ def test_it_offers_tensorrt_the_python_plugins_formats(builder, native, tmp_path
     """As on full TensorRT, where nothing asks for the format HWC."""
     listings = []
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("metafit.engines.tensorrt_network.avoid_copies", lambda _: {})
+        patch.setattr("metafit.engines.tensorrt.network.avoid_copies", lambda _: {})
         for options in ({}, {"native_plugins": native}):
             with built_layers(caplog) as layers:
                 builder(**options).build(one_layer(tmp_path, op))

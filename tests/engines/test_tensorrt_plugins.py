@@ -138,7 +138,7 @@ def test_a_failed_launch_is_an_error_even_if_tensorrt_drops_it(trt, kernels):
 def test_the_parser_does_not_abort_where_the_user_imported_rtx_first(trt, tmp_path):
     script = (
         "import pathlib, sys, tensorrt_rtx\n"
-        "from metafit.engines.tensorrt import EngineBuilder\n"
+        "from metafit.engines.tensorrt.builder import EngineBuilder\n"
         "EngineBuilder('tensorrt-rtx', gpu='sm_86').build(pathlib.Path(sys.argv[1]))"
     )
     command = [sys.executable, "-c", script, one_layer(tmp_path, "Warp")]
@@ -149,7 +149,7 @@ def test_the_parser_does_not_abort_where_the_user_imported_rtx_first(trt, tmp_pa
 def test_plugins_dropped_after_a_build_leave_the_heap_whole(trt, tmp_path):
     script = (
         "import pathlib, sys\n"
-        "from metafit.engines.tensorrt import EngineBuilder\n"
+        "from metafit.engines.tensorrt.builder import EngineBuilder\n"
         "builder = EngineBuilder('tensorrt-rtx', gpu='sm_86')\n"
         "from metafit.plugins.tensorrt.ops import OPS\n"
         "from metafit.plugins.tensorrt.plugin import Plugin\n"

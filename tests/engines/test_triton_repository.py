@@ -8,6 +8,7 @@ import onnxruntime
 import pytest
 from google.protobuf import text_format
 from networks import SIZE
+from support import changed as with_changes
 from support import lacking
 
 from metafit import TryOn
@@ -69,7 +70,7 @@ def test_the_ensemble_gives_tryons_pixels(build, tmp_path, options):
     bundle = Bundle.open(build("pfafn", **options))
     write_repository(bundle, tmp_path / "models")
     rng = np.random.default_rng(0)
-    people, garments = rng.integers(0, 256, (2, bundle.manifest.max_batch, *SIZE, 3), np.uint8)
+    people, garments = rng.integers(0, 256, (2, bundle.network.max_batch, *SIZE, 3), np.uint8)
     masks = np.zeros((len(people), *SIZE, 1), np.uint8)
     masks[:, 20:70, 10:50] = 255
     inputs = {"person_pixels": people, "garment_pixels": garments, "mask_pixels": masks}
@@ -84,7 +85,7 @@ def test_the_ensemble_gives_tryons_pixels(build, tmp_path, options):
 
 def relabelled(folder, **changes):
     bundle = Bundle.open(folder)
-    return Bundle(bundle.folder, dataclasses.replace(bundle.manifest, **changes))
+    return with_changes(bundle, **changes)
 
 
 def test_engines_get_both_profiles_and_the_flag_that_loads_their_plugins(bundle, tmp_path, caplog):
@@ -119,7 +120,7 @@ def test_what_triton_could_not_load_is_refused(bundle, tmp_path, backend, native
 
 
 def test_a_stage_name_cannot_leave_the_folder(bundle, tmp_path):
-    stage = dataclasses.replace(Bundle.open(bundle).manifest.stages[0], name="x/../../outside")
+    stage = dataclasses.replace(Bundle.open(bundle).network.stages[0], name="x/../../outside")
     with pytest.raises(BundleError, match="damaged at the name"):
         write_repository(relabelled(bundle, stages=(stage,)), tmp_path / "models")
 

@@ -6,10 +6,12 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 import torch
+from networks import sign
 
 from metafit.calibration.executor import execute
 from metafit.export.functions import attach_functions
 from metafit.export.graph import OPSET, Editor, serialise, shape, tidy
+from metafit.export.rewrites.upsampled_conv import transpose_upsampling
 from metafit.runtime.onnxruntime_cpu import load_graph
 
 
@@ -45,11 +47,13 @@ class Draft:
         self.graph.outputs.extend(outputs)
         model = ir.Model(self.graph, ir_version=10)
         tidy(model)
+        sign(self.graph)
         return model
 
 
 def run(model, inputs):
     model = model.clone()
+    transpose_upsampling(model)
     attach_functions(model)
     content = serialise(model)
     onnx.checker.check_model(content, full_check=True)

@@ -8,12 +8,13 @@ import pytest
 from graphs import Draft, op_counts, run
 from networks import SIZE, narrow_network
 
-from metafit.building.reference import network_inputs, probe_pixels, reference
+from metafit.bundle.measures import psnr
 from metafit.cli.export import main
 from metafit.errors import BuildError
 from metafit.export.graph import nodes_of
 from metafit.export.precision import convert_to_half, emulate_half
-from metafit.quality import psnr
+from metafit.models.drawn_probe import figure_and_shirt
+from metafit.models.warping import WarpingNetwork
 
 pytestmark = pytest.mark.usefixtures("quick_traces")
 
@@ -34,10 +35,10 @@ def export(architecture, checkpoint_of, tmp_path):
 
 def pair(architecture, mirrored=False):
     pixels = {
-        name: np.flip(x, 1).copy() if mirrored else x for name, x in probe_pixels(SIZE).items()
+        name: np.flip(x, 1).copy() if mirrored else x for name, x in figure_and_shirt(SIZE).items()
     }
-    inputs = zip(("person", "garment", "mask"), network_inputs(pixels), strict=True)
-    expected = reference(narrow_network(architecture), pixels)["tryon"]
+    inputs = zip(("person", "garment", "mask"), WarpingNetwork.inputs(pixels).values(), strict=True)
+    expected = narrow_network(architecture).answer(pixels)["tryon"]
     return {name: value.numpy() for name, value in inputs}, expected
 
 
@@ -53,12 +54,15 @@ def test_custom_nodes_carry_a_function_and_a_plugin_namespace(export, architectu
     [tryon] = onnxruntime.InferenceSession(file).run(["tryon"], inputs)
     assert psnr(tryon[0], expected) > 100
     assert b"site-packages" not in file.read_bytes()
+    assert b"CastLike" not in file.read_bytes()
+    assert model.metadata_props["input.mask"] == "mask, 0 or 1, of the garment photo; NCHW"
 
 
 def test_a_portable_file_has_no_custom_node_and_takes_a_batch(export, architecture):
     file = export("--portable", "--dynamic-batch")
     model = onnx.load(file)
     assert not model.functions
+    assert b"CastLike" not in file.read_bytes()
     assert {node.domain for node in model.graph.node} == {""}
     inputs, expected = zip(pair(architecture), pair(architecture, mirrored=True), strict=True)
     batch = {name: np.concatenate([item[name] for item in inputs]) for name in inputs[0]}

@@ -9,11 +9,10 @@ from graphs import Draft, assert_calibration_agrees, assert_exact, op_counts
 from networks import narrow_network, traced
 
 from metafit.errors import BuildError
-from metafit.export.graph import DOMAIN, nodes_of
+from metafit.export.graph import DOMAIN, TO_FIRST, TO_LAST, nodes_of, photo_sources
 from metafit.export.rewrites.batch_norm import fold_batch_norm
-from metafit.export.rewrites.channels_last import TO_FIRST, TO_LAST, cancel_transposes
+from metafit.export.rewrites.channels_last import cancel_transposes
 from metafit.export.rewrites.concatenation import split_concatenations
-from metafit.export.rewrites.constants import fold_constants
 from metafit.export.rewrites.custom_nodes import (
     fuse_composed_warps,
     fuse_flow_composition,
@@ -22,9 +21,13 @@ from metafit.export.rewrites.custom_nodes import (
 )
 from metafit.export.rewrites.pyramid import compose_coarsest_level, compose_pyramid
 from metafit.export.rewrites.split_conv import split_by_photo
-from metafit.export.rewrites.upsampled_conv import fuse_upsampling, widen_narrow_upsampling
+from metafit.export.rewrites.upsampled_conv import (
+    fuse_upsampling,
+    transpose_upsampling,
+    widen_narrow_upsampling,
+)
 from metafit.export.rewrites.winograd import use_winograd
-from metafit.export.sources import photo_sources
+from metafit.export.trace import fold_constants
 
 ALWAYS_WINOGRAD = partial(use_winograd, smallest=1, fewest={4: 1, 2: 1})
 
@@ -59,10 +62,10 @@ def test_batch_norm_stays_where_the_convolution_has_another_reader(draft):
 
 def test_upsampling_fuses_with_its_convolution(draft):
     x = draft.doubled(draft.input("x", 2, *draft.sizes(3)))
-    assert assert_exact(fuse_upsampling, draft.model(draft.conv(x, 3))) == {"ConvTranspose": 1}
+    assert assert_exact(fuse_upsampling, draft.model(draft.conv(x, 3))) == {"UpsampledConv": 1}
 
 
-@pytest.mark.parametrize(("outputs", "left"), [(3, "Conv DepthToSpace"), (5, "ConvTranspose")])
+@pytest.mark.parametrize(("outputs", "left"), [(3, "Conv DepthToSpace"), (5, "UpsampledConv")])
 def test_only_a_narrow_upsampling_is_widened(draft, outputs, left):
     model = draft.model(draft.conv(draft.doubled(draft.input("x", 2, *draft.sizes(3))), outputs))
     fuse_upsampling(model)
@@ -130,7 +133,7 @@ def test_winograd(draft, tile, scale, products):
     fuse_upsampling(model)
     in_bands = partial(use_winograd, smallest=1, fewest={tile: 1}, band_numbers=1)
     counts = assert_exact(in_bands, model)
-    assert counts["Conv"] == counts["ConvTranspose"] == 0
+    assert counts["Conv"] == counts["UpsampledConv"] == 0
     assert counts["MatMul"] == 3 * -(-rows // 2)
     assert nodes_of(model.graph, "MatMul")[1].inputs[1].shape[1] == products
 
@@ -294,6 +297,7 @@ def test_residual_blocks_are_convolved_without_being_joined(draft, transposed):
     joined = draft.add("Concat", *blocks, axis=1)
     model = draft.model(draft.conv(draft.doubled(joined) if transposed else joined, 2))
     fuse_upsampling(model)
+    transpose_upsampling(model)
     assert not assert_exact(split_concatenations, model)["Concat"]
 
 

@@ -4,8 +4,9 @@ from contextlib import ExitStack
 
 import numpy as np
 from cuda.bindings import driver as cuda
+from support import record
 
-from metafit.manifest import Manifest, Stage, TensorSpec
+from metafit.bundle.manifest import BundledNetwork, Stage, TensorSpec
 from metafit.plugins.driver import call
 from metafit.runtime.gpu.backend import GpuBackend
 from metafit.runtime.gpu.buffers import Buffer, allocate
@@ -82,9 +83,8 @@ class CopyingStages:
 
 
 def open_copying(device, stages=None):
-    unused = dict.fromkeys(Manifest.__dataclass_fields__)
-    manifest = Manifest(**unused | {"stages": STAGES, "max_batch": MAX_BATCH})
-    return GpuBackend(manifest, device, lambda: stages or CopyingStages())
+    network = record(BundledNetwork, stages=STAGES, max_batch=MAX_BATCH)
+    return GpuBackend(network, device, lambda: stages or CopyingStages())
 
 
 class Producer:

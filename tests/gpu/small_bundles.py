@@ -2,10 +2,10 @@
 
 import onnx
 import onnx.parser
+from support import bundle_of
 
-from metafit.bundle import Bundle
+from metafit.bundle.manifest import Stage
 from metafit.files import sha256
-from metafit.manifest import Manifest, Stage
 
 
 def save_graph(file, text):
@@ -15,9 +15,9 @@ def save_graph(file, text):
 
 
 def single_stage(file, inputs, outputs, **fields):
-    manifest = dict.fromkeys(Manifest.__dataclass_fields__) | {
+    usual = {
         "stages": (Stage("only", file.name, tuple(inputs), tuple(outputs)),),
         "files": {file.name: sha256(file)},
         "rebuild_command": "metafit-export build",
     }
-    return Bundle(file.parent, Manifest(**manifest | fields))
+    return bundle_of(file.parent, **usual | fields)

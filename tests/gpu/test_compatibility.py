@@ -5,20 +5,19 @@ from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
+from support import bundle_of
 
-from metafit.bundle import Bundle
+from metafit.bundle.manifest import Stage
 from metafit.errors import BackendError, BundleError
-from metafit.manifest import Manifest, Stage
-from metafit.runtime.backend import open_backend
+from metafit.runtime.session import open_backend
 
 CUDA_13 = {"cuda-bindings": "13.0.3", "tensorrt-cu13": "11.4.0.106"}
 CUDA_12 = {"cuda-bindings": "12.9.4", "tensorrt-cu12": "11.4.0.106"}
 
 
 def bundle_for(backend, gpu="sm_89 (Fake GPU)", version="11.4.0.106", **fields):
-    manifest = dict.fromkeys(Manifest.__dataclass_fields__) | fields
-    manifest |= {"backend": backend, "gpu": gpu, "libraries": {backend: version}}
-    return Bundle(Path("b"), Manifest(**manifest | {"rebuild_command": "build -o b"}))
+    fields |= {"backend": backend, "gpu": gpu, "libraries": {backend: version}}
+    return bundle_of(Path("b"), rebuild_command="build -o b", **fields)
 
 
 @pytest.fixture

@@ -14,9 +14,9 @@ import numpy as np
 import pytest
 
 from metafit import TryOn
-from metafit.manifest import TensorSpec
-from metafit.quality import psnr
-from metafit.runtime.backend import open_backend
+from metafit.bundle.manifest import TensorSpec
+from metafit.bundle.measures import psnr
+from metafit.runtime.session import open_backend
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("real_gpu")]
 
@@ -70,7 +70,7 @@ def reference(op, a, b):
 def test_one_layer(library, native_plugins, tmp_path, op, dtype):
     from small_bundles import save_graph, single_stage
 
-    from metafit.engines.tensorrt import EngineBuilder
+    from metafit.engines.tensorrt.builder import EngineBuilder
 
     attribute, tensors = {
         "Correlation": (", negative_slope=0.25", [(dtype, 24), (dtype, 24), (dtype, 49)]),

@@ -6,13 +6,13 @@ from contextlib import closing
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
-from support import lacking
+from support import changed, lacking
 
 from metafit import TryOn
 from metafit.bundle import Bundle
+from metafit.bundle.manifest import TensorSpec
 from metafit.errors import BackendError, BundleError
-from metafit.manifest import TensorSpec
-from metafit.runtime.backend import open_backend
+from metafit.runtime.session import Session, open_backend
 
 onnxruntime = pytest.importorskip("onnxruntime")
 
@@ -57,17 +57,17 @@ def check_negation(backend):
 def check_pictures(bundle, **changes):
     """Photos, encodings and device results give what the same stages give on the CPU back end."""
     rng = np.random.default_rng(0)
-    people, garments = rng.integers(0, 256, (2, 3, *bundle.manifest.size, 3), np.uint8)
-    mask = np.zeros(bundle.manifest.size, np.uint8)
+    people, garments = rng.integers(0, 256, (2, 3, *bundle.network.signature.size, 3), np.uint8)
+    mask = np.zeros(bundle.network.signature.size, np.uint8)
     mask[20:70, 10:50] = 255
     with TryOn.load(bundle.folder, backend="onnxruntime") as cpu:
         shirts = [cpu.prepare_garment(garment, mask) for garment in garments]
         expected = np.array(cpu.batch(list(zip(people, shirts, strict=True))), int)
-    bundle = Bundle(bundle.folder, dataclasses.replace(bundle.manifest, **changes))
-    with TryOn(bundle, open_backend(bundle)) as model:
+    bundle = changed(bundle, **changes)
+    with TryOn(Session.open(bundle)) as model:
         new = model.batch(list(zip(people, shirts, strict=True)))
         reused = model.batch(list(zip(people, model.encode(shirts), strict=True)), on_device=True)
-        for pictures in (new, [model.backend.to_host(array) for array in reused]):
+        for pictures in (new, [model.session.backend.to_host(array) for array in reused]):
             assert np.abs(pictures - expected).max() <= 1
 
 

@@ -5,6 +5,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from support import record
 
 from metafit.errors import InputError
 
@@ -12,7 +13,7 @@ pytest.importorskip("cuda.bindings.driver")
 
 from copying_stages import CopyingStages, expected, item, open_copying
 
-from metafit.manifest import Manifest, Stage, TensorSpec
+from metafit.bundle.manifest import BundledNetwork, Stage, TensorSpec
 from metafit.plugins.launch import launcher
 from metafit.plugins.tensors import DeviceTensor, Operation
 from metafit.runtime.gpu.backend import GpuBackend
@@ -92,10 +93,11 @@ def test_a_kernel_is_captured_and_replayed(real_gpu, caplog):
             ]
             return lambda stream: kernels.launch(Operation.CORRELATION, *tensors, stream)
 
-    fields = dict.fromkeys(Manifest.__dataclass_fields__)
-    fields |= {"stages": (Stage("correlate", "", (a, b), (costs,)),), "max_batch": 2}
+    network = record(
+        BundledNetwork, stages=(Stage("correlate", "", (a, b), (costs,)),), max_batch=2
+    )
     rng = np.random.default_rng(0)
-    with closing(GpuBackend(Manifest(**fields), real_gpu, Correlating)) as backend:
+    with closing(GpuBackend(network, real_gpu, Correlating)) as backend:
         for batch in (1, 2, 2):
             items = [{n: rng.normal(size=a.shape).astype("f") for n in "ab"} for _ in range(batch)]
             for given, result in zip(items, backend.run(items, ["costs"]), strict=True):

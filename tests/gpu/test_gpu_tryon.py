@@ -1,6 +1,5 @@
 """`TryOn`, the cache and the server over the fake driver, with stages computed on the CPU."""
 
-import dataclasses
 import gc
 import os
 import signal
@@ -9,11 +8,12 @@ import numpy as np
 import pytest
 from drawn_photos import scene, shirt
 from overflowing import FLAT, WHOLE, overflowing
+from support import changed
 
 from metafit import EncodingCache, TryOn
 from metafit.bundle import Bundle
 from metafit.errors import AccuracyError, BackendError
-from metafit.runtime.backend import open_backend
+from metafit.runtime.session import Session, open_backend
 
 pytest.importorskip("cuda.bindings.driver")
 
@@ -54,8 +54,10 @@ def on_gpu(fake, folder, **changes):
     bundle = Bundle.open(folder)
     stages = HostStages(fake, bundle)
     vars(stages).update(changes)
-    bundle = Bundle(folder, dataclasses.replace(bundle.manifest, gpu="sm_89"))
-    return TryOn(bundle, GpuBackend(bundle.manifest, fake.device, lambda: stages), "stretch")
+    bundle = changed(bundle, gpu="sm_89")
+    return TryOn(
+        Session(bundle, GpuBackend(bundle.network, fake.device, lambda: stages)), "stretch"
+    )
 
 
 @pytest.fixture
@@ -70,9 +72,12 @@ def model(fake, batching):
 
 
 def test_a_call_through_the_cache_is_one_graph_and_one_wait(model):
-    tensors = model.bundle.manifest.tensors
+    tensors = model.bundle.network.tensors
     pixels = {side: tensors[f"{side}_pixels"].nbytes for side in ("person", "garment", "mask")}
-    person, garment = model.encoding_bytes("person"), model.encoding_bytes("garment")
+    person, garment = (
+        model.bundle.network.encoding_bytes("person"),
+        model.bundle.network.encoding_bytes("garment"),
+    )
     new_person, new_garment = (
         person + pixels["person"],
         garment + pixels["garment"] + pixels["mask"],
@@ -104,7 +109,9 @@ def test_any_sequence_of_calls_gives_each_pair_its_picture_after_one_wait(model,
     shirts = [model.prepare_garment(shirt((80 * n, 40, 90))) for n in range(3)]
     with TryOn.load(batching) as cpu:
         expected = {(p, g): np.asarray(cpu(p, g)) for p in people for g in shirts}
-    cache = EncodingCache(model, 2 * sum(map(model.encoding_bytes, ("person", "garment"))))
+    cache = EncodingCache(
+        model, 2 * sum(map(model.bundle.network.encoding_bytes, ("person", "garment")))
+    )
     model.warm_up()
     for _ in range(30):
         pairs = [(rng.choice(people), rng.choice(shirts)) for _ in range(rng.choice([1, 1, 2, 3]))]
@@ -128,7 +135,7 @@ def test_a_server_has_set_up_every_batch_before_its_first_request(fake, model):
         cache.trace(*pairs[0])
 
     request()
-    with model.backend.turn([]):  # so that they go to the other lane
+    with model.session.backend.turn([]):  # so that they go to the other lane
         request()
     assert fake.calls["cuStreamBeginCapture"] == fake.calls["cuMemHostAlloc"] == 0
 
@@ -159,7 +166,7 @@ def test_a_nan_is_an_error_after_one_wait_even_for_a_result_left_on_the_device(
 def test_a_forked_child_is_told_why_and_leaves_the_driver_alone(fake, model):
     pair = [model.encode_person(scene()), model.encode_garment(shirt())]
     before = model(*pair)
-    with model.backend.turn([]):  # as if another thread were in a call
+    with model.session.backend.turn([]):  # as if another thread were in a call
         if not (child := os.fork()):
             status = 1
             try:
@@ -169,7 +176,7 @@ def test_a_forked_child_is_told_why_and_leaves_the_driver_alone(fake, model):
                 for use in (
                     lambda: model(*pair),
                     model.warm_up,
-                    lambda: GpuBackend(model.bundle.manifest, fake.device, None),
+                    lambda: GpuBackend(model.bundle.network, fake.device, None),
                 ):
                     with pytest.raises(BackendError, match="CUDA does not survive a fork"):
                         use()

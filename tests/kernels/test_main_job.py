@@ -12,6 +12,7 @@ torch = pytest.importorskip("torch")
 
 from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 
+from metafit.models.generator import ResidualGenerator  # noqa: E402
 from metafit.models.pfafn import Pfafn  # noqa: E402
 from metafit.plugins import torch_cuda  # noqa: E402
 from tools import job_inputs, main_job  # noqa: E402
@@ -75,7 +76,7 @@ def launches(emulated_torch, monkeypatch):
 
 @pytest.fixture
 def network():
-    return job_inputs.randomise(Pfafn((8,) * 5, 8, (16, 8, 8), (8,) * 5))
+    return job_inputs.randomise(Pfafn((8,) * 5, 8, (16, 8, 8), ResidualGenerator((8,) * 5)))
 
 
 @pytest.mark.parametrize(("corners", "other"), [("aligned", "unaligned"), ("unaligned", "aligned")])
@@ -112,9 +113,9 @@ def test_a_bundle_passes_with_its_own_checkpoint_alone(
 
 
 def test_the_floor_is_the_builds():
-    from metafit.building.parity import FLOORS_DB
+    from metafit.bundle.measures import PSNR
 
-    assert FLOORS_DB["fp16"] == main_job.FLOOR_DB
+    assert PSNR.floors["fp16"] == main_job.FLOOR_DB
 
 
 def test_pillow_reads_the_png():

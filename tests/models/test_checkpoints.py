@@ -124,8 +124,6 @@ CHANGED = [
     (0, "cond_features.encoders.0.0.block.2.weight", torch.ones(8, 45, 3, 3), "teacher.*PBAFN"),
     (1, "model.model.0.weight", torch.ones(8, 8, 3, 3), "teacher.*PBAFN"),
     (0, "cond_features.encoders.0.0.block.2.weight", torch.ones(8, 16, 3, 3), "teacher.*PBAFN"),
-    (0, "aflow_net.netStyle.0.weight", torch.ones(1), "Flow-Style-VTON"),
-    (0, "image_mobile.0.weight", torch.ones(1), "DM-VTON"),
     (0, "aflow_net.netMain.2.4.bias", torch.full([8], torch.nan), r"netMain\.2\.4\.bias has NaN"),
     (1, "model.model.2.block.1.running_var", -torch.ones(8), "negative variance"),
     (0, "aflow_net.netRefine.4.6.bias", None, r"netRefine\.4\.6\.bias is missing"),
@@ -186,7 +184,7 @@ def test_a_teacher_is_named_without_its_other_half(tmp_path, states):
 @pytest.mark.parametrize(("half", "name"), [(0, "warp network"), (1, "generator")])
 def test_another_network_is_not_called_swapped(key, half, name, tmp_path, states):
     states[half] = {key: torch.ones(4, 3, 3, 3)}
-    with pytest.raises(CheckpointError, match=f"holds another {name} than PF-AFN's.*{key}"):
+    with pytest.raises(CheckpointError, match=f"holds another {name} than those.*{key}"):
         load_checkpoint(saved(tmp_path, states))
 
 

@@ -18,12 +18,12 @@ from metafit import TryOn, machine
 from metafit.building.build import build_bundle
 from metafit.building.options import BuildOptions
 from metafit.bundle import Bundle
+from metafit.bundle.measures import psnr
 from metafit.cli.export import main
 from metafit.errors import AccuracyError, BundleError, InputError
 from metafit.export import pipeline
 from metafit.export.graph import nodes_of
 from metafit.files import replacing_folder, sha256, write_atomically
-from metafit.quality import psnr
 
 pytestmark = pytest.mark.usefixtures("quick_traces")
 
@@ -39,14 +39,18 @@ def edit_manifest(folder, change):
     (folder / "manifest.json").write_text(json.dumps(manifest))
 
 
+def tryon(manifest):
+    return manifest["networks"]["tryon"]
+
+
 def contents(folder):
     return {file.name: sha256(file) for file in folder.iterdir()}
 
 
 def test_the_person_only_work_is_in_the_person_stage(bundle):
-    manifest = Bundle.open(bundle).manifest
-    assert [stage.name for stage in manifest.stages] == ["person", "garment", "warp", "generate"]
-    widths = [spec.shape[-1] for spec in manifest.stage("person").outputs if spec.channels_last]
+    manifest, network = Bundle.open(bundle).manifest, Bundle.open(bundle).network
+    assert [stage.name for stage in network.stages] == ["person", "garment", "warp", "generate"]
+    widths = [spec.shape[-1] for spec in network.stage("person").outputs if spec.channels_last]
     assert sorted(widths) == [16] * 5 + [32] * 5  # each level's refinement half, and its features
     assert manifest.executed_at_build
 
@@ -65,15 +69,16 @@ def test_a_damaged_file_names_the_command_that_mends_it(copy):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda m: m.update(format_version=2, stages="new"), "format is 2.*upgrade metafit"),
-        (lambda m: m.pop("probe_floor_db"), "probe_floor_db is missing"),
-        (lambda m: m.update(probe_floor_db=float("nan")), "probe_floor_db has a wrong value"),
-        (lambda m: m.update(size=[1]), "size has a wrong value"),
-        (lambda m: m.update(size=[96, 84]), "nothing makes person_pixels as stage person"),
-        (lambda m: m.update(max_batch=0), "max_batch is under 1"),
-        (lambda m: m["stages"][1].update(name="garmend"), "its stages are not"),
-        (lambda m: m["stages"][0]["outputs"][0].update(shape=[1]), "nothing makes person_"),
-        (lambda m: m["stages"][3]["outputs"][-1].update(name="x"), "no stage makes picture"),
+        (lambda m: m.update(format_version=3, networks="new"), "format is 3.*upgrade metafit"),
+        (lambda m: m.update(networks={}), "lists no network"),
+        (lambda m: tryon(m).pop("probe_floor"), "missing required field `probe_floor`"),
+        (lambda m: tryon(m).update(probe_floor=float("nan")), "floor is no number"),
+        (lambda m: tryon(m)["signature"]["inputs"][0].update(size=[1]), r"inputs\[0\].size"),
+        (lambda m: tryon(m)["signature"]["inputs"][0].update(size=[96, 84]), "makes person_pixels"),
+        (lambda m: tryon(m).update(max_batch=0), "max_batch is under 1"),
+        (lambda m: tryon(m)["stages"][1].update(name="garmend"), "its stages are not"),
+        (lambda m: tryon(m)["stages"][0]["outputs"][0].update(shape=[1]), "nothing makes person_"),
+        (lambda m: tryon(m)["stages"][3]["outputs"][-2].update(name="x"), "no stage makes picture"),
         (lambda m: m["files"].pop("warp.onnx"), "damaged at the entry for warp.onnx"),
         (lambda m: m["files"].update({"../secret": ""}), "damaged at the entry for ../secret"),
         (lambda m: m["files"].update({"gone.onnx": ""}), "gone.onnx is missing"),
@@ -87,14 +92,17 @@ def test_a_manifest_that_cannot_be_used(copy, change, message):
 
 def test_any_damage_to_the_manifest_is_a_plain_error_or_harmless(copy):
     whole, choices, refused = (copy / "manifest.json").read_bytes(), random.Random(0), 0
-    original = Bundle.open(copy).manifest
+    original = Bundle.open(copy)
     for _ in range(200):
         at = choices.randrange(len(whole))
         (copy / "manifest.json").write_bytes(whole[:at] + choices.randbytes(1) + whole[at + 1 :])
         try:
-            opened = Bundle.open(copy).manifest
-            assert (opened.files, opened.size) == (original.files, original.size)
-            assert [s.inputs for s in opened.stages] == [s.inputs for s in original.stages]
+            opened = Bundle.open(copy)
+            assert opened.manifest.files == original.manifest.files
+            assert opened.network.signature.size == original.network.signature.size
+            assert [s.inputs for s in opened.network.stages] == [
+                s.inputs for s in original.network.stages
+            ]
         except BundleError:
             refused += 1
     assert refused > 150
@@ -165,7 +173,7 @@ def test_nor_a_file_that_arrives_during_the_build(copy, checkpoint_of, monkeypat
 
 def test_an_fp16_bundle_on_the_cpu_shows_real_rounding(build, architecture):
     with TryOn.load(build(architecture, precision="fp16")) as model:
-        assert 60 < model.probe_db < 100
+        assert 60 < model.session.probe_score < 100
         for features in model.encode_person(scene()).tensors.values():
             assert np.array_equal(features, features.astype(np.float16))
 

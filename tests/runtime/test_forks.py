@@ -36,7 +36,7 @@ def load_again():
 
 def in_a_child(*steps):
     if not (child := os.fork()):
-        signal.alarm(120)  # only a hang takes so long
+        signal.alarm(60)  # only a hang takes so long
         for step in steps:
             step()
         sys.exit()

@@ -3,10 +3,9 @@
 import numpy as np
 import pytest
 
-from metafit import TryOn
 from metafit.bundle import Bundle
 from metafit.errors import AccuracyError
-from metafit.runtime.backend import open_backend
+from metafit.runtime.session import Session, open_backend
 
 
 @pytest.mark.parametrize("name", ["flow", "tryon"])
@@ -24,4 +23,4 @@ def test_a_result_that_is_wrong_on_this_machine_stops_the_load(bundle, monkeypat
 
     monkeypatch.setattr(backend, "run", shifted)
     with pytest.raises(AccuracyError, match=f"on this machine its {name} is "):
-        TryOn(opened, backend)
+        Session(opened, backend)

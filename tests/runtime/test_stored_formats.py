@@ -11,13 +11,14 @@ from PIL import Image
 
 from metafit import TryOn
 from metafit.batch.pairs import Pair
-from metafit.building.photos import divide_photos
-from metafit.building.sidecars import Sidecars
-from metafit.building.writer import check_replaceable
+from metafit.building.build import check_replaceable
 from metafit.bundle import Bundle
 from metafit.calibration.cache import Origin, read_ranges
+from metafit.calibration.photos import divide_photos
 from metafit.calibration.ranges import Range
+from metafit.calibration.report import Sidecars
 from metafit.models.checkpoint import load_checkpoint
+from metafit.models.warping import WarpingNetwork
 
 BUNDLE_1 = Path(__file__).with_name("format_1")
 """A `pfafn-lite` two channels wide, with random weights, built for ONNX Runtime."""
@@ -41,16 +42,17 @@ def test_a_format_1_bundle_gives_its_picture():
         trace = model.trace(person, garment)
     assert np.abs(trace.picture - (probe["tryon"].transpose(1, 2, 0) + 1) * 127.5).max() < 0.51
     assert np.allclose(trace.flow, probe["flow"], atol=1e-4)
-    check_replaceable(BUNDLE_1)
+    check_replaceable(BUNDLE_1, stages=[])
 
 
 def test_a_format_1_manifest_of_engines_opens(tmp_path):
     file = shutil.copytree(BUNDLE_1, tmp_path / "bundle") / "manifest.json"
     fields = {"backend": "tensorrt", "gpu": "sm_90 (NVIDIA H100)", "precision": "fp16"}
     file.write_text(json.dumps(json.loads(file.read_text().replace("float32", "float16")) | fields))
-    manifest = Bundle.open(file.parent).manifest
-    assert fields.items() < vars(manifest).items()
-    assert manifest.tensors["person_features_0"].dtype == "float16"
+    manifest, network = Bundle.open(file.parent).manifest, Bundle.open(file.parent).network
+    assert fields.items() < (vars(manifest) | vars(network)).items()
+    assert network.signature == WarpingNetwork.signature((64, 64))
+    assert network.tensors["person_features_0"].dtype == "float16"
 
 
 def test_format_1_ranges_are_read(tmp_path):
@@ -67,7 +69,10 @@ def test_the_photos_hash_is_the_one_in_stored_ranges(tmp_path):
     for number, file in enumerate(files):
         Image.new("L", (48, 64), 200 + number).save(file)
     pairs = [Pair(*files[at : at + 3]) for at in range(0, 30, 3)]
-    assert divide_photos(pairs, (64, 64), "int8").calibrating_sha256[:16] == "bf9dea8a7857aeaf"
+    assert (
+        divide_photos(pairs, WarpingNetwork.signature((64, 64)), "int8").calibrating_sha256[:16]
+        == "bf9dea8a7857aeaf"
+    )
 
 
 def test_a_checkpoints_hash_is_the_one_in_stored_bundles_and_ranges(tmp_path):

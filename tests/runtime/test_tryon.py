@@ -13,9 +13,8 @@ from networks import SIZE, narrow_network
 from PIL import Image
 
 from metafit import EncodingCache, TryOn
-from metafit.building.reference import reference
+from metafit.bundle.measures import psnr
 from metafit.errors import BackendError, InputError
-from metafit.quality import psnr
 
 BUNDLES = {"openvino": {}, "onnxruntime": {"backend": "onnxruntime", "max_batch": 3}}
 
@@ -23,7 +22,7 @@ BUNDLES = {"openvino": {}, "onnxruntime": {"backend": "onnxruntime", "max_batch"
 @pytest.fixture(scope="module", params=BUNDLES)
 def model(request, build):
     with TryOn.load(build("pfafn", **BUNDLES[request.param])) as model:
-        assert request.param in model.backend.describe()
+        assert request.param in model.session.backend.describe()
         yield model
 
 
@@ -32,7 +31,7 @@ def test_trace_is_what_pytorch_gives(build, architecture, backend):
     with TryOn.load(build(architecture, **BUNDLES[backend])) as model:
         person, garment = model.prepare_person(scene()), model.prepare_garment(shirt())
         trace = model.trace(person, garment)
-    expected = reference(narrow_network(architecture), {**person.tensors, **garment.tensors})
+    expected = narrow_network(architecture).answer({**person.tensors, **garment.tensors})
     for name in ("tryon", "flow", "warped_garment", "warped_mask", "blend_mask"):
         assert getattr(trace, name).dtype == np.float32
         assert psnr(getattr(trace, name), expected[name]) > 90, name
@@ -120,7 +119,7 @@ def test_the_cache_keys_by_content_and_drops_the_least_recently_used(model):
     def photo(seed):
         return model.prepare_person(scene(seed))
 
-    cache = EncodingCache(model, max_bytes=2 * model.encoding_bytes("person"))
+    cache = EncodingCache(model, max_bytes=2 * model.bundle.network.encoding_bytes("person"))
     first, twin, second = cache.encode([photo(0), photo(0), photo(1)])
     assert first is twin
     assert sum(array.nbytes for array in first.tensors.values()) == cache.bytes / 2
@@ -132,13 +131,18 @@ def test_the_cache_keys_by_content_and_drops_the_least_recently_used(model):
 def test_the_cache_encodes_each_photo_once_and_gives_the_models_pictures(model, monkeypatch):
     people = [model.prepare_person(scene(seed)) for seed in (0, 1, 0, 2, 1)]
     pairs = [(person, model.prepare_garment(shirt())) for person in people]
-    expected, cache, run, encoded = model.batch(pairs), EncodingCache(model), model.backend.run, []
+    expected, cache, run, encoded = (
+        model.batch(pairs),
+        EncodingCache(model),
+        model.session.backend.run,
+        [],
+    )
 
     def noting(items, wanted):
         encoded.extend(name for item in items for name in item if name.endswith("_pixels"))
         return run(items, wanted)
 
-    monkeypatch.setattr(model.backend, "run", noting)
+    monkeypatch.setattr(model.session.backend, "run", noting)
     assert np.array_equal(cache.batch(pairs), expected)
     assert np.array_equal(cache.trace(*pairs[3]).picture, expected[3])
     assert (encoded.count("person_pixels"), encoded.count("garment_pixels")) == (3, 1)
@@ -148,7 +152,7 @@ def test_the_cache_encodes_each_photo_once_and_gives_the_models_pictures(model, 
 @pytest.mark.parametrize("fails", [False, True])
 def test_the_cache_makes_a_thread_wait_only_for_its_own_photo(model, monkeypatch, fails):
     slow, other = (model.prepare_person(scene(seed)) for seed in range(2))
-    cache, garment, run = EncodingCache(model), model.prepare_garment(shirt()), model.run
+    cache, garment, run = EncodingCache(model), model.prepare_garment(shirt()), model.session.run
     cache.encode([garment])
     reached, release = threading.Event(), threading.Event()
 
@@ -160,7 +164,7 @@ def test_the_cache_makes_a_thread_wait_only_for_its_own_photo(model, monkeypatch
                 raise BackendError("no luck")
         return run(*arguments, **options)
 
-    monkeypatch.setattr(model, "run", held)
+    monkeypatch.setattr(model.session, "run", held)
     with ThreadPoolExecutor(2) as pool:
         first = pool.submit(cache.batch, [(slow, garment)])
         assert reached.wait(60)
@@ -184,7 +188,7 @@ def test_the_cache_tells_masks_apart_and_may_be_too_small_for_anything(model):
 def test_the_thread_count_is_passed_on(bundle):
     for backend in BUNDLES:
         with TryOn.load(bundle, backend=backend, threads=1) as model:
-            assert model.backend.describe()["threads"] == "1"
+            assert model.session.backend.describe()["threads"] == "1"
 
 
 def test_a_back_end_that_is_not_there_is_an_error(bundle, monkeypatch):
@@ -208,6 +212,7 @@ print(*sorted({{"torch", "onnx", "openvino_telemetry"}} & set(sys.modules)))
 """
     # Either library, left to itself, stores an identifier under the home folder.
     environment = {"PATH": os.environ["PATH"], "HOME": str(tmp_path)}
+    environment["PYTHONPATH"] = os.pathsep.join(sys.path)
     output = subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)
     assert output.split() == []
     assert list(tmp_path.iterdir()) == []

@@ -15,7 +15,7 @@ from serving import HOSTILE_ID, make_catalog
 
 from metafit import EncodingCache, TryOn
 from metafit.cli.run import main as run
-from metafit.runtime.values import Photo
+from metafit.runtime.photos import Photo
 from metafit.serve.app import create_app
 from metafit.serve.batcher import Batcher
 from metafit.serve.service import Limits

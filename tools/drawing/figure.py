@@ -16,7 +16,7 @@ from tools.drawing.photo import draw_backdrop
 
 
 @dataclass(frozen=True)
-class Dressed:
+class Rendering:
     picture: Array
     source: Array  # each pixel's (x, y) in the product shot
     worn: Array  # the top, with the parts that hair or an arm hides
@@ -43,7 +43,7 @@ class Figure:
         self._undressed = canvas.flatten(backdrop, layers)
         self._trunk_alpha = np.maximum(trunk.alpha, legs.alpha)
 
-    def wearing(self, garment: Garment) -> Dressed:
+    def wearing(self, garment: Garment) -> Rendering:
         torso = garment.torso_on(self._body, self._fit)
         layers = [self._cloth(garment, torso, 7)]
         source, worn, visible = torso.source.copy(), torso.alpha, torso.alpha
@@ -66,7 +66,7 @@ class Figure:
         head = [self._head.face, self._head.hair]
         uncovered = np.maximum.reduce([uncovered, *(layer.alpha for layer in head)])
         picture = canvas.flatten(self._undressed, layers + head)
-        return Dressed(picture, source, worn, visible, uncovered)
+        return Rendering(picture, source, worn, visible, uncovered)
 
     def _below_chest(self) -> Array:
         return self._body.origin[1] + 1.5 * self._body.unit < canvas.ROWS

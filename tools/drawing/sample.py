@@ -13,7 +13,7 @@ from tools.drawing.photo import Camera
 
 @dataclass(frozen=True)
 class Sample:
-    """Pictures and masks are uint8. See `Dressed` for the meaning of the masks."""
+    """Pictures and masks are uint8. See `Rendering` for the meaning of the masks."""
 
     person: Array
     garment: Array

@@ -9,9 +9,9 @@ from numpy.random import Generator
 from torch import Tensor, nn
 from torch.nn import functional
 
-from metafit.models.generator import composite
 from metafit.models.lite import PfafnLite
 from metafit.models.sampling import offset_to_flow, sample
+from metafit.models.warping import composite
 from tools.drawing.canvas import Array, blur, noise
 from tools.drawing.sample import draw_sample
 from tools.training import carry, data, fast

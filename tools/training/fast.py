@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from metafit.models.generator import Generator
-from metafit.models.layers import COST_CHANNELS
+from metafit.models.generator import UNet
 from metafit.models.sampling import upsample_nearest
+from metafit.models.warping import COST_CHANNELS
 from metafit.plugins.torch_ops import RADIUS
 
 
@@ -88,7 +88,7 @@ def _level(level: Any, x: Tensor, with_blocks: bool) -> Tensor:
     return torch.cat([_blocks(level, one) for one in x.split(1)]) if with_blocks else x
 
 
-def generator_logits(generator: Generator, x: Tensor, outer_blocks: bool = True) -> Tensor:
+def generator_logits(generator: UNet, x: Tensor, outer_blocks: bool = True) -> Tensor:
     """The outermost blocks cost most, and can be left out for as long as they add zero."""
     skips: list[Tensor] = []
     for level in generator.down:

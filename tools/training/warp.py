@@ -9,8 +9,8 @@ from numpy.random import Generator
 from torch import Tensor, nn
 from torch.nn import functional
 
-from metafit.models.network import LEVELS
 from metafit.models.sampling import offset_to_flow, sample
+from metafit.models.warping import LEVELS
 from tools.drawing.canvas import WIDTH, Array
 from tools.drawing.sample import draw_sample
 from tools.training import data, fast

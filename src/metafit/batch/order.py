@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from metafit.batch.pairs import Pair, Pairs
-from metafit.manifest import Manifest
+from metafit.bundle.manifest import BundledNetwork
 
 _WIDEST = 16  # a passing photo then costs each pair 1/16 of an encoder; more saves little
 _PASSING = 3  # the last one is still among the recently used, and threads may be on the next two
@@ -28,8 +28,8 @@ class Schedule:
     """How many it takes, if the cache keeps what it is meant to."""
 
 
-def schedule(pairs: Pairs, manifest: Manifest, cache_bytes: int) -> Schedule:
-    sizes = manifest.output_bytes("person"), manifest.output_bytes("garment")
+def schedule(pairs: Pairs, network: BundledNetwork, cache_bytes: int) -> Schedule:
+    sizes = network.encoding_bytes("person"), network.encoding_bytes("garment")
     # Pairs that share little are served as well by one photo of each side.
     least = min(cache_bytes, sizes[_GARMENT] + _PASSING * sizes[_PERSON])
     options = (_GARMENT, cache_bytes), (_PERSON, cache_bytes), (_GARMENT, least)

@@ -14,15 +14,15 @@ import ray
 import ray.data
 from ray.data.exceptions import ExecutionTimeoutError
 
+from metafit.backends import BACKENDS, BackendName
 from metafit.batch.ray_cluster import ray_cluster
 from metafit.batch.render import Job, Outcome, render
 from metafit.batch.run import Renderer
 from metafit.bundle import Bundle
 from metafit.errors import BackendError, MetafitError
 from metafit.images import Fit
-from metafit.manifest import BackendName
-from metafit.runtime.cache import EncodingCache
-from metafit.runtime.tryon import TryOn
+from metafit.pipelines.cache import EncodingCache
+from metafit.pipelines.tryon import TryOn
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +58,7 @@ def ray_renderer(
     """Every machine must see the bundle, photos and outputs at the same absolute paths."""
 
     def render_there(jobs: Iterator[Job], cache_bytes: int) -> Generator[Outcome, None, None]:
-        on_gpu = (backend or bundle.manifest.backend) not in ("onnxruntime", "openvino")
+        on_gpu = BACKENDS[backend or bundle.manifest.backend].on_gpu
         with ray_cluster(address) as machines:
             count, cores = size_pool(machines, on_gpu, workers, threads)
             model = _Model(bundle.folder.absolute(), bundle.fingerprint, backend, cores, fit)

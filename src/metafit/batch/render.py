@@ -18,9 +18,9 @@ from metafit.batch.pairs import Pair
 from metafit.batch.sources import Place
 from metafit.batch.stamps import Source, Stamp, content_of, digest, read_stamp, save_picture
 from metafit.errors import AccuracyError, InputError
-from metafit.runtime.cache import EncodingCache
-from metafit.runtime.tryon import TryOn
-from metafit.runtime.values import Photo
+from metafit.pipelines.cache import EncodingCache
+from metafit.pipelines.tryon import TryOn
+from metafit.runtime.photos import Photo
 from metafit.sheets import stage_pictures
 
 Item = TypeVar("Item")

@@ -19,9 +19,9 @@ from metafit.bundle import Bundle
 from metafit.errors import InputError
 from metafit.files import write_atomically
 from metafit.images import Fit, person_pixels
+from metafit.pipelines.cache import DEFAULT_CACHE_BYTES, EncodingCache
+from metafit.pipelines.tryon import TryOn
 from metafit.progress import counting, printable, progress
-from metafit.runtime.cache import DEFAULT_CACHE_BYTES, EncodingCache
-from metafit.runtime.tryon import TryOn
 from metafit.sheets import sheet
 
 
@@ -34,7 +34,7 @@ class Renderer:
 
 
 @dataclass(frozen=True)
-class Report:
+class BatchOutcome:
     written: int
     kept: int
     """Results of an earlier run that are up to date."""
@@ -63,10 +63,10 @@ def run_batch(
     *,
     resume: bool = True,
     cache_bytes: int = DEFAULT_CACHE_BYTES,
-) -> Report:
+) -> BatchOutcome:
     """Each pair is looked at only shortly before its turn, so the first picture comes at once."""
     pairs, results = outputs.pairs, Results(outputs, renderer.bundle, renderer.fit)
-    plan = schedule(pairs, renderer.bundle.manifest, cache_bytes)
+    plan = schedule(pairs, renderer.bundle.network, cache_bytes)
     written, errors = 0, dict[Pair, str]()
     with counting("trying on", len(pairs)) as advance:
 
@@ -97,7 +97,7 @@ def run_batch(
         for left_over in takewhile(Path.is_file, map(outputs.page, count(pages + 1))):
             results.set_aside(left_over)
     results.log_surprises()
-    return Report(written, len(pairs) - written - len(failures), failures)
+    return BatchOutcome(written, len(pairs) - written - len(failures), failures)
 
 
 def _list_failures(failures: dict[Pair, str], path: Path) -> None:
@@ -117,7 +117,7 @@ def _write_sheets(
 ) -> int:
     """Return how many pages. They are drawn from the files, so that results of an earlier run or
     of other machines are there too."""
-    size, fit = renderer.bundle.manifest.size, renderer.fit
+    size, fit = renderer.bundle.network.signature.size, renderer.fit
     framed = lru_cache(4 * PAIRS_ON_A_SHEET)(partial(person_pixels, size=size, fit=fit))
     across, number = 1 if total <= 4 else 3, 0
     remaining = progress(results, "drawing sheets", total)

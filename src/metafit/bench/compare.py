@@ -1,5 +1,6 @@
 """A bundle beside what a user would otherwise run, in one interleaved run."""
 
+import io
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -8,22 +9,22 @@ from functools import partial
 from pathlib import Path
 
 import torch
+from matplotlib.figure import Figure
 
+from metafit.backends import BACKENDS, BackendName
 from metafit.bench import torch_peers
-from metafit.bench.benchmark import setting
+from metafit.bench.benchmark import Workload, setting
 from metafit.bench.plain_export import PlainExport
-from metafit.bench.timing import Latency, interleaved, wall_clock
-from metafit.bench.workload import Workload
-from metafit.building.reference import network_behind, network_inputs
+from metafit.bench.timing import Latency, interleaved
+from metafit.bundle.measures import measure_of
 from metafit.errors import BackendError, BuildError
-from metafit.export.pipeline import CPU_BACKENDS
-from metafit.manifest import BackendName
+from metafit.machine import wall_clock
+from metafit.models.checkpoint import network_behind
 from metafit.plugins.torch_ops import correlation, plain_correlation
-from metafit.quality import psnr
-from metafit.runtime.probe import read_probe
-from metafit.runtime.tryon import TryOn
+from metafit.runtime.session import Session, read_probe
 
 log = logging.getLogger(__name__)
+
 
 OURS = "metafit"
 
@@ -31,7 +32,7 @@ OURS = "metafit"
 @dataclass(frozen=True)
 class Entry:
     name: str
-    psnr_db: float | None
+    score: float | None
     """Against PyTorch in FP32 on the CPU; None if the result was not finite."""
     latency: Latency
 
@@ -45,7 +46,7 @@ class Comparison:
 
 
 def compare(
-    model: TryOn,
+    session: Session,
     checkpoint: Sequence[Path],
     *,
     backend: BackendName | None = None,
@@ -54,26 +55,29 @@ def compare(
     device: int = 0,
     threads: int | None = None,
 ) -> Comparison:
-    """`backend`, `device` and `threads` are those that `model` was loaded with."""
-    manifest = model.bundle.manifest
-    network = network_behind(model.bundle, checkpoint, "--compare")
-    ours = {
-        OURS: Workload.of(model, batch, "none"),
-        f"{OURS}, both encodings reused": Workload.of(model, batch, "both"),
-    }
+    """`backend`, `device` and `threads` are those that `session` was opened with."""
+    network, result = (
+        network_behind(session.bundle, checkpoint, "--compare"),
+        session.signature.result,
+    )
+    ours = {OURS: Workload.of(session, batch, "none")}
+    if any(map(session.has_encoder, session.signature.photos)):
+        ours[f"{OURS}, both encodings reused"] = Workload.of(session, batch, "both")
     scores = {name: work.check() for name, work in ours.items()}
     timers = {name: wall_clock(work) for name, work in ours.items()}
-    pixels, answers = read_probe(model.bundle)
+    pixels, answers = read_probe(session.bundle)
     not_run = {}
     if threads:
         torch.set_num_threads(threads)
     with ExitStack() as resources:
-        plain = PlainExport(network, manifest, [pixels] * batch, device, threads, resources)
-        for name, make in _peers(plain, backend or manifest.backend).items():
+        plain = PlainExport(network, session.bundle, [pixels] * batch, device, threads, resources)
+        for name, make in _peers(plain, backend or session.bundle.manifest.backend).items():
             log.info("preparing %s", name)
             try:
                 peer = make()
-                scores[name] = min(psnr(tryon, answers["tryon"]) for tryon in peer.tryon())
+                scores[name] = min(
+                    measure_of(result).score(x, answers[result.name]) for x in peer.result()
+                )
             except (BackendError, BuildError, RuntimeError) as error:  # the last is PyTorch's
                 not_run[name] = str(error).partition("\n")[0]
                 continue
@@ -81,14 +85,14 @@ def compare(
         latencies = interleaved(timers, batch, runs)
     finite = {name: score for name, score in scores.items() if score > -float("inf")}
     entries = [Entry(name, finite.get(name), latencies[name]) for name in timers]
-    return Comparison(setting(model, batch) | {"torch": str(torch.__version__)}, entries, not_run)
+    return Comparison(setting(session, batch) | {"torch": str(torch.__version__)}, entries, not_run)
 
 
 def _peers(plain: PlainExport, backend: BackendName) -> dict[str, Callable[[], torch_peers.Peer]]:
     """Those on the device where `backend` runs."""
     network, batch = plain.network, len(plain.items)
-    inputs = [tensor.repeat(batch, 1, 1, 1) for tensor in network_inputs(dict(plain.items[0]))]
-    if backend in CPU_BACKENDS:
+    inputs = [tensor.repeat(batch, 1, 1, 1) for tensor in network.inputs(plain.items[0]).values()]
+    if not BACKENDS[backend].on_gpu:
         return {
             "PyTorch, eager": partial(torch_peers.eager, network, plain_correlation, inputs, "cpu"),
             "plain export, ONNX Runtime": partial(plain.on, "onnxruntime"),
@@ -102,6 +106,28 @@ def _peers(plain: PlainExport, backend: BackendName) -> dict[str, Callable[[], t
         "PyTorch, FP16, CUDA graph, our correlation": partial(graphed, correlation),
         "plain export, ONNX Runtime CUDA": partial(plain.on, "onnxruntime-cuda"),
         "plain export, TensorRT": partial(
-            plain.on, "tensorrt-rtx" if backend == "tensorrt-rtx" else "tensorrt"
+            plain.on, backend if BACKENDS[backend].builds_engines else "tensorrt"
         ),
     }
+
+
+def draw_chart(comparison: Comparison, unit: str, image_format: str) -> bytes:
+    entries = sorted(comparison.entries, key=lambda entry: -entry.latency.p50_ms)
+    figure = Figure(figsize=(8, 1.2 + 0.4 * len(entries)), layout="constrained")
+    axes = figure.subplots()
+    bars = axes.barh(
+        [entry.name for entry in entries],
+        [entry.latency.p50_ms for entry in entries],
+        color=["#1f6feb" if entry.name.startswith(OURS) else "#a8b1bb" for entry in entries],
+    )
+    errors = ["not finite" if e.score is None else f"{e.score:.0f}{unit}" for e in entries]
+    labels = [f"{e.latency.p50_ms:.4g} ms, {db}" for e, db in zip(entries, errors, strict=True)]
+    axes.bar_label(bars, labels, padding=4)
+    axes.margins(x=0.3)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.set_xlabel("median latency in ms, with the score against PyTorch in FP32")
+    title = "{architecture} {size}, {precision}, batch {batch}, on {device}"
+    axes.set_title(title.format_map(comparison.setting), loc="left", parse_math=False)
+    content = io.BytesIO()
+    figure.savefig(content, format=image_format, dpi=110)
+    return content.getvalue()

@@ -10,28 +10,31 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
+from metafit.backends import BACKENDS, BackendName, Precision
 from metafit.bench.torch_peers import Peer
-from metafit.building.writer import write_bundle
+from metafit.building.builder import NetworkBuilder
+from metafit.bundle import Bundle
+from metafit.bundle.signature import Cut
 from metafit.engines.targets import open_compiler
-from metafit.export.graph import keep_outputs, shape
-from metafit.export.pipeline import CPU_BACKENDS
+from metafit.export.batching import with_dynamic_batch
+from metafit.export.graph import keep_outputs, set_signature
 from metafit.export.pixels import use_pixels
 from metafit.export.precision import convert_to_half
 from metafit.export.rewrites.batch_norm import fold_batch_norm
-from metafit.export.stages import StageGraph, with_dynamic_batch
+from metafit.export.stages import StageGraph, cut_into_stages
 from metafit.export.trace import trace
-from metafit.manifest import BackendName, Manifest, TensorSpec
-from metafit.models.network import TryOnNetwork
+from metafit.models.network import Network
 from metafit.plugins.torch_ops import plain_correlation
-from metafit.runtime.backend import Tensors, open_backend
+from metafit.runtime.backend import Tensors
+from metafit.runtime.session import open_backend
 
 
 @dataclasses.dataclass
 class PlainExport:
     """Runs as a bundle of one stage, so that peers get our buffers and CUDA graphs too."""
 
-    network: TryOnNetwork
-    like: Manifest
+    network: Network
+    like: Bundle
     items: list[Tensors]
     device: int
     threads: int | None
@@ -39,48 +42,49 @@ class PlainExport:
 
     @cached_property
     def _traced(self) -> ir.Model:
-        plain = copy.copy(self.network)
+        plain, signature = copy.copy(self.network), self.like.network.signature
         plain.correlate = plain_correlation
-        model = trace(plain, self.like.size)
-        keep_outputs(model, ["tryon"])
+        model = trace(plain, signature.size)
+        keep_outputs(model, [signature.result.name])
+        whole = dataclasses.replace(signature, outputs=(signature.result,), cuts=(Cut("whole"),))
+        set_signature(model.graph, whole)
         fold_batch_norm(model)  # as torch.onnx.export does by default
         return model
 
     def on(self, backend: BackendName) -> Peer:
-        half = backend not in CPU_BACKENDS and self.like.precision != "fp32"
-        manifest = dataclasses.replace(
-            self.like,
-            backend=backend,
-            precision="fp16" if half else "fp32",
-            max_batch=len(self.items),
-            native_plugins=False,
-        )
-        opening = open_compiler(
-            backend,
-            gpu=None,
-            device=self.device,
-            precision=manifest.precision,
-            max_batch=manifest.max_batch,
-            native_plugins=None,
+        like, count, device = self.like.network, len(self.items), self.device
+        precision: Precision = (
+            "fp32" if like.precision == "fp32" else BACKENDS[backend].float_precision
         )
         folder = Path(self.resources.enter_context(tempfile.TemporaryDirectory()))
-        with opening as compiler:
-            manifest = dataclasses.replace(manifest, gpu=compiler.gpu if compiler else None)
-            bundle = write_bundle(folder, manifest, [self._stage(half)], compiler, {})
-        opened = open_backend(bundle, device=self.device, threads=self.threads)
+        with open_compiler(
+            backend, device=device, precision=precision, max_batch=count
+        ) as compiler:
+            gpu = compiler.gpu if compiler else None
+            manifest = dataclasses.replace(
+                self.like.manifest, backend=backend, gpu=gpu, native_plugins=False
+            )
+            if compiler:
+                manifest = dataclasses.replace(manifest, libraries=compiler.libraries)
+            described = dataclasses.replace(like, precision=precision, max_batch=count)
+            builder = NetworkBuilder(
+                manifest, self.like.job, described, {}, compiler, device, self.threads
+            )
+            bundle = builder.write_stages(folder, self._stages(half=precision == "fp16"))
+        opened = open_backend(bundle, device=device, threads=self.threads)
         self.resources.enter_context(closing(opened))
+        name = like.signature.result.name
         return Peer(
-            lambda: opened.run(self.items, ["picture"]),
-            lambda: np.stack([item["tryon"] for item in opened.run(self.items, ["tryon"])]),
+            lambda: opened.run(self.items, [like.signature.delivered]),
+            lambda: np.stack([item[name] for item in opened.run(self.items, [name])]),
         )
 
-    def _stage(self, half: bool) -> StageGraph:
+    def _stages(self, *, half: bool) -> list[StageGraph]:
         model = self._traced.clone()
         if half:
             convert_to_half(model)
         use_pixels(model)
-        inputs = tuple(TensorSpec(str(v.name), "uint8", shape(v)[1:]) for v in model.graph.inputs)
-        outputs = tuple(self.like.tensors[name] for name in ("tryon", "picture"))
+        [stage] = cut_into_stages(model, channels_last=False)
         if len(self.items) > 1:
-            with_dynamic_batch(model)
-        return StageGraph("whole", model, inputs, outputs)
+            with_dynamic_batch(stage.model)
+        return [stage]

@@ -1,6 +1,5 @@
 """Timing several things in turns, so that a machine's moods fall on all of them alike."""
 
-import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,6 +7,7 @@ from typing import Self
 
 import numpy as np
 
+from metafit.machine import wall_clock
 from metafit.progress import progress
 
 Timer = Callable[[], float]
@@ -29,15 +29,6 @@ class Latency:
     def of(cls, seconds: Sequence[float], batch: int) -> Self:
         p50, p90, p99 = (float(ms) for ms in np.percentile(seconds, [50, 90, 99]) * 1000)
         return cls(len(seconds), p50, p90, p99, batch * len(seconds) / sum(seconds))
-
-
-def wall_clock(work: Callable[[], object]) -> Timer:
-    def measure() -> float:
-        start = time.perf_counter()
-        work()
-        return time.perf_counter() - start
-
-    return measure
 
 
 def interleaved(timers: Mapping[str, Timer], batch: int, runs: int | None) -> dict[str, Latency]:

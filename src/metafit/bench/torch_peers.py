@@ -9,39 +9,38 @@ import torch
 from numpy.typing import NDArray
 
 from metafit.errors import BackendError
-from metafit.models.network import Correlate, TryOnNetwork
+from metafit.models.network import Correlate, Network
 from metafit.models.sampling import Sampler
 from metafit.plugins import torch_cuda
 
 
 class Peer(NamedTuple):
     run: Callable[[], object]
-    """Dresses one batch, from host memory to host memory; this is what is timed."""
-    tryon: Callable[[], NDArray[Any]]
+    """Runs one batch, from host memory to host memory; this is what is timed."""
+    result: Callable[[], NDArray[Any]]
 
 
 def eager(
-    network: TryOnNetwork, correlate: Correlate, inputs: Sequence[torch.Tensor], device: str
+    network: Network, correlate: Correlate, inputs: Sequence[torch.Tensor], device: str
 ) -> Peer:
     network = _placed(network, correlate, device, torch.float32)
 
     @torch.inference_mode()
     def run() -> NDArray[Any]:
-        tryon: torch.Tensor = network(*(tensor.to(device) for tensor in inputs))["tryon"]
-        return tryon.cpu().numpy()
+        return _result(network, [tensor.to(device) for tensor in inputs]).cpu().numpy()
 
     return Peer(run, run)
 
 
 def half_cuda_graph(
-    network: TryOnNetwork, correlate: Correlate, inputs: Sequence[torch.Tensor], device: str
+    network: Network, correlate: Correlate, inputs: Sequence[torch.Tensor], device: str
 ) -> Peer:
     run = partial(captured(network, correlate, inputs, device), pinned(inputs))
     return Peer(run, run)
 
 
 def captured(
-    network: TryOnNetwork, correlate: Correlate, example: Sequence[torch.Tensor], device: str
+    network: Network, correlate: Correlate, example: Sequence[torch.Tensor], device: str
 ) -> Callable[[Sequence[torch.Tensor]], NDArray[Any]]:
     """FP16 and channels-last, with tuned convolutions, as one graph for inputs like `example`."""
     network = _placed(network, correlate, device, torch.float16)
@@ -60,15 +59,15 @@ def captured(
             network(*resident)
         torch.cuda.synchronize()
         with torch.cuda.graph(graph):
-            tryon: torch.Tensor = network(*resident)["tryon"]
+            result = _result(network, resident)
 
     # The graph holds the weights' addresses only, so the default argument keeps them alive.
-    def replay(inputs: Sequence[torch.Tensor], _weights: TryOnNetwork = network) -> NDArray[Any]:
+    def replay(inputs: Sequence[torch.Tensor], _weights: Network = network) -> NDArray[Any]:
         with torch.cuda.device(device):
             for target, source in zip(resident, inputs, strict=True):
                 target.copy_(source, non_blocking=True)
             graph.replay()
-            return tryon.cpu().numpy()
+            return result.cpu().numpy()
 
     return replay
 
@@ -78,7 +77,7 @@ def pinned(inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     return [t.to(torch.float16, memory_format=torch.channels_last).pin_memory() for t in inputs]
 
 
-def with_kernels(network: TryOnNetwork) -> TryOnNetwork:
+def with_kernels(network: Network) -> Network:
     """The same weights, warping and composing flows with our kernels, and so on a GPU only."""
     network = copy.copy(network)
     network.sampler = _KernelSampler(network.corners)
@@ -96,9 +95,13 @@ class _KernelSampler(Sampler):
         return torch_cuda.compose_flow(flow, offset, align_corners=self.corners == "aligned")
 
 
-def _placed(
-    network: TryOnNetwork, correlate: Correlate, device: str, dtype: torch.dtype
-) -> TryOnNetwork:
+def _result(network: Network, inputs: Sequence[torch.Tensor]) -> torch.Tensor:
+    height, width = inputs[0].shape[2:]
+    result: torch.Tensor = network(*inputs)[network.signature((height, width)).result.name]
+    return result
+
+
+def _placed(network: Network, correlate: Correlate, device: str, dtype: torch.dtype) -> Network:
     if device != "cpu" and not torch.cuda.is_available():
         raise BackendError("this PyTorch has no CUDA")
     network = copy.deepcopy(network).to(device, dtype)

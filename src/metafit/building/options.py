@@ -5,16 +5,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from metafit.backends import QUANTISED, BackendName, Precision, TargetName
+from metafit.bundle.signature import Corners
 from metafit.errors import InputError
-from metafit.manifest import BackendName, Corners, Precision, TargetName
 
 LONGEST_SIDE = 2048
 LARGEST_BATCH = 256
 
 RangeMethod = Literal["percentile", "mse", "max"]
-QUANTISED = ("int8", "fp8")
 DEFAULT_RANGE_METHOD: RangeMethod = "percentile"
-DEFAULT_QUANTISED_DB = 40.0
 
 
 @dataclass(frozen=True)

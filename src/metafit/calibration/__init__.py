@@ -1,1 +1,1 @@
-"""From a float graph and some photos to the Q/DQ graph that saves most work above a floor."""
+"""Choosing each layer's precision by what it does to the result: 8 bits, FP16 or FP32."""

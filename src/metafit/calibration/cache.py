@@ -1,14 +1,15 @@
 """The file that keeps a checkpoint's ranges, for every method and every target."""
 
 import json
+import math
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
-from metafit import records
+from metafit.bundle.signature import Corners
 from metafit.calibration.ranges import Range
 from metafit.errors import InputError
-from metafit.files import write_atomically
-from metafit.manifest import Corners
+from metafit.files import from_json, write_atomically
 
 FORMAT = "metafit-ranges"
 FORMAT_VERSION = 1
@@ -46,7 +47,7 @@ def read_ranges(path: Path, origin: Origin) -> dict[str, Range]:
             raise ValueError("metafit did not write this file")
         if (version := parsed.get("format_version")) != FORMAT_VERSION:
             raise ValueError(f"its format is {version}, and this metafit reads {FORMAT_VERSION}")
-        content = records.from_json(_Content, parsed)
+        content = from_json(_Content, parsed)
         for name, found in content.tensors.items():
             _check(name, found)
     except ValueError as error:
@@ -77,3 +78,5 @@ def _check(name: str, found: Range) -> None:
     spans = (found.max, found.percentile, found.mse)
     if not all(low <= 0 <= high for low, high in spans):
         raise ValueError(f"each range of {name} must include zero")
+    if not all(map(math.isfinite, chain(*spans, found.channel_means))):
+        raise ValueError(f"{name} has a value that is no number")

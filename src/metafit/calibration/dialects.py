@@ -8,10 +8,9 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 from onnxruntime.quantization.quant_utils import compute_scale_zp
 
+from metafit.backends import BACKENDS, BackendName, Precision
 from metafit.calibration.layers import Layer
 from metafit.calibration.ranges import Span
-from metafit.errors import InputError
-from metafit.manifest import BackendName, Precision
 
 INT8, UINT8, FP8 = ir.DataType.INT8, ir.DataType.UINT8, ir.DataType.FLOAT8E4M3FN
 _LIMITS = {INT8: (-127, 127), UINT8: (0, 255), FP8: (-448, 448)}
@@ -73,21 +72,8 @@ def nearest_level(values: NDArray[Any], dtype: ir.DataType, zero: int = 0) -> ND
 
 
 def choose_dialect(backend: BackendName, precision: Precision) -> Dialect:
-    match backend, precision:
-        case "tensorrt" | "tensorrt-rtx", "int8":
-            return Dialect(INT8, INT8, half=True, residuals=True)
-        case "tensorrt" | "tensorrt-rtx", "fp8":
-            return Dialect(FP8, FP8, half=True, residuals=True, channel_multiple=16)
-        case "openvino", "int8":
-            return Dialect(UINT8, INT8, saturates=True)
-        case "onnxruntime", "int8":
-            return Dialect(UINT8, INT8, saturates=True, results=True)
-        case "onnxruntime-cuda", _:
-            raise InputError(
-                f"ONNX Runtime's CUDA provider has no {precision} convolutions; "
-                "use --target tensorrt, or --precision fp16"
-            )
-    raise InputError(
-        f"a CPU has no {precision} convolutions; use --precision int8, "
-        "or --target tensorrt on a GPU of sm_89 or newer"
-    )
+    if precision == "fp8":
+        return Dialect(FP8, FP8, half=True, residuals=True, channel_multiple=16)
+    if BACKENDS[backend].builds_engines:
+        return Dialect(INT8, INT8, half=True, residuals=True)
+    return Dialect(UINT8, INT8, saturates=True, results=BACKENDS[backend].quantises_results)

@@ -15,16 +15,39 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from metafit.calibration.executor import Inputs, apply, execute
+from metafit.calibration.executor import Inputs, execute
 from metafit.calibration.layers import convolution_names, work
+from metafit.calibration.ops import apply
 from metafit.calibration.search import fewest_in_float
 from metafit.export.graph import CONVOLUTIONS, attribute, operands, shape
 from metafit.export.precision import float_nodes, keep_in_fp32, own_type
+from metafit.export.rewrites.upsampled_conv import transpose_upsampling
 
 log = logging.getLogger(__name__)
 
 _ROOMY = torch.finfo(torch.float16).max / 4
 """Photos that the build never saw will reach further than those that it did."""
+
+
+def fit_into_half(
+    model: ir.Model,
+    traced: ir.Model,
+    samples: Sequence[Inputs],
+    trial: Callable[[ir.Model], float],
+    floor_db: float,
+) -> tuple[ir.Model, tuple[str, ...]]:
+    """`model` with the layers that must stay in FP32 marked, and their names.
+
+    `trial` tells by how many dB a graph passes its floor. If no choice of layers does, FP16 is not
+    at fault, and the caller's check fails.
+    """
+    layers = HalfLayers(model, traced)
+    if in_fp32 := layers.overflowing(samples):
+        log.info("%d layers come near FP16's largest number, and stay in fp32", len(in_fp32))
+    if (margin := trial(layers.graph(in_fp32))) < 0:
+        log.info("fp16 misses its floor by %.1f dB; finding the layers at fault", -margin)
+        in_fp32 = layers.fewest_for(floor_db, trial, samples, in_fp32) or in_fp32
+    return layers.graph(in_fp32), tuple(in_fp32)
 
 
 class HalfLayers:
@@ -75,27 +98,27 @@ class HalfLayers:
         samples: Sequence[Inputs],
         in_fp32: Sequence[str],
     ) -> list[str] | None:
-        """`in_fp32`, and as few more as bring `trial` to `floor` dB; None if none do."""
+        """`in_fp32`, and as few more as let `trial` pass; None if none do."""
         damage, total = self._damage(samples, in_fp32), sum(self._work.values())
         order = sorted(damage, key=lambda name: damage[name] / self._work[name], reverse=True)
 
         def with_first(count: int) -> float:
-            score = trial(self.graph({*in_fp32, *order[:count]}))
-            log.info("trial: %.1f dB with %d layers in fp32", score, len(in_fp32) + count)
-            return score
+            margin = trial(self.graph({*in_fp32, *order[:count]}))
+            log.info("trial: %+.1f dB with %d layers in fp32", margin, len(in_fp32) + count)
+            return floor + margin
 
         shares, damages = [self._work[name] / total for name in order], [damage[n] for n in order]
         count = fewest_in_float(shares, damages, with_first, floor) if order else None
         return None if count is None else [*in_fp32, *order[:count]]
 
     def _damage(self, samples: Sequence[Inputs], in_fp32: Collection[str]) -> dict[str, float]:
-        """As `damage.py` measures it, but over every output and for the touchiest sample."""
+        """As `ranking.py` measures it, but over every output and for the touchiest sample."""
         worst = {name: 0.0 for name in self._layer_of.values() if name not in in_fp32}
         damage, random = defaultdict[str, float](float), torch.Generator().manual_seed(0)
 
         def record(node: ir.Node, given: Sequence[Any], exact: Tensor, gradient: Tensor) -> None:
             effect = gradient * (_in_half(node, given) - exact)
-            by_channel = effect.reshape(*effect.shape[:2], -1).sum(2)
+            by_channel = effect.reshape(effect.shape[:2].numel(), -1).sum(1)
             damage[self._layer_of[node]] += float(by_channel.square().sum())
 
         def step(node: ir.Node, given: Sequence[Any]) -> Tensor:
@@ -125,6 +148,7 @@ def with_half_sums(model: ir.Model, inputs: Inputs, channels: int) -> dict[str, 
 
     TensorRT may pick such kernels: they are twice as fast on GeForce cards.
     """
+    transpose_upsampling(model := model.clone())
     exact = float_nodes(model.graph)
 
     def step(node: ir.Node, given: Sequence[Any]) -> Tensor:

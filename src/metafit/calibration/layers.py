@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from metafit.export.graph import (
     CONVOLUTIONS,
+    UPSAMPLED_CONV,
     attribute,
     constant,
     made_by,
@@ -17,8 +18,10 @@ from metafit.export.graph import (
     only_feeds,
     operands,
     shape,
+    signature_of,
 )
-from metafit.export.precision import exact_nodes
+from metafit.export.precision import exact_nodes, float_nodes
+from metafit.export.rewrites.upsampled_conv import TRANSPOSED, transposed_weight
 
 _FEWEST_CHANNELS = 8  # below it, 8-bit kernels mostly multiply padding
 _ACTIVATIONS = ("Relu", "LeakyRelu")
@@ -31,12 +34,15 @@ class Layer:
 
     @property
     def transposed(self) -> bool:
-        return self.node.op_type == "ConvTranspose"
+        """An UpsampledConv is quantised as the transposed convolution that it equals."""
+        return self.node.op_type != "Conv"
 
     @property
     def weight(self) -> NDArray[Any]:
         """Outputs × inputs × height × width, for a transposed convolution too."""
         weight = np.asarray(constant(self.node.inputs[1]))
+        if self.node.op_type == UPSAMPLED_CONV:
+            weight = transposed_weight(weight)
         return weight.swapaxes(0, 1) if self.transposed else weight
 
     @property
@@ -84,13 +90,14 @@ def convolution_names(model: ir.Model, traced: ir.Model) -> dict[ir.Node, str]:
 
 def find_layers(model: ir.Model, traced: ir.Model) -> list[Layer]:
     """Those of `model` that 8-bit kernels can take without harm to a flow."""
-    exact = exact_nodes(model.graph)
+    exact, in_fp32 = exact_nodes(model.graph), float_nodes(model.graph)
     layers = []
     for node, name in convolution_names(model, traced).items():
         layer = Layer(name, node)
         joined = made_by(layer.source, "Concat")  # it may hand a head the flow so far
         neighbours = [*node.successors(), *(joined or node).predecessors()]
-        if exact.isdisjoint(neighbours) and _is_plain(layer):
+        kept = node in in_fp32 or node.outputs[0].name in signature_of(model.graph).results
+        if exact.isdisjoint(neighbours) and not kept and _is_plain(layer):
             layers.append(layer)
     return layers
 
@@ -99,7 +106,8 @@ def work(node: ir.Node) -> int:
     """A convolution's multiplications for one pair."""
     _, weight, *_ = operands(node)
     height, width = shape(node.outputs[0] if node.op_type == "Conv" else operands(node)[0])[2:]
-    return int(np.prod(shape(weight))) * height * width
+    taps = 16 if node.op_type == UPSAMPLED_CONV else int(np.prod(shape(weight)[2:]))
+    return shape(weight)[0] * shape(weight)[1] * taps * height * width
 
 
 def tensors_around(layers: list[Layer]) -> dict[str, ir.Value]:
@@ -117,15 +125,17 @@ def tensors_around(layers: list[Layer]) -> dict[str, ir.Value]:
 
 
 def _is_plain(layer: Layer) -> bool:
-    """Wide and ungrouped; if transposed, of the one kind that the rewrites make."""
+    """Wide and ungrouped; if transposed, of the kind that doubles a map."""
     node = layer.node
     if any(constant(value) is None for value in operands(node)[1:]):
         return False
-    doubles = (layer.weight.shape[2:], attribute(node, "strides", []), attribute(node, "pads", []))
+    doubled = shape(node.outputs[0])[2:] == tuple(2 * side for side in shape(layer.source)[2:])
+    alike = all(attribute(node, name, TRANSPOSED[name]) == TRANSPOSED[name] for name in TRANSPOSED)
     return (
         attribute(node, "group", 1) == 1
+        and layer.weight.ndim == 4
         and min(layer.weight.shape[:2]) >= _FEWEST_CHANNELS
-        and (not layer.transposed or doubles == ((4, 4), [2, 2], [1, 1, 1, 1]))
+        and (not layer.transposed or (doubled and alike and layer.weight.shape[2:] == (4, 4)))
     )
 
 

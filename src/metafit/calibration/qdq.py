@@ -8,10 +8,8 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from metafit.calibration.dialects import Dialect, Grid
-from metafit.calibration.phases import interleave, phase_weights
-from metafit.calibration.plan import Plan
-from metafit.calibration.weights import Weights
-from metafit.export.graph import Editor, operands, replace, tidy
+from metafit.calibration.plan import Plan, Weights
+from metafit.export.graph import TO_FIRST, TO_LAST, Editor, operands, replace, shape, tidy
 
 QDQ_OPSET = 19  # the first with FP8 and FP16 scales, and the last that TensorRT samples right
 _QDQ_IR_VERSION = 9
@@ -94,3 +92,29 @@ class _Writer:
         value = self._editor.add_like(stored, "DequantizeLinear", stored, scales, zeros, axis=0)
         value.type = ir.TensorType(ir.DataType.FLOAT)
         return value
+
+
+_TAPS = ([3, 1], [2, 0])  # of an even and of an odd row or column
+
+
+def phase_weights(weights: Weights) -> Weights:
+    """A 4×4 transposed convolution of stride 2 as a 2×2 one with four times the channels.
+
+    In 8 bits, ONNX Runtime and TensorRT-RTX have no transposed convolution, and OpenVINO none with
+    a zero point. Each output pixel meets four taps, chosen by whether its row and column are even.
+    """
+    phases = [weights.levels[:, :, rows][..., columns] for rows in _TAPS for columns in _TAPS]
+    return Weights(np.concatenate(phases), np.tile(weights.scales, 4), np.tile(weights.bias, 4))
+
+
+def interleave(editor: Editor, phases: ir.Value) -> ir.Value:
+    """N × 4C × (H + 1) × (W + 1) → N × C × 2H × 2W, as one gather of whole pixels."""
+    _, channels, height, width = shape(phases)
+    y, x = np.indices((2 * height - 2, 2 * width - 2), np.int32)
+    places = ((y + 1) // 2 * width + (x + 1) // 2) * 4 + y % 2 * 2 + x % 2
+    pixels = editor.add(
+        "Reshape",
+        editor.add("Transpose", phases, perm=TO_LAST),
+        np.array([-1, height * width * 4, channels // 4], np.int64),
+    )
+    return editor.add("Transpose", editor.add("Gather", pixels, places, axis=1), perm=TO_FIRST)

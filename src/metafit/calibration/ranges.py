@@ -10,7 +10,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from metafit.calibration.executor import Inputs, apply, execute
+from metafit.calibration.executor import Inputs, execute
+from metafit.calibration.ops import apply
 from metafit.errors import CheckpointError
 
 PERCENTILE = 99.999
@@ -79,14 +80,19 @@ def collect_ranges(
 ) -> dict[str, Range]:
     statistics = {value: Statistics() for value in tensors.values()}
 
+    pending: set[ir.Value] = set()
+
     def observing(node: ir.Node, given: Sequence[Any]) -> Tensor:
         result = apply(node, given)
-        if node.outputs[0] in statistics:
-            statistics[node.outputs[0]].add(result)
+        for value, tensor in zip((node.outputs[0], *node.inputs), (result, *given), strict=True):
+            if value in pending:
+                pending.remove(value)
+                statistics[value].add(tensor)
         return result
 
     with torch.no_grad():
         for inputs in samples:
+            pending.update(statistics)
             execute(graph, inputs, observing)
     return {name: statistics[value].range() for name, value in tensors.items()}
 

@@ -2,31 +2,33 @@
 
 import argparse
 from collections.abc import Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from metafit import records
 from metafit.cli.common import (
     Parser,
     add_common_options,
     add_engine_options,
-    load_model,
+    open_session,
     positive,
     run_command,
 )
 from metafit.errors import InputError
 from metafit.extras import needs_extra
-from metafit.files import write_atomically
+from metafit.files import to_json, write_atomically
 
 if TYPE_CHECKING:
     from metafit.bench.benchmark import Benchmark
     from metafit.bench.compare import Comparison
     from metafit.bench.timing import Latency
+    from metafit.bundle.measures import Measure
+    from metafit.runtime.session import Session
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = Parser(prog="metafit-bench", description="Check a bundle, then time it.")
-    add_engine_options(parser, photos=False)
+    add_engine_options(parser)
     parser.add_argument("--batch", type=positive, default=1, metavar="N", help="default: 1")
     parser.add_argument(
         "--reuse",
@@ -51,22 +53,30 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _bench(args: argparse.Namespace) -> int:
     if args.chart and (args.compare is None or args.chart.suffix not in (".png", ".svg")):
         raise InputError("--chart takes a .png or .svg file, and goes with --compare")
-    result, table = _alone(args) if args.compare is None else _beside_peers(args)
+    if args.compare is not None and (len(args.compare) > 2 or args.reuse != "none"):
+        raise InputError("--compare takes one checkpoint, and times with and without --reuse")
+    from metafit.bundle.measures import measure_of
+
+    with closing(open_session(args, args.engine)) as session:
+        measure = measure_of(session.signature.result)
+        result, table = (_alone if args.compare is None else _beside_peers)(args, session, measure)
+    figures = to_json(result).replace(b'"score":', f'"{measure.key}":'.encode())
     if args.json == "-":
-        print(records.to_json(result).decode(), end="")
+        print(figures.decode(), end="")
         return 0
     print(", ".join(f"{name}: {value}" for name, value in result.setting.items()), end="\n\n")
     print("\n".join(table), flush=True)
     if args.json:
-        write_atomically(Path(args.json), records.to_json(result))
+        write_atomically(Path(args.json), figures)
     return 0
 
 
-def _alone(args: argparse.Namespace) -> "tuple[Benchmark, list[str]]":
+def _alone(
+    args: argparse.Namespace, session: "Session", measure: "Measure"
+) -> "tuple[Benchmark, list[str]]":
     from metafit.bench.benchmark import benchmark
 
-    with load_model(args) as model:
-        result = benchmark(model, args.batch, args.reuse, args.runs)
+    result = benchmark(session, args.batch, args.reuse, args.runs)
     rows = {"end to end": result.end_to_end, "device only": result.device_only}
     rows |= {f"  {name}": latency for name, latency in result.stages.items()}
     peaks = {"host": result.peak_host_bytes, "device": result.peak_device_bytes}
@@ -75,35 +85,33 @@ def _alone(args: argparse.Namespace) -> "tuple[Benchmark, list[str]]":
         f"{'':<12}{_HEADINGS}",
         *(f"{name:<12}{_figures(latency)}" for name, latency in rows.items()),
         "",
-        f"{result.end_to_end.runs} runs; {result.psnr_db:.1f} dB against PyTorch; "
+        f"{result.end_to_end.runs} runs; {measure.show(result.score)} against PyTorch; "
         f"peak memory {memory or 'unknown'}",
     ]
 
 
-def _beside_peers(args: argparse.Namespace) -> "tuple[Comparison, list[str]]":
-    if len(args.compare) > 2 or args.reuse != "none":
-        raise InputError("--compare takes one checkpoint, and times with and without --reuse")
+def _beside_peers(
+    args: argparse.Namespace, session: "Session", measure: "Measure"
+) -> "tuple[Comparison, list[str]]":
     with needs_extra("export"):
-        from metafit.bench.chart import draw_chart
-        from metafit.bench.compare import compare
-    with load_model(args) as model:
-        result = compare(
-            model,
-            args.compare,
-            backend=args.backend,
-            batch=args.batch,
-            runs=args.runs,
-            device=args.device,
-            threads=args.threads,
-        )
+        from metafit.bench.compare import compare, draw_chart
+    result = compare(
+        session,
+        args.compare,
+        backend=args.backend,
+        batch=args.batch,
+        runs=args.runs,
+        device=args.device,
+        threads=args.threads,
+    )
     if args.chart:
-        write_atomically(args.chart, draw_chart(result, args.chart.suffix[1:]))
+        write_atomically(args.chart, draw_chart(result, measure.unit, args.chart.suffix[1:]))
     width, ours = max(len(entry.name) for entry in result.entries), result.entries[0].latency
-    table = [f"{'':<{width}}{_HEADINGS}{'× metafit':>11}{'PSNR dB':>12}"]
+    table = [f"{'':<{width}}{_HEADINGS}{'× metafit':>11}  against PyTorch"]
     for entry in result.entries:
-        error = "not finite" if entry.psnr_db is None else f"{entry.psnr_db:.1f}"
+        error = "not finite" if entry.score is None else measure.show(entry.score)
         ratio = entry.latency.p50_ms / ours.p50_ms
-        table.append(f"{entry.name:<{width}}{_figures(entry.latency)}{ratio:>11.2f}{error:>12}")
+        table.append(f"{entry.name:<{width}}{_figures(entry.latency)}{ratio:>11.2f}  {error}")
     table += [f"{name}: not run ({why})" for name, why in result.not_run.items()]
     return result, [*table, "", f"{ours.runs} interleaved runs"]
 

@@ -11,12 +11,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, TextIO, cast, get_args
 
 from metafit import __version__
+from metafit.backends import BackendName
 from metafit.errors import MetafitError
-from metafit.manifest import BackendName
 from metafit.progress import printable
 
 if TYPE_CHECKING:
-    from metafit.runtime.tryon import TryOn
+    from metafit.pipelines.tryon import TryOn
+    from metafit.runtime.session import Session
 
 
 class Parser(argparse.ArgumentParser):
@@ -68,15 +69,14 @@ def add_device_options(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_engine_options(parser: argparse.ArgumentParser, *, photos: bool = True) -> None:
-    """The options that `load_model` reads."""
+def add_engine_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--engine", type=Path, required=True, metavar="BUNDLE", help="made by metafit-export build"
     )
     add_device_options(parser)
-    if not photos:
-        parser.set_defaults(fit="pad")
-        return
+
+
+def add_fit_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--fit",
         choices=["pad", "crop", "stretch"],
@@ -85,8 +85,15 @@ def add_engine_options(parser: argparse.ArgumentParser, *, photos: bool = True) 
     )
 
 
+def open_session(args: argparse.Namespace, bundle: Path) -> "Session":
+    from metafit.bundle import Bundle
+    from metafit.runtime.session import Session
+
+    return Session.open(Bundle.open(bundle), args.backend, device=args.device, threads=args.threads)
+
+
 def load_model(args: argparse.Namespace) -> "TryOn":
-    from metafit.runtime.tryon import TryOn
+    from metafit.pipelines.tryon import TryOn
 
     return TryOn.load(
         args.engine, backend=args.backend, device=args.device, threads=args.threads, fit=args.fit

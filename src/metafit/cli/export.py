@@ -8,14 +8,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import get_args
 
+from metafit.backends import BackendName, Precision, TargetName
 from metafit.building.options import (
-    DEFAULT_QUANTISED_DB,
     DEFAULT_RANGE_METHOD,
     RangeMethod,
 )
+from metafit.bundle.signature import Corners
 from metafit.cli import export_commands
 from metafit.cli.common import Parser, add_common_options, add_device_options, positive, run_command
-from metafit.manifest import BackendName, Corners, Precision, TargetName
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -25,7 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _parser() -> Parser:
-    parser = Parser(prog="metafit-export", description="Turn a PF-AFN checkpoint into a bundle.")
+    parser = Parser(prog="metafit-export", description="Turn a checkpoint into a bundle.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     _build(commands.add_parser("build", help="build a bundle and compare it with PyTorch"))
@@ -62,7 +62,7 @@ def _build(parser: argparse.ArgumentParser) -> None:
         "--min-psnr",
         type=float,
         metavar="DB",
-        help=f"fail below this (default: by precision; {DEFAULT_QUANTISED_DB:g} for int8 and fp8)",
+        help="fail below this (default: by precision; 40 for int8 and fp8)",
     )
     parser.add_argument(
         "--range-method",

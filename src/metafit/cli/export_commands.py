@@ -4,20 +4,20 @@ import argparse
 import io
 import shlex
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, redirect_stdout
+from contextlib import closing, contextmanager, nullcontext, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from metafit import records
 from metafit.building.options import BuildOptions, check_floor
+from metafit.cli.common import open_session
 from metafit.errors import AccuracyError, InputError, UnknownTrainingError
 from metafit.extras import needs_extra
-from metafit.files import write_atomically
+from metafit.files import to_json, write_atomically
 
 if TYPE_CHECKING:
-    from metafit.building.fidelity import Fidelity
     from metafit.building.parity import Score
+    from metafit.calibration.fidelity import Fidelity
 
 
 @dataclass
@@ -26,10 +26,12 @@ class Verdict:
 
     passed: bool = False
     error: str | None = None
-    probe_db: float | None = None
-    probe_floor_db: float | None = None
+    measure: str | None = None
+    """Of the probe, the mean and their floors."""
+    probe: float | None = None
+    probe_floor: float | None = None
     stages: "list[Score] | None" = None
-    mean_floor_db: float | None = None
+    mean_floor: float | None = None
     photos: "Fidelity | None" = None
 
 
@@ -38,19 +40,21 @@ def build(args: argparse.Namespace) -> int:
     options = BuildOptions(**{name: getattr(args, name) for name in BuildOptions.__annotations__})
     with _exporting(args):
         from metafit.building.build import build_bundle
-        from metafit.building.sidecars import Sidecars
+        from metafit.bundle.measures import measure_of
+        from metafit.calibration.report import Sidecars
         from metafit.cli.figures import print_fp32_layers, print_report, print_scores
     with _suggesting_the_released(args):
         built = build_bundle(options)
-    manifest = built.bundle.manifest
+    manifest, network = built.bundle.manifest, built.bundle.network
     print_scores(built.scores)
-    if built.half_sums_db is not None:
-        print(f"probe, if TensorRT accumulates in FP16 (emulated): {built.half_sums_db:.1f} dB")
-    print_fp32_layers(manifest.fp32_layers)
-    if built.report:
-        print_report(built.report, Sidecars.beside(args.output))
+    if built.half_sums is not None:
+        score = measure_of(network.signature.result).show(built.half_sums)
+        print(f"probe, if TensorRT accumulates in FP16 (emulated): {score}")
+    print_fp32_layers(network.fp32_layers)
+    if built.review:
+        print_report(built.review[0], Sidecars.beside(args.output))
     print(
-        f"wrote {args.output}: {manifest.architecture}, {manifest.precision}, {manifest.backend}"
+        f"wrote {args.output}: {network.architecture}, {network.precision}, {manifest.backend}"
         + (f" for {manifest.gpu}" if manifest.gpu else "")
     )
     if not manifest.executed_at_build:
@@ -78,7 +82,7 @@ def onnx(args: argparse.Namespace) -> int:
             threads=args.threads,
         )
     print_fp32_layers(fp32_layers)
-    print(f"wrote {args.output}: {args.precision}, {score:.1f} dB against PyTorch on the CPU")
+    print(f"wrote {args.output}: {args.precision}, {score} against PyTorch on the CPU")
     return 0
 
 
@@ -93,48 +97,53 @@ def verify(args: argparse.Namespace) -> int:
         raise
     finally:  # or an earlier run's pass would stay in the file
         if args.json == "-":
-            print(records.to_json(verdict).decode(), end="")
+            print(to_json(verdict).decode(), end="")
         elif args.json:
-            write_atomically(Path(args.json), records.to_json(verdict))
+            write_atomically(Path(args.json), to_json(verdict))
     return 0
 
 
 def _verify(args: argparse.Namespace, verdict: Verdict) -> None:
-    from metafit.runtime.tryon import TryOn
+    from metafit.bundle.measures import measure_of
+    from metafit.runtime.session import Session
 
     weights = _weights(args)
     check_floor(args.min_psnr)
     if args.min_psnr and not args.pairs:
         raise InputError("--min-psnr is a mean over photos: give --dataroot and --pairs")
-    with TryOn.load(
-        args.bundle, backend=args.backend, device=args.device, threads=args.threads
-    ) as model:
-        manifest = model.bundle.manifest
-        verdict.probe_db, verdict.probe_floor_db = model.probe_db, manifest.probe_floor_db
-        print(
-            f"files intact; probe {model.probe_db:.1f} dB against PyTorch "
-            f"(floor {manifest.probe_floor_db:g} dB)"
-        )
-        if args.corners not in (None, manifest.corners):
+    with closing(open_session(args, args.bundle)) as session:
+        bundled, measure = session.network, measure_of(session.signature.result)
+        verdict.measure, verdict.probe_floor = measure.key, bundled.probe_floor
+        verdict.probe = session.probe_score
+        for job in list(session.bundle.manifest.networks)[1:]:
+            other = session.bundle.for_job(job)
+            Session.open(other, args.backend, device=args.device, threads=args.threads).close()
+        score, floor = map(measure.show, (session.probe_score, bundled.probe_floor))
+        print(f"files intact; probe {score} against PyTorch (floor {floor})")
+        if args.corners not in (None, bundled.corners):
             raise AccuracyError(
-                f"{args.bundle} samples with {manifest.corners} corners, so its pictures are wrong "
+                f"{args.bundle} samples with {bundled.corners} corners, so its pictures are wrong "
                 f"for these weights; build it again with --corners {args.corners}"
             )
         if not (weights or args.dataroot or args.pairs):
             return
         with _exporting(args):
-            from metafit.building.parity import require_floor
-            from metafit.building.reference import listed_pairs
-            from metafit.building.verify import mean_floor, require_mean, verify_bundle
+            from metafit.building.parity import mean_floor, require_floor, verify_bundle
+            from metafit.calibration.photos import given_pairs
             from metafit.cli.figures import print_fidelity, print_scores
-        pairs = listed_pairs(args.dataroot, args.pairs)
-        verdict.stages, verdict.photos = verify_bundle(model, weights, pairs)
+            from metafit.models.checkpoint import network_behind
+        pairs = given_pairs(args.dataroot, args.pairs)
+        network = network_behind(session.bundle, weights, "--checkpoint")
+        verdict.stages, verdict.photos = verify_bundle(session, network, pairs)
     print_scores(verdict.stages)
     if verdict.photos:
         print_fidelity(verdict.photos)
-        verdict.mean_floor_db = args.min_psnr or mean_floor(manifest)
-        require_mean(verdict.photos, verdict.mean_floor_db, asked=bool(args.min_psnr))
-    require_floor(verdict.stages, manifest)
+        verdict.mean_floor = least = args.min_psnr or mean_floor(bundled)
+        if not (mean := verdict.photos.mean[measure.key]) >= least:
+            which = f"this bundle's floor of {measure.show(least)}"
+            which = f"--min-psnr {least:g}" if args.min_psnr else which
+            raise AccuracyError(f"the mean is {measure.show(mean)}, under {which}")
+    require_floor(verdict.stages, bundled.precision)
 
 
 def plugins(args: argparse.Namespace) -> int:
@@ -170,9 +179,7 @@ def _suggesting_the_released(args: argparse.Namespace) -> Iterator[None]:
     try:
         yield
     except UnknownTrainingError as error:
-        words = ["metafit-export", *args.typed]
-        words += ["--corners", "aligned"] if args.corners != "aligned" else []
-        words += ["--size", "256x192"] if args.size != (256, 192) else []
+        words = ["metafit-export", *args.typed, *error.released]  # The last of an option wins.
         line = f"For the released weights, saved again: {shlex.join(words)}"
         raise UnknownTrainingError(f"{error}\n{line}") from error
 

@@ -3,16 +3,15 @@
 import textwrap
 from collections.abc import Sequence
 
-from metafit.building.fidelity import Fidelity
 from metafit.building.parity import Score
-from metafit.building.report import Report
-from metafit.building.sidecars import Sidecars
+from metafit.calibration.fidelity import Fidelity
+from metafit.calibration.report import QuantisationReport, Sidecars
 
 
 def print_scores(scores: Sequence[Score]) -> None:
-    print("stage     PSNR against PyTorch  worst tensor")
+    print("stage     worst tensor          against PyTorch")
     for score in scores:
-        print(f"{score.stage:<9} {score.db:>17.1f} dB  {score.tensor}")
+        print(f"{score.stage:<9} {score.tensor:<20} {score.value:>6.1f}{score.unit}")
 
 
 def print_fp32_layers(names: Sequence[str]) -> None:
@@ -21,15 +20,14 @@ def print_fp32_layers(names: Sequence[str]) -> None:
 
 
 def print_fidelity(fidelity: Fidelity, kind: str = "pairs") -> None:
-    print(f"{f'{len(fidelity.pairs)} {kind}':<18}    PSNR    SSIM  flow error  warped-mask IoU")
+    print(
+        f"{f'{len(fidelity.pairs)} {kind}':<18}", *(f"{key:>8}" for key in fidelity.mean), sep="  "
+    )
     for label, row in (("mean", fidelity.mean), ("worst", fidelity.worst)):
-        print(
-            f"{label:<18}{row.psnr_db:>5.1f} dB  {row.ssim:.4f}  {row.flow_error_px:>7.3f} px"
-            f"  {row.warped_mask_iou:>15.4f}"
-        )
+        print(f"{label:<18}", *(f"{row[key]:>{max(8, len(key))}.4g}" for key in row), sep="  ")
 
 
-def print_report(report: Report, sidecars: Sidecars) -> None:
+def print_report(report: QuantisationReport, sidecars: Sidecars) -> None:
     print_fidelity(report.held_out, "held-out pairs")
     print(
         f"{report.quantised_work_share:.1%} of the work is in {report.precision}: "

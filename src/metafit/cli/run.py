@@ -13,6 +13,7 @@ from metafit.cli.common import (
     Parser,
     add_common_options,
     add_engine_options,
+    add_fit_option,
     load_model,
     positive,
     run_command,
@@ -24,7 +25,7 @@ from metafit.progress import printable
 if TYPE_CHECKING:
     from metafit.batch.outputs import Outputs
     from metafit.batch.pairs import Pairs
-    from metafit.batch.run import Renderer, Report
+    from metafit.batch.run import BatchOutcome, Renderer
 
 _EXAMPLES = """examples:
   metafit-run --engine bundle --person me.jpg --garment shirt.jpg -o out.png
@@ -56,6 +57,7 @@ def _parser() -> Parser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add_engine_options(parser)
+    add_fit_option(parser)
     add_common_options(parser)
 
     add = parser.add_argument_group("photos").add_argument
@@ -105,7 +107,7 @@ def _parser() -> Parser:
 
 def _run(args: argparse.Namespace) -> int:
     from metafit.batch.run import run_batch, run_single
-    from metafit.runtime.cache import DEFAULT_CACHE_BYTES
+    from metafit.pipelines.cache import DEFAULT_CACHE_BYTES
 
     outputs = _outputs(args)
     with ExitStack() as stack:
@@ -187,7 +189,7 @@ def _renderer(args: argparse.Namespace, stack: ExitStack) -> "Renderer":
     )
 
 
-def _print_failures(report: "Report", outputs: "Outputs") -> None:
+def _print_failures(report: "BatchOutcome", outputs: "Outputs") -> None:
     if not report.failures:
         return
     for cause, pairs in Counter(report.failures.values()).most_common(_CAUSES_SHOWN):

@@ -8,6 +8,7 @@ from metafit.cli.common import (
     Parser,
     add_common_options,
     add_engine_options,
+    add_fit_option,
     load_model,
     positive,
     run_command,
@@ -19,6 +20,7 @@ from metafit.machine import limit_heaps
 def main(argv: Sequence[str] | None = None) -> int:
     parser = Parser(prog="metafit-serve", description="Serve try-ons over HTTP.")
     add_engine_options(parser)
+    add_fit_option(parser)
     parser.add_argument("--host", default="127.0.0.1", help="default: this machine only")
     parser.add_argument("--port", type=int, default=8000, help="default: 8000; 0 takes a free one")
     parser.add_argument("--catalog", type=Path, metavar="DIR", help="garments to offer by id")

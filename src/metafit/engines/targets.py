@@ -2,25 +2,18 @@
 
 import importlib.util
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Protocol
 
-from metafit.engines.child import ChildBuilder
+from metafit.backends import BACKENDS, BackendName, Precision, TargetName
+from metafit.engines.tensorrt.child import ChildBuilder
 from metafit.errors import BackendError, InputError
 from metafit.extras import needs_extra
 from metafit.machine import is_x86
-from metafit.manifest import BackendName, Precision, TargetName
 
 log = logging.getLogger(__name__)
-
-BACKENDS: Mapping[TargetName, Mapping[BackendName, str]] = {
-    "tensorrt": {"tensorrt": "tensorrt", "tensorrt-rtx": "tensorrt_rtx"},
-    "cuda": {"onnxruntime-cuda": "onnxruntime"},
-    "cpu": {"openvino": "openvino", "onnxruntime": "onnxruntime"},
-}
-"""Each target's back ends, best first, with the module that each needs."""
 
 
 class Compiler(Protocol):
@@ -39,36 +32,40 @@ class Compiler(Protocol):
 def choose_backend(
     target: TargetName, backend: BackendName | None, precision: Precision | None
 ) -> BackendName:
-    if backend == "openvino" and precision == "fp16":
-        raise InputError("OpenVINO drops FP16's rounding on a CPU; use --backend onnxruntime")
-    if backend is not None:
-        if target != "auto" and backend not in BACKENDS[target]:
-            raise InputError(f"--target {target} runs on {' or '.join(BACKENDS[target])} only")
-        return backend
-    if target == "auto":
-        target = _best_target()
-        log.info("target: %s", target)
-    # OpenVINO has been measured on x86 only, so elsewhere it has to be asked for.
-    if target == "cpu" and (precision == "fp16" or not is_x86()):
-        return "onnxruntime"
-    return next(iter(_installed(target) or BACKENDS[target]))
+    if backend is None:
+        if target == "auto":
+            target = _best_target()
+            log.info("target: %s", target)
+        # OpenVINO has been measured on x86 only, so elsewhere it has to be asked for.
+        usual = [name for name in _offered(target) if name != "openvino" or is_x86()]
+        able = [name for name in usual if precision in (None, *BACKENDS[name].precisions)] or usual
+        backend = next(filter(_installed, able), able[0])
+    elif target not in ("auto", BACKENDS[backend].target):
+        raise InputError(f"--target {target} runs on {' or '.join(_offered(target))} only")
+    if precision not in (None, *BACKENDS[backend].precisions):
+        others = (name for name, traits in BACKENDS.items() if precision in traits.precisions)
+        raise InputError(
+            f"{backend} has no {precision} convolutions; use --precision "
+            f"{' or '.join(BACKENDS[backend].precisions)}, or --backend {' or '.join(others)}"
+        )
+    return backend
 
 
 @contextmanager
 def open_compiler(
     backend: BackendName,
     *,
-    gpu: str | None,
     device: int,
     precision: Precision,
     max_batch: int,
-    native_plugins: Path | None,
+    gpu: str | None = None,
+    native_plugins: Path | None = None,
 ) -> Iterator[Compiler | None]:
     """None for the back ends that load ONNX as it is."""
-    if backend != "tensorrt" and backend != "tensorrt-rtx":
+    if not BACKENDS[backend].builds_engines:
         if gpu or native_plugins:
             raise InputError("--gpu and --native-plugins go with --target tensorrt")
-        if backend == "onnxruntime-cuda" and _has_gpu():
+        if BACKENDS[backend].on_gpu and _has_gpu():
             with needs_extra("cuda"):
                 from metafit.runtime.gpu.onnxruntime_cuda import check_installation
             check_installation()
@@ -94,8 +91,12 @@ def compile_stage(compiler: Compiler, name: str, graph: bytes, scratch: Path) ->
     return engine
 
 
-def _installed(target: TargetName) -> list[BackendName]:
-    return [name for name, module in BACKENDS[target].items() if importlib.util.find_spec(module)]
+def _offered(target: TargetName) -> list[BackendName]:
+    return [name for name, traits in BACKENDS.items() if traits.target == target]
+
+
+def _installed(backend: BackendName) -> bool:
+    return importlib.util.find_spec(BACKENDS[backend].library) is not None
 
 
 def _has_gpu() -> bool:
@@ -111,7 +112,7 @@ def _has_gpu() -> bool:
 def _best_target() -> TargetName:
     if not _has_gpu():
         return "cpu"
-    if _installed("tensorrt"):
+    if any(map(_installed, _offered("tensorrt"))):
         return "tensorrt"
     import onnxruntime
 

@@ -1,40 +1,45 @@
 """A bundle as a model repository for Triton Inference Server."""
 
+import json
 import logging
 import re
 import shlex
 import shutil
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
+from metafit.backends import BACKENDS
 from metafit.bundle import Bundle
-from metafit.engines.triton_config import ENSEMBLE, ensemble_config, model_name, stage_config
+from metafit.bundle.manifest import Stage, TensorSpec
 from metafit.errors import BundleError, InputError
 from metafit.files import replacing_folder, sha256
 
 log = logging.getLogger(__name__)
+
 
 RECEIPT_FILE = "metafit.sha256"
 """What was written, as `sha256sum` lists it. Triton looks only at a repository's folders."""
 
 
 def write_repository(bundle: Bundle, folder: Path) -> None:
-    """One model for each stage, and the ensemble `tryon` from pixels to `picture`."""
-    manifest = bundle.manifest
+    """One model for each stage, and an ensemble from pixels to pixels, named after the job."""
+    manifest, network = bundle.manifest, bundle.network
     _check_servable(bundle)
     _check_replaceable(folder)
-    model_file = "model.plan" if manifest.backend == "tensorrt" else "model.onnx"
+    model_file = "model.plan" if BACKENDS[manifest.backend].builds_engines else "model.onnx"
     with replacing_folder(folder) as draft:
-        for stage in manifest.stages:
-            version = _add_model(draft / model_name(stage), stage_config(manifest, stage))
+        for stage in network.stages:
+            version = _add_model(draft / model_name(bundle, stage), stage_config(bundle, stage))
             shutil.copyfile(bundle.folder / stage.file, version / model_file)
-        version = _add_model(draft / ENSEMBLE, ensemble_config(manifest))
+        version = _add_model(draft / bundle.job, ensemble_config(bundle))
         (version / ".keep").touch()  # Triton needs the folder; git and S3 drop an empty one.
         _write_receipt(draft)
 
-    if manifest.max_batch == 1:
+    if network.max_batch == 1:
         log.warning("this bundle takes one pair at a time; for batching, build with --max-batch 8")
     command = ["tritonserver", f"--model-repository={folder.absolute()}"]
-    if manifest.backend == "tensorrt":
+    if BACKENDS[manifest.backend].builds_engines:
         version_used = manifest.libraries.get("tensorrt")
         log.info("Triton must have TensorRT %s", version_used)
         log.warning("on any model of GPU but %s, these engines may deadlock", manifest.gpu)
@@ -45,11 +50,11 @@ def write_repository(bundle: Bundle, folder: Path) -> None:
 def _check_servable(bundle: Bundle) -> None:
     manifest = bundle.manifest
     native = "metafit-export plugins -o FILE, then build --backend tensorrt --native-plugins FILE"
-    if manifest.backend == "tensorrt-rtx":
+    if BACKENDS[manifest.backend].triton is None:
         raise BundleError(f"Triton cannot load engines of TensorRT-RTX.\nRun: {native}")
-    if manifest.backend == "tensorrt" and not manifest.native_plugins:
+    if BACKENDS[manifest.backend].builds_engines and not manifest.native_plugins:
         raise BundleError(f"Triton cannot run this bundle's Python plugins.\nRun: {native}")
-    names = [*(stage.name for stage in manifest.stages), *manifest.tensors]
+    names = [bundle.job, *(stage.name for stage in bundle.network.stages), *bundle.network.tensors]
     if odd := next((name for name in names if not re.fullmatch(r"\w+", name, re.ASCII)), None):
         raise bundle.unusable(f"its manifest is damaged at the name {odd!r}")
 
@@ -87,3 +92,89 @@ def _write_receipt(folder: Path) -> None:
     files = sorted(path for path in folder.rglob("*") if path.is_file())
     lines = [f"{sha256(path)}  {path.relative_to(folder).as_posix()}\n" for path in files]
     (folder / RECEIPT_FILE).write_text("".join(lines))
+
+
+Message = Mapping[str, Any]
+
+
+class _Enum(str):
+    """Written without quotes."""
+
+
+_TYPES = {"uint8": "UINT8", "int8": "INT8", "float16": "FP16", "float32": "FP32"}
+
+
+def model_name(bundle: Bundle, stage: Stage) -> str:
+    return f"{bundle.job}_{stage.name}"
+
+
+def stage_config(bundle: Bundle, stage: Stage) -> str:
+    network, traits = bundle.network, BACKENDS[bundle.manifest.backend]
+    config = _signature(network.max_batch, model_name(bundle, stage), stage.inputs, stage.outputs)
+    kind = _Enum("KIND_GPU" if traits.on_gpu else "KIND_CPU")
+    instances: dict[str, Any] = {"kind": kind, "count": 1}
+    config |= {"backend": traits.triton, "instance_group": instances}
+    if network.max_batch > 1:
+        config["dynamic_batching"] = {}  # It takes what is queued, and makes no request wait.
+        if traits.builds_engines:
+            instances["profile"] = ["0", "1"]  # Left out, it has only the first: batch 1.
+    if traits.target == "cuda" and network.precision == "fp32":
+        # For FP32 alone: it would keep FP16 convolutions off the tensor cores too.
+        cuda = {"name": "cuda", "parameters": _map({"use_tf32": "0"})}
+        config["optimization"] = {"execution_accelerators": {"gpu_execution_accelerator": cuda}}
+    return _text(config)
+
+
+def ensemble_config(bundle: Bundle) -> str:
+    network = bundle.network
+    inputs = [network.tensors[x.pixels] for x in network.signature.inputs]
+    result = network.tensors[network.signature.delivered]
+    config = _signature(network.max_batch, bundle.job, inputs, [result])
+    # Triton refuses an ensemble tensor that nothing reads.
+    used = {result.name, *(spec.name for stage in network.stages for spec in stage.inputs)}
+    steps = [
+        {
+            "model_name": model_name(bundle, stage),
+            "model_version": 1,
+            "input_map": _map({spec.name: spec.name for spec in stage.inputs}),
+            "output_map": _map({s.name: s.name for s in stage.outputs if s.name in used}),
+        }
+        for stage in network.stages
+    ]
+    return _text(config | {"platform": "ensemble", "ensemble_scheduling": {"step": steps}})
+
+
+def _signature(
+    max_batch: int, name: str, inputs: Iterable[TensorSpec], outputs: Iterable[TensorSpec]
+) -> dict[str, Any]:
+    """Triton batches only along a dynamic axis; a fixed batch of 1 is part of the shape to it."""
+    batched = max_batch > 1
+
+    def tensor(spec: TensorSpec) -> Message:
+        dims = spec.shape if batched else (1, *spec.shape)
+        return {"name": spec.name, "data_type": _Enum(f"TYPE_{_TYPES[spec.dtype]}"), "dims": dims}
+
+    return {
+        "name": name,
+        "max_batch_size": max_batch if batched else 0,
+        "input": list(map(tensor, inputs)),
+        "output": list(map(tensor, outputs)),
+    }
+
+
+def _map(entries: Mapping[str, str]) -> list[Message]:
+    return [{"key": key, "value": value} for key, value in entries.items()]
+
+
+def _text(message: Message) -> str:
+    return "".join(f"{line}\n" for line in _lines(message))
+
+
+def _lines(message: Message) -> Iterator[str]:
+    """Protobuf's text format. A list is a repeated field."""
+    for name, values in message.items():
+        for value in values if isinstance(values, list) else [values]:
+            if isinstance(value, Mapping):
+                yield from (f"{name} {{", *(f"  {line}" for line in _lines(value)), "}")
+            else:
+                yield f"{name}: {value if isinstance(value, _Enum) else json.dumps(value)}"

@@ -24,7 +24,7 @@ _FLOAT, _INT32 = TensorProto.FLOAT, TensorProto.INT32
 
 
 @script(_METAFIT, default_opset=op)
-def Correlation(a: Tensor, b: Tensor, negative_slope: float) -> Tensor:
+def Correlation(a: Tensor, b: Tensor, negative_slope: float, result_type: int) -> Tensor:
     """One matrix product for each 8×8 tile of `a` and the 14×14 window of `b` around it.
 
     That is four times the multiplications of 49 shifted products, at many times their speed.
@@ -66,11 +66,13 @@ def Correlation(a: Tensor, b: Tensor, negative_slope: float) -> Tensor:
     share = op.Cast(inside, to=_FLOAT) / op.Cast(channels, to=_FLOAT)
     sums = op.Gather(op.Flatten(products), op.Reshape(place, [0, 0, 49]), axis=1)
     cost = op.LeakyRelu(sums * op.Reshape(share, [0, 0, 49]), alpha=negative_slope)
-    return op.CastLike(op.Transpose(cost, perm=[0, 3, 1, 2]), a)
+    return op.Cast(op.Transpose(cost, perm=[0, 3, 1, 2]), to=result_type)
 
 
 @script(_METAFIT, default_opset=op)
-def Warp(features: Tensor, flow: Tensor, zero_padding: int, align_corners: int) -> Tensor:
+def Warp(
+    features: Tensor, flow: Tensor, zero_padding: int, align_corners: int, result_type: int
+) -> Tensor:
     """Bilinear sampling as four gathers of whole pixels, which suits wide channels-last maps."""
     channels = op.Shape(features, start=1, end=2)
     height = op.Shape(features, start=2, end=3)
@@ -106,7 +108,7 @@ def Warp(features: Tensor, flow: Tensor, zero_padding: int, align_corners: int) 
         + op.Gather(rows, lower + left) * op.Unsqueeze(w_bottom * w_left, [4])
         + op.Gather(rows, lower + right) * op.Unsqueeze(w_bottom * w_right, [4])
     )
-    return op.CastLike(op.Transpose(op.Squeeze(sampled, [1]), perm=[0, 3, 1, 2]), features)
+    return op.Cast(op.Transpose(op.Squeeze(sampled, [1]), perm=[0, 3, 1, 2]), to=result_type)
 
 
 @script(_METAFIT, default_opset=op)
@@ -132,9 +134,16 @@ def ComposeFlowWarp(
     zero_padding: int,
     align_corners: int,
     doubles: int,
+    result_type: int,
 ) -> tuple[Tensor, Tensor]:
     composed = ComposeFlow(flow, offset, align_corners=align_corners)
     scale = op.Cast(op.Unsqueeze(op.Constant(value_int=doubles), [0]), to=_FLOAT) + 1.0
     stepped = op.Resize(composed, None, op.Concat([1.0, 1.0], scale, scale, axis=0), mode="linear")
-    warped = Warp(features, stepped, zero_padding=zero_padding, align_corners=align_corners)
+    warped = Warp(
+        features,
+        stepped,
+        zero_padding=zero_padding,
+        align_corners=align_corners,
+        result_type=result_type,
+    )
     return warped, stepped

@@ -1,5 +1,7 @@
 """Reading and editing an ONNX graph in which every value has a type and a static shape."""
 
+import json
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -9,9 +11,17 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 from onnx_ir.passes import common as passes
 
+from metafit.bundle.signature import Signature
+from metafit.files import from_json, to_json
+
 OPSET = 18  # from 20 on, TensorRT silently reads a bilinear GridSample as nearest
 DOMAIN = "metafit"
-CONVOLUTIONS = ("Conv", "ConvTranspose")
+UPSAMPLED_CONV = "UpsampledConv"
+"""Nearest 2× upsampling and a 3×3 convolution, as one node, which each back end lowers."""
+CONVOLUTIONS = ("Conv", "ConvTranspose", UPSAMPLED_CONV)
+TO_LAST, TO_FIRST = [0, 2, 3, 1], [0, 3, 1, 2]
+
+SIGNATURE_KEY = "metafit.signature"
 
 Operand = ir.Value | NDArray[Any] | None
 
@@ -61,11 +71,43 @@ def upstream(
     return found
 
 
+def set_signature(graph: ir.Graph, signature: Signature) -> None:
+    """It is copied with the graph, so that a pass needs nothing else."""
+    graph.metadata_props[SIGNATURE_KEY] = to_json(signature, indent=None).decode().strip()
+
+
+def signature_of(graph: ir.Graph) -> Signature:
+    return from_json(Signature, json.loads(graph.metadata_props[SIGNATURE_KEY]))
+
+
+def photo_sources(graph: ir.Graph) -> defaultdict[ir.Value, frozenset[str]]:
+    """For each value, the photos that it depends on."""
+    photo = {name: x.photo for x in signature_of(graph).inputs for name in (x.name, x.pixels)}
+    sources: defaultdict[ir.Value, frozenset[str]] = defaultdict(frozenset)
+    for value in graph.inputs:
+        sources[value] = frozenset([photo[str(value.name)]])
+    for node in graph:
+        for output in node.outputs:
+            sources[output] = frozenset().union(*(sources[value] for value in operands(node)))
+    return sources
+
+
 class Editor:
     """Adds nodes to a graph, inferring each result's type and shape. `tidy` puts them in order."""
 
     def __init__(self, graph: ir.Graph) -> None:
         self._graph = graph
+        self._replaced = 0
+
+    def replace(self, old: ir.Value, new: ir.Value) -> None:
+        """Like the function, but it counts as one match of a rewrite."""
+        replace(old, new)
+        self._replaced += 1
+
+    def finish(self, model: ir.Model) -> int:
+        """Tidy the model, and tell how many matches there were."""
+        tidy(model)
+        return self._replaced
 
     def add(self, op_type: str, *inputs: Operand, **attributes: Any) -> ir.Value:
         node = self._append(ir.node(op_type, [self._value(x) for x in inputs], attributes))
@@ -125,7 +167,13 @@ class Editor:
 
 
 def replace(old: ir.Value, new: ir.Value) -> None:
-    """Make everything that read `old` read `new`, which takes over its name."""
+    """Make everything that read `old` read `new`, which takes over its name.
+
+    The new nodes take over the old one's marks too.
+    """
+    if (producer := old.producer()) and producer.metadata_props:
+        for node in upstream([new]) - upstream([old]):
+            node.metadata_props.update(producer.metadata_props)
     old.replace_all_uses_with(new, replace_graph_outputs=True)
     old.name, new.name = new.name, old.name
 

@@ -1,12 +1,15 @@
 """The order of the graph passes, and which of them each back end gets."""
 
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Iterable
 
 import onnx_ir as ir
 
+from metafit.backends import BACKENDS, BackendName
+from metafit.export.batching import with_dynamic_batch
 from metafit.export.functions import attach_functions, inline_functions
-from metafit.export.graph import keep_outputs
-from metafit.export.pixels import use_pixels
+from metafit.export.graph import keep_outputs, signature_of
+from metafit.export.pixels import add_checksums, use_pixels
 from metafit.export.precision import convert_to_half, emulate_half
 from metafit.export.rewrites.banded_nodes import band_correlations, band_warps
 from metafit.export.rewrites.batch_norm import fold_batch_norm
@@ -20,12 +23,15 @@ from metafit.export.rewrites.custom_nodes import (
 )
 from metafit.export.rewrites.pyramid import compose_coarsest_level, compose_pyramid
 from metafit.export.rewrites.split_conv import split_by_photo
-from metafit.export.rewrites.upsampled_conv import fuse_upsampling, widen_narrow_upsampling
+from metafit.export.rewrites.upsampled_conv import (
+    fuse_upsampling,
+    transpose_upsampling,
+    widen_narrow_upsampling,
+)
 from metafit.export.rewrites.winograd import use_winograd
-from metafit.export.stages import StageGraph, cut_into_stages, with_dynamic_batch
-from metafit.manifest import BackendName
+from metafit.export.stages import StageGraph, cut_into_stages
 
-Rewrite = Callable[[ir.Model], None]
+Rewrite = Callable[[ir.Model], int]
 
 REWRITES: tuple[Rewrite, ...] = (
     fold_batch_norm,
@@ -38,7 +44,7 @@ REWRITES: tuple[Rewrite, ...] = (
 )
 """benchmarks/rewrites.py measures what each one is worth to each back end."""
 
-_CONVOLUTIONS = (use_winograd, widen_narrow_upsampling)
+_CONVOLUTIONS = (use_winograd, widen_narrow_upsampling, transpose_upsampling)
 
 STAGE_REWRITES: dict[BackendName, tuple[Rewrite, ...]] = {
     "onnxruntime": _CONVOLUTIONS,
@@ -48,53 +54,82 @@ STAGE_REWRITES: dict[BackendName, tuple[Rewrite, ...]] = {
 }
 """They come after calibration, which needs to see convolutions as such."""
 
-CPU_BACKENDS = ("onnxruntime", "openvino")
+_MATCHES_KEY = "metafit.rewrites"
 
 
 def optimised(traced: ir.Model) -> ir.Model:
     """A copy that computes the same in FP32 with less work."""
     model = traced.clone()
-    for rewrite in REWRITES:
-        rewrite(model)
+    _rewrite(model, REWRITES)
     return model
+
+
+def matches(model: ir.Model) -> dict[str, int]:
+    """How often each rewrite has matched in this model or stage."""
+    return dict(json.loads(model.metadata_props.get(_MATCHES_KEY, "{}")))
 
 
 def stage_graphs(
     model: ir.Model, backend: BackendName, *, half: bool, dynamic_batch: bool = False
 ) -> list[StageGraph]:
     """The stages, from pixels to pixels, as `backend` takes them. `model` stays as it is."""
-    model = model.clone()
-    emulated = half and backend in CPU_BACKENDS
+    model, traits = model.clone(), BACKENDS[backend]
+    emulated = half and not traits.on_gpu
+    if half or traits.on_gpu:  # Its taps are summed before they are rounded.
+        transpose_upsampling(model)
     if half:
         convert_to_half(model)
     if emulated:
         emulate_half(model)
     use_pixels(model, transpose_last=backend == "tensorrt-rtx")
+    add_checksums(model)
     stages = cut_into_stages(model, channels_last=True)
     for stage in stages:
-        for rewrite in () if emulated else STAGE_REWRITES.get(backend, ()):
-            rewrite(stage.model)
-        if dynamic_batch:
-            with_dynamic_batch(stage.model)
-        if backend == "openvino":  # it does not run functions
-            inline_functions(stage.model)
-        else:
-            attach_functions(stage.model)
+        _rewrite(stage.model, () if emulated else STAGE_REWRITES.get(backend, ()))
+        _finish(stage.model, dynamic_batch=dynamic_batch, functions=traits.runs_functions)
     return stages
 
 
 def single_graph(
-    model: ir.Model, *, half: bool, portable: bool, dynamic_batch: bool = False
+    model: ir.Model,
+    *,
+    half: bool,
+    portable: bool,
+    dynamic_batch: bool = False,
+    emulated: bool = False,
 ) -> ir.Model:
-    """The whole pipeline as one graph, from float `person`, `garment` and `mask` to `tryon`."""
+    """The whole network as one graph, from its float inputs to its result."""
     model = model.clone()
-    keep_outputs(model, ["tryon"])
+    keep_outputs(model, [signature_of(model.graph).result.name])
+    _rewrite(model, [transpose_upsampling])
     if half:
         convert_to_half(model)
+    if half and emulated:
+        emulate_half(model)
+    _finish(model, dynamic_batch=dynamic_batch, functions=not portable)
+    return model
+
+
+def _rewrite(model: ir.Model, rewrites: Iterable[Rewrite]) -> None:
+    counts = {rewrite.__name__: rewrite(model) for rewrite in rewrites}
+    model.metadata_props[_MATCHES_KEY] = json.dumps(matches(model) | counts)
+
+
+def _finish(model: ir.Model, *, dynamic_batch: bool, functions: bool) -> None:
     if dynamic_batch:
         with_dynamic_batch(model)
-    if portable:
-        inline_functions(model)
-    else:
-        attach_functions(model)
-    return model
+    (attach_functions if functions else inline_functions)(model)
+    _describe_inputs(model)
+
+
+def _describe_inputs(model: ir.Model) -> None:
+    """For whoever has the file alone: as each input's description, and as the model's metadata."""
+    meanings = {}
+    for x in signature_of(model.graph).inputs:
+        is_mask, photo = x.kind == "mask", f"of the {x.photo} photo"
+        meanings[x.pixels] = f"{'mask, set from 128 up,' if is_mask else 'RGB'} {photo}; NHWC"
+        values = "mask, 0 or 1," if is_mask else f"RGB, as level / {x.divisor:g} {x.offset:+g},"
+        meanings[x.name] = f"{values} {photo}; NCHW"
+    for value in model.graph.inputs:
+        if value.name in meanings:
+            value.doc_string = model.metadata_props[f"input.{value.name}"] = meanings[value.name]

@@ -5,80 +5,93 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from metafit.export.graph import CONVOLUTIONS, Editor, nodes_of, shape, tidy, upstream
-from metafit.export.rewrites.channels_last import TO_FIRST, TO_LAST
-from metafit.export.sources import photo_sources
+from metafit.bundle.manifest import CHECKSUM
+from metafit.export.graph import (
+    CONVOLUTIONS,
+    TO_FIRST,
+    TO_LAST,
+    Editor,
+    nodes_of,
+    shape,
+    signature_of,
+    tidy,
+    upstream,
+)
+from metafit.export.stages import assign_stages, stage_checksum
 
 FLOAT, UINT8 = ir.DataType.FLOAT, ir.DataType.UINT8
 
 
 def use_pixels(model: ir.Model, *, transpose_last: bool = False) -> None:
-    """Each input `x` becomes `x_pixels`, and `picture` joins the outputs: uint8, N × H × W × C.
+    """The inputs become uint8, N × H × W × C, and pictures and labels gain such a form.
 
-    So does `checksum`, which shows a NaN that the picture would hide. With `transpose_last`,
-    TensorRT-RTX fuses the scaling of the inputs with what follows; a CPU is faster without.
+    With `transpose_last`, TensorRT-RTX fuses the scaling of the inputs with what follows; a CPU is
+    faster without.
     """
-    graph, editor = model.graph, Editor(model.graph)
-    half_range, one = np.array(127.5, np.float32), np.array(1, np.float32)
-    for index, old in enumerate(list(graph.inputs)):
-        batch, channels, height, width = shape(old)
-        pixels = ir.val(f"{old.name}_pixels", UINT8, [batch, height, width, channels])
-        graph.inputs[index] = pixels
-        levels = editor.add("Cast", pixels, to=FLOAT)
+    graph, add, signature = model.graph, Editor(model.graph).add, signature_of(model.graph)
+    for index, (old, x) in enumerate(zip(list(graph.inputs), signature.inputs, strict=True)):
+        graph.inputs[index] = pixels = ir.val(x.pixels, UINT8, [shape(old)[0], *x.size, x.channels])
+        levels = add("Cast", pixels, to=FLOAT)
         if not transpose_last:
-            levels = editor.add("Transpose", levels, perm=TO_FIRST)
-        if old.name == "mask":
-            new = editor.add("Cast", editor.add("Greater", levels, half_range), to=FLOAT)
+            levels = add("Transpose", levels, perm=TO_FIRST)
+        if x.kind == "mask":
+            new = add("Cast", add("Greater", levels, _number(127.5)), to=FLOAT)
         else:
-            new = editor.add("Sub", editor.add("Div", levels, half_range), one)
-        if transpose_last:
-            new = editor.add("Transpose", new, perm=TO_FIRST)
-        old.replace_all_uses_with(new)
+            new = add("Sub", add("Div", levels, _number(x.divisor)), _number(-x.offset))
+        old.replace_all_uses_with(add("Transpose", new, perm=TO_FIRST) if transpose_last else new)
 
-    outputs = {value.name: value for value in graph.outputs}
-    tryon = outputs["tryon"]
-    levels = editor.add("Round", editor.add("Mul", editor.add("Add", tryon, one), half_range))
-    levels = editor.add("Clip", levels, np.array(0, np.float32), np.array(255, np.float32))
-    picture = editor.add("Cast", editor.add("Transpose", levels, perm=TO_LAST), to=UINT8)
-    picture.name = "picture"
-    graph.outputs.append(picture)
-    if "flow" in outputs:  # A graph that is cut down to `tryon` is only ever timed.
-        graph.sort()
-        graph.outputs.extend(_checksums(graph, outputs["flow"], tryon))
+    values = {value.name: value for value in graph.outputs}
+    for output in (output for output in signature.outputs if output.pixels):
+        if output.kind == "labels":
+            levels = add("Cast", add("ArgMax", values[output.name], axis=1), to=FLOAT)
+        else:
+            levels = add("Mul", add("Add", values[output.name], _number(1)), _number(127.5))
+            levels = add("Clip", add("Round", levels), _number(0), _number(255))
+        graph.outputs.append(add("Cast", add("Transpose", levels, perm=TO_LAST), to=UINT8))
+        graph.outputs[-1].name = output.pixels
     tidy(model)
 
 
-def _checksums(graph: ir.Graph, flow: ir.Value, tryon: ir.Value) -> list[ir.Value]:
-    """A few sums, which are finite only if all that the last convolutions give is.
+def add_checksums(model: ir.Model) -> None:
+    """A few sums, which are finite only if all that each stage's last convolutions give is.
 
-    The results themselves would not tell: sampling, tanh and the cast to 8 bits each make a
-    number of NaN or infinity. In these shapes each of the two takes TensorRT-RTX one launch.
+    The results themselves would not tell: sampling, tanh and the cast to 8 bits each make a number
+    of NaN or infinity. Each stage's sums take in the last one's, and an encoder needs none.
     """
-    add, offsets = Editor(graph).add, _last_convolutions(graph, flow)
-    rendered = [value for value in _last_convolutions(graph, tryon) if value not in offsets]
-    row = math.gcd(*(math.prod(shape(offset)[1:]) for offset in offsets))
-    rows = [add("Reshape", add("Cast", x, to=FLOAT), np.array([0, 1, -1, row])) for x in offsets]
-    of_flow = add("ReduceSum", add("Concat", *rows, axis=2), np.array([3]))
-    of_all = of_flow
-    for x in rendered:  # The sums so far join it as further columns.
-        (_, channels, height, _), count = shape(x), shape(of_all)[2]
-        padding = np.array([0, 0, 0, 0, 0, 0, -count % (channels * height), 0])
-        columns = add("Reshape", add("Pad", of_all, padding), np.array([0, channels, height, -1]))
-        joined = add("Concat", add("Cast", x, to=FLOAT), columns, axis=3)
-        of_all = add("ReduceSum", joined, np.array([1, 3]))
-    of_flow.name, of_all.name = "flow_checksum", "checksum"
-    return [of_flow, of_all]
+    graph, signature, stage_of = model.graph, signature_of(model.graph), assign_stages(model.graph)
+    editor, values = Editor(graph), {value.name: value for value in graph.outputs}
+    sums = None
+    for cut in (cut for cut in signature.cuts if not cut.photo):
+        ends = [values[name] for name in cut.makes or [signature.result.name]]
+        after = upstream(ends, lambda node: node.op_type in CONVOLUTIONS)
+        own = (n.outputs[0] for n in nodes_of(graph, *CONVOLUTIONS) if stage_of.get(n) == cut.stage)
+        last = [_as_rounded(x) for x in own if x in ends or after.intersection(x.consumers())]
+        sums = _summed(editor, last or ends, sums)
+        sums.name = CHECKSUM if cut is signature.cuts[-1] else stage_checksum(cut)
+        graph.outputs.append(sums)
+    tidy(model)
 
 
-def _last_convolutions(graph: ir.Graph, result: ir.Value) -> list[ir.Value]:
-    """The outputs of those that lead to `result` through no other, the encoders' aside."""
-    after, sources = upstream([result], lambda n: n.op_type in CONVOLUTIONS), photo_sources(graph)
-    outputs = (node.outputs[0] for node in nodes_of(graph, *CONVOLUTIONS))
-    last = (x for x in outputs if len(sources[x]) > 1 and after.intersection(x.consumers()))
-    return list(map(_as_rounded, last))
+def _summed(editor: Editor, tensors: list[ir.Value], earlier: ir.Value | None) -> ir.Value:
+    """N × 1 × K × 1. In these shapes, either form takes TensorRT-RTX one launch."""
+    add, tensors = editor.add, [editor.add("Cast", x, to=FLOAT) for x in tensors]
+    if earlier is None or len(tensors) > 1 or len(shape(tensors[0])) != 4:
+        row = math.gcd(*(math.prod(shape(x)[1:]) for x in tensors))
+        rows = [add("Reshape", x, np.array([0, 1, -1, row])) for x in tensors]
+        sums = add("ReduceSum", add("Concat", *rows, axis=2), np.array([3]))
+        return sums if earlier is None else add("Concat", earlier, sums, axis=2)
+    # The earlier sums join the map as further columns.
+    (_, channels, height, _), count = shape(tensors[0]), shape(earlier)[2]
+    padding = np.array([0, 0, 0, 0, 0, 0, -count % (channels * height), 0])
+    columns = add("Reshape", add("Pad", earlier, padding), np.array([0, channels, height, -1]))
+    return add("ReduceSum", add("Concat", tensors[0], columns, axis=3), np.array([1, 3]))
 
 
 def _as_rounded(value: ir.Value) -> ir.Value:
     """Where FP16 is emulated, it is the Cast after a node that overflows."""
-    [rounded, *_] = value.consumers()[0].outputs
-    return rounded if (value.dtype, rounded.dtype) == (FLOAT, ir.DataType.FLOAT16) else value
+    casts = (node.outputs[0] for node in value.consumers() if node.op_type == "Cast")
+    return next((x for x in casts if (value.dtype, x.dtype) == (FLOAT, ir.DataType.FLOAT16)), value)
+
+
+def _number(value: float) -> np.ndarray:
+    return np.array(value, np.float32)

@@ -5,13 +5,19 @@ from typing import Any
 
 import onnx_ir as ir
 
-from metafit.export.graph import Editor, operands, shape, tidy, upstream
-from metafit.export.sources import photo_sources
-from metafit.manifest import TensorSpec
-
-STAGES = ("person", "garment", "warp", "generate")
-WARP_RESULTS = ("flow", "warped_garment", "warped_mask", "flow_checksum")
-RESULTS = (*WARP_RESULTS, "tryon", "blend_mask", "picture", "checksum")
+from metafit.bundle.manifest import CHECKSUM, TensorSpec
+from metafit.bundle.signature import Cut
+from metafit.export.graph import (
+    TO_FIRST,
+    TO_LAST,
+    Editor,
+    operands,
+    photo_sources,
+    shape,
+    signature_of,
+    tidy,
+    upstream,
+)
 
 _NARROWEST_FEATURE_MAP = 8
 
@@ -25,13 +31,13 @@ class StageGraph:
 
 
 def cut_into_stages(model: ir.Model, *, channels_last: bool) -> list[StageGraph]:
-    """Whatever depends on one photo is its encoder; the rest is `warp`, then `generate`.
+    """As the signature says.
 
     With `channels_last`, feature maps cross between stages in the layout that convolutions on
     most devices use, so that neither side reorders them.
     """
-    graph = model.graph
-    stage_of = _assign(graph)
+    graph, signature = model.graph, signature_of(model.graph)
+    stage_of, results = assign_stages(graph), {*signature.results, CHECKSUM}
     named = set(graph.outputs)
     crossing = dict.fromkeys(
         value
@@ -44,12 +50,12 @@ def cut_into_stages(model: ir.Model, *, channels_last: bool) -> list[StageGraph]
     flipped = {
         value.name
         for value in crossing
-        if channels_last and shape(value)[1] >= _NARROWEST_FEATURE_MAP
+        if channels_last and value.name not in results and _is_feature_map(value)
     }
-    exposed = [*crossing, *(v for v in graph.outputs if v.name in RESULTS and v not in crossing)]
+    exposed = [*crossing, *(v for v in graph.outputs if v.name in results and v not in crossing)]
 
     stages = []
-    for name in STAGES:
+    for name in (cut.stage for cut in signature.cuts):
         outputs = [value for value in exposed if stage_of[value.producer()] == name]
         inputs = [
             value
@@ -74,30 +80,31 @@ def cut_into_stages(model: ir.Model, *, channels_last: bool) -> list[StageGraph]
     return stages
 
 
-def with_dynamic_batch(model: ir.Model) -> None:
-    """Name the first axis `batch`. No node's operands mention its size, so labels are enough."""
-    for value in (*model.graph.inputs, *model.graph.outputs):
-        value.shape = ir.Shape(["batch", *shape(value)[1:]])
-    for node in model.graph:
-        for value in node.outputs:
-            if not value.is_graph_output():
-                value.shape = None
+def stage_checksum(cut: Cut) -> str:
+    return f"{cut.stage}_{CHECKSUM}"
 
 
-def _assign(graph: ir.Graph) -> dict[ir.Node | None, str]:
+def assign_stages(graph: ir.Graph) -> dict[ir.Node | None, str]:
     """Each node's stage. Nodes of constants alone have none: they go wherever they are read."""
-    sources = photo_sources(graph)
-    warp = upstream(value for value in graph.outputs if value.name in WARP_RESULTS)
+    cuts, sources = signature_of(graph).cuts, photo_sources(graph)
+    needed = {
+        cut: upstream(x for x in graph.outputs if x.name in (*cut.makes, stage_checksum(cut)))
+        for cut in cuts
+    }
+    order = [cut.stage for cut in cuts]
     stage_of: dict[ir.Node | None, str] = {}
     for node in reversed(graph):
         photos = sources[node.outputs[0]]
         if photos and _follows_its_reader(node):
-            stage_of[node] = min((stage_of[user] for user in node.successors()), key=STAGES.index)
-        elif len(photos) == 1:
-            [stage_of[node]] = photos
+            stage_of[node] = min((stage_of[user] for user in node.successors()), key=order.index)
         elif photos:
-            stage_of[node] = "warp" if node in warp else "generate"
+            taking = (cut for cut in cuts if photos == {cut.photo} or node in needed[cut])
+            stage_of[node] = next(taking, cuts[-1]).stage
     return stage_of
+
+
+def _is_feature_map(value: ir.Value) -> bool:
+    return len(shape(value)) == 4 and shape(value)[1] >= _NARROWEST_FEATURE_MAP
 
 
 def _follows_its_reader(node: ir.Node) -> bool:
@@ -119,10 +126,10 @@ def _flip_to_channels_last(model: ir.Model, names: set[str | None]) -> None:
             graph.inputs[index] = new = ir.val(
                 old.name, old.dtype, [batch, height, width, channels]
             )
-            old.replace_all_uses_with(editor.add("Transpose", new, perm=[0, 3, 1, 2]))
+            old.replace_all_uses_with(editor.add("Transpose", new, perm=TO_FIRST))
     for index, old in enumerate(list(graph.outputs)):
         if old.name in names:
-            graph.outputs[index] = new = editor.add("Transpose", old, perm=[0, 2, 3, 1])
+            graph.outputs[index] = new = editor.add("Transpose", old, perm=TO_LAST)
             old.name, new.name = new.name, old.name
     tidy(model)
 

@@ -1,5 +1,6 @@
 """PyTorch to ONNX, with each correlation as one node."""
 
+import ast
 import logging
 import warnings
 from typing import Any
@@ -7,13 +8,14 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 import onnxscript
+import onnxscript.optimizer
 import torch
+from onnx_ir.passes import common as passes
 
-from metafit.export.graph import DOMAIN, OPSET
-from metafit.export.rewrites.constants import fold_constants
-from metafit.models.network import TryOnNetwork
-
-INPUT_CHANNELS = {"person": 3, "garment": 3, "mask": 1}
+from metafit.bundle.signature import Size
+from metafit.export.graph import DOMAIN, OPSET, set_signature, tidy
+from metafit.export.precision import keep_in_fp32
+from metafit.models.network import Network
 
 _Parameter = onnx.defs.OpSchema.FormalParameter
 _CORRELATION = onnx.defs.OpSchema(
@@ -32,19 +34,17 @@ def _correlation_node(a: Any, b: Any) -> Any:
     )
 
 
-def trace(network: TryOnNetwork, size: tuple[int, int]) -> ir.Model:
-    """The network on one pair, with all of its named tensors as outputs.
-
-    No node may depend on the batch size: `with_dynamic_batch` only relabels the axis.
-    """
-    inputs = tuple(torch.zeros(1, channels, *size) for channels in INPUT_CHANNELS.values())
+def trace(network: Network, size: Size) -> ir.Model:
+    """The network on one item, with all of its named tensors as outputs."""
+    signature = network.signature(size)
+    inputs = tuple(torch.zeros(1, x.channels, *x.size) for x in signature.inputs)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it misses torchvision aloud
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore", FutureWarning)
         program = torch.onnx.export(
             network,
             inputs,
-            input_names=list(INPUT_CHANNELS),
+            input_names=[x.name for x in signature.inputs],
             output_names=list(network(*inputs)),
             opset_version=OPSET,
             custom_translation_table={torch.ops.metafit.correlation.default: _correlation_node},
@@ -55,8 +55,17 @@ def trace(network: TryOnNetwork, size: tuple[int, int]) -> ir.Model:
     assert program is not None
     model: ir.Model = program.model
     fold_constants(model)
+    in_fp32 = [node for node in model.graph if _modules(node) & set(network.fp32_modules)]
     _forget_origins(model)
+    for node in in_fp32:
+        keep_in_fp32(node)
+    set_signature(model.graph, signature)
     return model
+
+
+def _modules(node: ir.Node) -> set[str]:
+    """The names of those whose `forward` made it."""
+    return set(ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]")))
 
 
 def _forget_origins(model: ir.Model) -> None:
@@ -68,3 +77,20 @@ def _forget_origins(model: ir.Model) -> None:
         for value in (*node.inputs, *node.outputs):
             if value is not None:
                 value.metadata_props.clear()
+
+
+_LARGEST_FOLDED = 2**26  # elements; well above the sampling grid of any allowed size
+
+
+def fold_constants(model: ir.Model) -> None:
+    """Afterwards every node depends on an input, and every constant is an initializer."""
+    onnxscript.optimizer.fold_constants_ir(
+        model,
+        onnx_shape_inference=True,
+        input_size_limit=_LARGEST_FOLDED,
+        output_size_limit=_LARGEST_FOLDED,
+        should_fold=lambda _: True,
+    )
+    passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
+    passes.IdentityEliminationPass()(model)
+    tidy(model)

@@ -2,7 +2,7 @@
 
 from metafit.images.decode import PHOTO_SUFFIXES, PIXEL_LIMIT
 from metafit.images.framing import Fit
-from metafit.images.inputs import garment_mask, garment_pixels, person_pixels
+from metafit.images.inputs import garment_mask, garment_pixels, person_pixels, photo_pixels
 from metafit.images.sources import ImageSource
 
 __all__ = [
@@ -13,4 +13,5 @@ __all__ = [
     "garment_mask",
     "garment_pixels",
     "person_pixels",
+    "photo_pixels",
 ]

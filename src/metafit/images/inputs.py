@@ -1,9 +1,11 @@
 """The network's inputs, from photos."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from PIL import Image
 
+from metafit.bundle.signature import Input
 from metafit.errors import InputError
 from metafit.images import colour
 from metafit.images.budget import budget
@@ -31,6 +33,16 @@ def _photo(decoded: Decoded) -> _Photo:
 def _with_own_mask(decoded: Decoded) -> tuple[_Photo, Image.Image]:
     photo = _photo(decoded)
     return photo, own_mask(decoded, photo.image)
+
+
+def photo_pixels(
+    inputs: Sequence[Input], source: ImageSource, mask: ImageSource | None = None, fit: Fit = "pad"
+) -> dict[str, Pixels]:
+    """By name, a network's inputs that come from one photo: a picture, and perhaps its mask."""
+    if len(inputs) == 1:
+        return {inputs[0].pixels: person_pixels(source, inputs[0].size, fit)}
+    picture, silhouette = garment_pixels(source, mask, inputs[0].size, fit)
+    return {x.pixels: silhouette if x.kind == "mask" else picture for x in inputs}
 
 
 def person_pixels(source: ImageSource, size: tuple[int, int], fit: Fit = "pad") -> Pixels:

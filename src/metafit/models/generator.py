@@ -1,13 +1,19 @@
 """The U-Net that blends a warped garment into a photo."""
 
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
+from itertools import count
+from typing import Self
 
 import torch
 from torch import Tensor, nn
 
-from metafit.models.layers import conv3x3
+from metafit.models.network import State, WeightFile
 from metafit.models.sampling import upsample_nearest
+from metafit.models.warping import LEVELS, conv3x3, output_widths
 
+Names = Iterator[tuple[str, str]]
+"""Pairs of the authors' name for a layer, or for a group of layers, and ours."""
 LayerOfWidth = Callable[[int], nn.Module]
 
 
@@ -21,9 +27,7 @@ class Level(nn.Sequential):
         self.blocks = nn.Sequential(block(width), block(width))
 
 
-class Generator(nn.Module):
-    """Gives the rendered picture, and how much of the warped garment to lay over it."""
-
+class UNet(nn.Module):
     def __init__(
         self, widths: Sequence[int], block: LayerOfWidth, norm: LayerOfWidth = nn.BatchNorm2d
     ) -> None:
@@ -61,5 +65,53 @@ class Generator(nn.Module):
         return torch.tanh(x[:, :3]), torch.sigmoid(x[:, 3:])
 
 
-def composite(warped_garment: Tensor, rendered: Tensor, blend_mask: Tensor) -> Tensor:
-    return warped_garment * blend_mask + rendered * (1 - blend_mask)
+class ResidualBlock(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.conv1, self.norm1 = conv3x3(width, width), nn.BatchNorm2d(width)
+        self.conv2, self.norm2 = conv3x3(width, width), nn.BatchNorm2d(width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        hidden = torch.relu(self.norm1(self.conv1(x)))
+        return torch.relu(x + self.norm2(self.conv2(hidden)))
+
+
+class ResidualGenerator(UNet):
+    """PF-AFN's."""
+
+    def __init__(self, widths: Sequence[int] = (64, 128, 256, 512, 512)) -> None:
+        super().__init__(widths, ResidualBlock)
+
+    @staticmethod
+    def recognises(file: WeightFile) -> bool:
+        """Other U-Nets nest their keys alike."""
+        return any(re.match(r"model\.model\.\d+\.block\.", key) for key in file.state)
+
+    @classmethod
+    def shaped_like(cls, state: State) -> Self:
+        return cls(output_widths(state, "generator.down.{}.conv"))
+
+    @classmethod
+    def names(cls, depth: int = 0, prefix: str = "model.model") -> Names:
+        """In the authors' file, a level is a list with the next one inside it."""
+        slots = (f"{prefix}.{position}" for position in count())
+        innermost = depth == LEVELS - 1
+        yield from _level(slots, f"generator.down.{depth}", has_norm=depth > 0 and not innermost)
+        if not innermost:
+            yield from cls.names(depth + 1, f"{next(slots)}.model")
+        next(slots)  # the upsampling
+        if depth == 0:
+            yield next(slots), "generator.output"
+        else:
+            yield from _level(slots, f"generator.up.{LEVELS - 1 - depth}", has_norm=True)
+
+
+def _level(slots: Iterator[str], ours: str, *, has_norm: bool) -> Names:
+    yield next(slots), f"{ours}.conv"
+    if has_norm:
+        yield next(slots), f"{ours}.norm"
+    next(slots)  # the ReLU
+    for block in range(2):
+        theirs = next(slots)
+        for position, layer in {0: "conv1", 1: "norm1", 3: "conv2", 4: "norm2"}.items():
+            yield f"{theirs}.block.{position}", f"{ours}.blocks.{block}.{layer}"

@@ -1,17 +1,28 @@
 """`pfafn-lite`: PF-AFN's two stages with plain encoders and one additive flow head a level."""
 
-from collections.abc import Callable, Mapping, Sequence
+import filecmp
+from collections.abc import Callable, Sequence
 from itertools import pairwise
+from pathlib import Path
 from typing import Self
 
 import torch
 from torch import Tensor, nn
 
-from metafit.models.generator import Generator, composite
-from metafit.models.layers import COST_CHANNELS, conv3x3
-from metafit.models.network import LEVELS, TryOnNetwork, named_features, output_widths
+from metafit.models.generator import UNet
+from metafit.models.network import State, Training, WeightFile
 from metafit.models.sampling import offset_to_flow, upsample_flow, upsample_nearest
+from metafit.models.warping import (
+    COST_CHANNELS,
+    LEVELS,
+    VITON_SIZE,
+    WarpingNetwork,
+    conv3x3,
+    output_widths,
+)
 from metafit.plugins.torch_ops import correlation
+
+BUILT_IN = Path(__file__).with_name("builtin.safetensors")
 
 # Coarsest level first. The encoders are shallow, so seeing the whole pose falls to the heads.
 HEAD_DILATIONS = ((1, 2, 1, 1), (1, 2, 4, 1), (1, 2, 4, 1), (1, 2, 1), (1,))
@@ -94,7 +105,7 @@ class GeneratorBlock(nn.Module):
         return torch.add(x, self.norm2(self.conv2(hidden)))
 
 
-class PfafnLite(TryOnNetwork):
+class PfafnLite(WarpingNetwork):
     architecture = "pfafn-lite"
 
     def __init__(
@@ -113,7 +124,7 @@ class PfafnLite(TryOnNetwork):
                 encoder_widths[::-1], head_widths, HEAD_DILATIONS, strict=True
             )
         )
-        self.generator = Generator(generator_widths, GeneratorBlock)
+        self.generator: UNet = UNet(generator_widths, GeneratorBlock)
         # No norm follows these two. Without biases they could not undo the tanh, which they must
         # do to hand the person through unchanged.
         outer = generator_widths[0]
@@ -121,12 +132,20 @@ class PfafnLite(TryOnNetwork):
         self.generator.output = conv3x3(2 * outer, 4, bias=True)
 
     @classmethod
-    def shaped_like(cls, state: Mapping[str, Tensor]) -> Self:
+    def recognises(cls, file: WeightFile) -> bool:
+        return file.has("person_encoder.", "heads.")
+
+    @classmethod
+    def shaped_like(cls, state: State) -> Self:
         return cls(
             output_widths(state, "person_encoder.levels.{}.0"),
             output_widths(state, "heads.{}.reduce.0"),
             output_widths(state, "generator.down.{}.conv"),
         )
+
+    def trained_as(self, files: Sequence[WeightFile]) -> Training:
+        built_in = filecmp.cmp(files[0].path, BUILT_IN, shallow=False)
+        return Training("aligned", VITON_SIZE, "known" if built_in else "usual")
 
     def displacements(
         self,
@@ -146,22 +165,8 @@ class PfafnLite(TryOnNetwork):
             levels.append(2 * upsample_flow(coarse + head(torch.cat(evidence, 1))))
         return levels
 
-    def forward(self, person: Tensor, garment: Tensor, mask: Tensor) -> dict[str, Tensor]:
-        garment = garment * mask
-        person_pyramid = self.person_encoder(person)
-        garment_pyramid = self.garment_encoder(garment)
+    def estimate_flow(self, person: Sequence[Tensor], garment: Sequence[Tensor]) -> Tensor:
+        return offset_to_flow(self.displacements(person, garment, self.correlate)[-1])
 
-        levels = self.displacements(person_pyramid, garment_pyramid, self.correlate)
-        flow = offset_to_flow(levels[-1])
-        warped_garment = self.sampler.sample(garment, flow)
-        warped_mask = self.sampler.sample(mask, flow, padding="zeros")
-
-        rendered, blend_mask = self.generator(person, warped_garment, warped_mask)
-        return {
-            "tryon": composite(warped_garment, rendered, blend_mask),
-            "flow": flow,
-            "warped_garment": warped_garment,
-            "warped_mask": warped_mask,
-            "blend_mask": blend_mask,
-            **named_features(person_pyramid, garment_pyramid),
-        }
+    def blend_mask(self, opacity: Tensor, warped_mask: Tensor) -> Tensor:
+        return opacity

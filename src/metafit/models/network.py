@@ -1,30 +1,123 @@
-"""What the rest of metafit knows of a try-on network."""
+"""What the build knows of a network."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import ClassVar, Self
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Literal, Self
 
+import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from metafit.manifest import Corners
+from metafit.bundle.measures import Arrays
+from metafit.bundle.signature import Corners, Signature, Size
+from metafit.errors import CheckpointError
 from metafit.models.sampling import Sampler
 from metafit.plugins.torch_ops import correlation
 
-LEVELS = 5
-
+State = Mapping[str, Tensor]
 Correlate = Callable[[Tensor, Tensor], Tensor]
 
 
-class TryOnNetwork(nn.Module):
-    """Maps `person`, `garment` (both in [-1, 1]) and `mask` (0 or 1) to named tensors.
+@dataclass(frozen=True)
+class WeightFile:
+    path: Path
+    state: State
+    predates_zip: bool
+    """It has the container that `torch.save` wrote until PyTorch 1.6."""
 
-    The result holds `tryon`, `flow`, `warped_garment`, `warped_mask` and `blend_mask`, and the
-    encoders' features, so that a bundle can be compared with it stage by stage.
+    def has(self, *prefixes: str) -> bool:
+        return any(key.startswith(prefixes) for key in self.state)
+
+    @property
+    def hint(self) -> str:
+        return f"its first tensor is {next(iter(self.state), 'missing')}"
+
+
+@dataclass(frozen=True)
+class Training:
+    """What a checkpoint's files tell of how it was trained."""
+
+    corners: Corners | None
+    """None if only its owner can say."""
+    size: Size
+    size_is: Literal["unknown", "usual", "known", "fixed"]
+    """An unknown one is asked for. To depart from a known one is a warning; if fixed, an error."""
+
+
+class Network(nn.Module):
+    """`forward` takes the signature's inputs, and gives its outputs by name.
+
+    Any further tensors that it gives are compared with PyTorch too, where they pass between stages.
     """
 
     architecture: ClassVar[str]
+    job: ClassVar[str]
+    """Its name in a bundle, by which a pipeline finds it."""
+    fp32_modules: ClassVar[tuple[str, ...]] = ()
+    """They stay in FP32, as does whatever lies between the last convolutions and an output."""
+
+    # Benchmarks put other implementations here, to time the network with and without our kernels.
     correlate: Correlate = correlation
-    """Benchmarks put the plain PyTorch definition here, to time the network without us."""
     sampler: Sampler = Sampler()
+
+    @classmethod
+    def signature(cls, size: Size) -> Signature:
+        raise NotImplementedError
+
+    @classmethod
+    def probe(cls, size: Size) -> Arrays:
+        """Each input's pixels. A bundle gets shipped with them, so they are nobody's photo."""
+        raise NotImplementedError
+
+    @classmethod
+    def recognises(cls, file: WeightFile) -> bool:
+        raise NotImplementedError
+
+    @classmethod
+    def shaped_like(cls, state: State) -> Self:
+        """A network with the widths of `state`, which it has yet to load."""
+        raise NotImplementedError
+
+    def trained_as(self, files: Sequence[WeightFile]) -> Training:
+        raise NotImplementedError
+
+    @classmethod
+    def load(cls, files: Sequence[WeightFile]) -> Self:
+        """Unless a network says otherwise, its checkpoint is one file with its own keys."""
+        if len(files) > 1:
+            raise CheckpointError(f"a {cls.architecture} checkpoint is one file; give only that")
+        return cls.filled(files[0].state, str(files[0].path))
+
+    @classmethod
+    def filled(cls, state: State, source: str, as_in_file: Callable[[str], str] = str) -> Self:
+        """With every weight from `state`, and none of it left over."""
+
+        def refusal(key: str, fault: str) -> CheckpointError:
+            return CheckpointError(
+                f"{source} is not a whole {cls.architecture} checkpoint: {as_in_file(key)} {fault}"
+            )
+
+        try:
+            with torch.device("meta"):  # no initial weights exist, so none can be left in place
+                network = cls.shaped_like(state)
+        except KeyError as error:
+            raise refusal(error.args[0], "is missing") from error
+
+        slots = network.state_dict()
+        for key in state.keys() - slots.keys():
+            raise refusal(key, "does not belong in it")
+        for key, slot in slots.items():
+            if key.endswith("num_batches_tracked"):
+                slots[key] = torch.tensor(0)
+            elif key not in state:
+                raise refusal(key, "is missing")
+            elif state[key].shape != slot.shape:
+                raise refusal(key, f"has shape {list(state[key].shape)}, not {list(slot.shape)}")
+            else:
+                slots[key] = state[key]
+        network.load_state_dict(slots, assign=True)
+        return network.eval().requires_grad_(False)
 
     @property
     def corners(self) -> Corners:
@@ -35,23 +128,18 @@ class TryOnNetwork(nn.Module):
         self.sampler = Sampler(corners)
 
     @classmethod
-    def shaped_like(cls, state: Mapping[str, Tensor]) -> Self:
-        """A network with the widths of `state`, which it has yet to load."""
-        raise NotImplementedError
+    def inputs(cls, pixels: Arrays) -> dict[str, Tensor]:
+        """One item's pixels as `forward` takes them."""
+        height, width, _ = next(iter(pixels.values())).shape
+        scaled = {}
+        for x in cls.signature((height, width)).inputs:
+            levels = torch.tensor(pixels[x.pixels]).permute(2, 0, 1)[None].contiguous()
+            is_mask = x.kind == "mask"
+            scaled[x.name] = (levels >= 128).float() if is_mask else levels / x.divisor + x.offset
+        return scaled
 
-    def forward(self, person: Tensor, garment: Tensor, mask: Tensor) -> dict[str, Tensor]:
-        raise NotImplementedError
-
-
-def named_features(person: Sequence[Tensor], garment: Sequence[Tensor]) -> dict[str, Tensor]:
-    """Both pyramids by name; level 0 is the coarsest."""
-    return {
-        f"{role}_features_{level}": features
-        for role, pyramid in (("person", person), ("garment", garment))
-        for level, features in enumerate(pyramid)
-    }
-
-
-def output_widths(state: Mapping[str, Tensor], pattern: str, count: int = LEVELS) -> list[int]:
-    """The output channels of the convolutions named `pattern.format(0)`, `.format(1)` and so on."""
-    return [state[f"{pattern.format(index)}.weight"].shape[0] for index in range(count)]
+    def answer(self, pixels: Arrays) -> dict[str, NDArray[Any]]:
+        """What a bundle is compared with."""
+        with torch.inference_mode():
+            made = self(*self.inputs(pixels).values())
+        return {name: value[0].numpy() for name, value in made.items()}

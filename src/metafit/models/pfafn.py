@@ -1,16 +1,26 @@
 """PF-AFN as its released checkpoints hold it (Ge et al., CVPR 2021)."""
 
-from collections.abc import Mapping, Sequence
-from itertools import pairwise
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import pairwise, product
 from typing import Self
 
 import torch
 from torch import Tensor, nn
 
-from metafit.models.generator import Generator, composite
-from metafit.models.layers import COST_CHANNELS, OffsetHead, conv3x3, leaky
-from metafit.models.network import Correlate, TryOnNetwork, named_features, output_widths
+from metafit.models.generator import Names, ResidualGenerator
+from metafit.models.halves import TwoFileNetwork, generator_like, half_of
+from metafit.models.network import State, Training, WeightFile
 from metafit.models.sampling import Sampler, offset_to_flow, upsample_flow, upsample_nearest
+from metafit.models.warping import (
+    COST_CHANNELS,
+    LEVELS,
+    VITON_SIZE,
+    OffsetHead,
+    conv3x3,
+    leaky,
+    output_widths,
+)
 
 
 class PreActivatedConv(nn.Sequential):
@@ -60,13 +70,27 @@ class Encoder(nn.Module):
             pyramid.append(smooth(merged))
         return pyramid
 
+    @staticmethod
+    def names() -> Names:
+        """Of both encoders."""
+        sides = (("cond", "person_encoder"), ("image", "garment_encoder"))
+        for (side, encoder), level in product(sides, range(LEVELS)):
+            yield f"{side}_FPN.adaptive.{level}", f"{encoder}.lateral.{level}"
+            yield f"{side}_FPN.smooth.{level}", f"{encoder}.smooth.{level}"
+            theirs, ours = f"{side}_features.encoders.{level}", f"{encoder}.levels.{level}"
+            yield f"{theirs}.0.block.0", f"{ours}.0.norm"
+            yield f"{theirs}.0.block.2", f"{ours}.0.conv"
+            layers = {0: "first.norm", 2: "first.conv", 3: "second.norm", 5: "second.conv"}
+            for block, (position, layer) in product((1, 2), layers.items()):
+                yield f"{theirs}.{block}.block.{position}", f"{ours}.{block}.{layer}"
+
 
 class FlowLevel(nn.Module):
     """Improves the coarser level's flow twice, by matching and then by looking, and doubles it."""
 
-    def __init__(self, pyramid_width: int, head_widths: Sequence[int]) -> None:
+    def __init__(self, match: nn.Module, pyramid_width: int, head_widths: Sequence[int]) -> None:
         super().__init__()
-        self.match = OffsetHead(COST_CHANNELS, head_widths)
+        self.match = match
         self.refine = OffsetHead(2 * pyramid_width, head_widths)
 
     def forward(
@@ -74,28 +98,59 @@ class FlowLevel(nn.Module):
         person: Tensor,
         garment: Tensor,
         coarse: Tensor | None,
-        correlate: Correlate,
         sampler: Sampler,
+        evidence: Callable[[Tensor], object],
     ) -> Tensor:
+        """`evidence` turns the garment, as warped so far, into what `match` reads."""
         warped = garment if coarse is None else sampler.sample(garment, coarse)
-        offset = self.match(leaky(correlate(warped, person)))
+        offset = self.match(evidence(warped))
         flow = offset_to_flow(offset) if coarse is None else sampler.compose(coarse, offset)
         offset = self.refine(torch.cat([sampler.sample(garment, flow), person], 1))
         return upsample_flow(sampler.compose(flow, offset))
 
 
-class GeneratorBlock(nn.Module):
-    def __init__(self, width: int) -> None:
+def head_names(theirs: str, ours: str) -> Names:
+    """Of one `OffsetHead` at every level."""
+    layers = {0: "hidden.0", 2: "hidden.1", 4: "hidden.2", 6: "offset"}
+    for level, (position, layer) in product(range(LEVELS), layers.items()):
+        yield f"aflow_net.{theirs}.{level}.{position}", f"flow.{level}.{ours}.{layer}"
+
+
+class CorrelatingNetwork(TwoFileNetwork):
+    """PF-AFN's flow, which matches the two pyramids by their correlation, between any encoders."""
+
+    def __init__(
+        self,
+        encoder: Callable[[], nn.Module],
+        pyramid_width: int,
+        head_widths: Sequence[int],
+        generator: nn.Module,
+    ) -> None:
         super().__init__()
-        self.conv1, self.norm1 = conv3x3(width, width), nn.BatchNorm2d(width)
-        self.conv2, self.norm2 = conv3x3(width, width), nn.BatchNorm2d(width)
+        self.person_encoder, self.garment_encoder = encoder(), encoder()
+        self.flow = nn.ModuleList(
+            FlowLevel(OffsetHead(COST_CHANNELS, head_widths), pyramid_width, head_widths)
+            for _ in range(LEVELS)
+        )
+        self.generator = generator
 
-    def forward(self, x: Tensor) -> Tensor:
-        hidden = torch.relu(self.norm1(self.conv1(x)))
-        return torch.relu(x + self.norm2(self.conv2(hidden)))
+    @classmethod
+    def warp_names(cls) -> Names:
+        yield from head_names("netMain", "match")
+        yield from head_names("netRefine", "refine")
+
+    def estimate_flow(self, person: Sequence[Tensor], garment: Sequence[Tensor]) -> Tensor:
+        flow: Tensor | None = None
+        for level, features, source in zip(self.flow, person, garment, strict=True):
+            flow = level(features, source, flow, self.sampler, partial(self._costs, features))
+        assert flow is not None
+        return flow
+
+    def _costs(self, person: Tensor, warped: Tensor) -> Tensor:
+        return leaky(self.correlate(warped, person))
 
 
-class Pfafn(TryOnNetwork):
+class Pfafn(CorrelatingNetwork):
     architecture = "pfafn"
 
     def __init__(
@@ -103,42 +158,32 @@ class Pfafn(TryOnNetwork):
         encoder_widths: Sequence[int] = (64, 128, 256, 256, 256),
         pyramid_width: int = 256,
         head_widths: Sequence[int] = (128, 64, 32),
-        generator_widths: Sequence[int] = (64, 128, 256, 512, 512),
+        generator: nn.Module | None = None,
     ) -> None:
-        super().__init__()
-        self.person_encoder = Encoder(encoder_widths, pyramid_width)
-        self.garment_encoder = Encoder(encoder_widths, pyramid_width)
-        self.flow = nn.ModuleList(FlowLevel(pyramid_width, head_widths) for _ in encoder_widths)
-        self.generator = Generator(generator_widths, GeneratorBlock)
+        encoder = partial(Encoder, encoder_widths, pyramid_width)
+        super().__init__(encoder, pyramid_width, head_widths, generator or ResidualGenerator())
 
     @classmethod
-    def shaped_like(cls, state: Mapping[str, Tensor]) -> Self:
+    def recognises(cls, file: WeightFile) -> bool:
+        """Either half, so it has to be asked after its relatives."""
+        return half_of(file) is not None
+
+    @classmethod
+    def warp_names(cls) -> Names:
+        yield from Encoder.names()
+        yield from super().warp_names()
+
+    @classmethod
+    def shaped_like(cls, state: State) -> Self:
         return cls(
             output_widths(state, "person_encoder.levels.{}.0.conv"),
             output_widths(state, "person_encoder.smooth.{}")[0],
             output_widths(state, "flow.0.match.hidden.{}", 3),
-            output_widths(state, "generator.down.{}.conv"),
+            generator_like(state),
         )
 
-    def forward(self, person: Tensor, garment: Tensor, mask: Tensor) -> dict[str, Tensor]:
-        garment = garment * mask
-        person_pyramid = self.person_encoder(person)
-        garment_pyramid = self.garment_encoder(garment)
-
-        flow = None
-        for level, *features in zip(self.flow, person_pyramid, garment_pyramid, strict=True):
-            flow = level(*features, flow, self.correlate, self.sampler)
-        assert flow is not None
-        warped_garment = self.sampler.sample(garment, flow)
-        warped_mask = self.sampler.sample(mask, flow, padding="zeros")
-
-        rendered, opacity = self.generator(person, warped_garment, warped_mask)
-        blend_mask = opacity * warped_mask
-        return {
-            "tryon": composite(warped_garment, rendered, blend_mask),
-            "flow": flow,
-            "warped_garment": warped_garment,
-            "warped_mask": warped_mask,
-            "blend_mask": blend_mask,
-            **named_features(person_pyramid, garment_pyramid),
-        }
+    def trained_as(self, files: Sequence[WeightFile]) -> Training:
+        """The authors' code aligned corners until PyTorch 1.3, and their files are from then."""
+        if all(file.predates_zip for file in files):
+            return Training("aligned", VITON_SIZE, "known")
+        return Training(None, VITON_SIZE, "unknown")

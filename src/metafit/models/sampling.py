@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from metafit.manifest import Corners
+from metafit.bundle.signature import Corners
 
 
 def sample(

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from metafit.errors import CheckpointError
+from metafit.models.network import WeightFile
 
 log = logging.getLogger(__name__)
 
@@ -94,7 +95,7 @@ def _epoch(file: Path) -> int:
     return int(found[1]) + 1 if found else 0
 
 
-def read_tensors(path: Path) -> dict[str, Tensor]:
+def read_weight_file(path: Path) -> WeightFile:
     """The file's state dict, unwrapped, on the CPU and in FP32."""
     content = _deserialise(path)
     while isinstance(content, Mapping):
@@ -114,12 +115,7 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
                 raise CheckpointError(f"{path}: {name} has NaN or infinite weights")
             if name.endswith("running_var") and (value < 0).any():
                 raise CheckpointError(f"{path}: {name} has a negative variance")
-    return tensors
-
-
-def predates_zip(path: Path) -> bool:
-    """Whether the file has the container that `torch.save` wrote until PyTorch 1.6."""
-    return _OLD_MAGIC in _head(path)[:32]
+    return WeightFile(path, tensors, _OLD_MAGIC in _head(path)[:32])
 
 
 def _head(path: Path) -> bytes:

@@ -1,16 +1,10 @@
-"""What every back end offers, and the one factory that picks among them."""
+"""What every back end offers."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Protocol
 
 from numpy.typing import NDArray
-
-from metafit.bundle import Bundle
-from metafit.errors import BackendError, InputError
-from metafit.extras import needs_extra
-from metafit.manifest import BackendName
-from metafit.runtime import forks
 
 if TYPE_CHECKING:
     from typing_extensions import TypeIs
@@ -70,42 +64,3 @@ class Backend(Protocol):
         """None where the device is the CPU."""
 
     def close(self) -> None: ...
-
-
-def open_backend(
-    bundle: Bundle, name: BackendName | None = None, *, device: int = 0, threads: int | None = None
-) -> Backend:
-    """Load `bundle` into the back end that it was built for, or into `name`; never into another."""
-    built_for = bundle.manifest.backend
-    name = name or built_for
-    if threads is not None and threads < 1:
-        raise InputError(f"threads must be at least 1, not {threads}")
-    # ONNX Runtime reads every ONNX bundle; the others need stages made for them.
-    if name != built_for and (not name.startswith("onnxruntime") or "tensorrt" in built_for):
-        raise BackendError(
-            f"{bundle.folder} was built for {built_for}; build it again with --backend {name}"
-        )
-    with forks.postponed:  # A child would destroy the half of it that was there.
-        return _open(bundle, name, device, threads)
-
-
-def _open(bundle: Bundle, name: BackendName, device: int, threads: int | None) -> Backend:
-    match name:
-        case "onnxruntime":
-            with needs_extra("cpu"):
-                from metafit.runtime.onnxruntime_cpu import OnnxRuntimeBackend
-            return OnnxRuntimeBackend(bundle, threads)
-        case "openvino":
-            with needs_extra("cpu"):
-                from metafit.runtime.openvino_cpu import OpenVinoBackend
-            return OpenVinoBackend(bundle, threads)
-        case "onnxruntime-cuda":
-            with needs_extra("cuda"):
-                from metafit.runtime.gpu.onnxruntime_cuda import open_onnxruntime_cuda
-            return open_onnxruntime_cuda(bundle, device)
-        case "tensorrt" | "tensorrt-rtx":
-            with needs_extra(name):
-                from metafit.runtime.gpu.tensorrt import open_tensorrt
-
-                return open_tensorrt(bundle, device)
-    raise InputError(f"there is no back end named {name!r}")

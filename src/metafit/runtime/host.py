@@ -1,6 +1,5 @@
 """What the CPU back ends share."""
 
-import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -8,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from metafit.bundle.manifest import BundledNetwork
 from metafit.errors import InputError
-from metafit.machine import processor_name
-from metafit.manifest import Manifest
+from metafit.machine import processor_name, wall_clock
 from metafit.runtime import forks
 from metafit.runtime.backend import CudaArray, Run, Tensors, on_gpu
 
@@ -27,9 +26,12 @@ class HostBackend:
     concurrency = 1
 
     def __init__(
-        self, manifest: Manifest, runners: Mapping[str, StageRunner], details: Mapping[str, str]
+        self,
+        network: BundledNetwork,
+        runners: Mapping[str, StageRunner],
+        details: Mapping[str, str],
     ) -> None:
-        self._manifest = manifest
+        self._network = network
         self._runners = dict(runners)
         self._details = details
         self._lock = forks.watch(self)
@@ -55,7 +57,7 @@ class HostBackend:
             for name, array in item.items()
         }
         with self._lock:
-            for stage in self._manifest.plan(item, wanted):
+            for stage in self._network.plan(item, wanted):
                 inputs = {spec.name: arrays[spec.name] for spec in stage.inputs}
                 arrays.update(self._runners[stage.name](inputs))
             return {name: self._own(arrays[name][0]) for name in wanted}
@@ -65,12 +67,7 @@ class HostBackend:
         return result
 
     def timer(self, items: Sequence[Tensors], wanted: Sequence[str]) -> Callable[[], float]:
-        def measure() -> float:
-            start = time.perf_counter()
-            self.run(items, wanted)
-            return time.perf_counter() - start
-
-        return measure
+        return wall_clock(lambda: self.run(items, wanted))
 
     def to_host(self, array: CudaArray) -> NDArray[Any]:
         raise InputError("this bundle runs on the CPU; copy the device array to the host first")

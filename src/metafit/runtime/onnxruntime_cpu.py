@@ -11,18 +11,17 @@ from metafit.machine import usable_cores
 from metafit.runtime.host import Arrays, HostBackend, StageRunner
 
 
-class OnnxRuntimeBackend(HostBackend):
-    def __init__(self, bundle: Bundle, threads: int | None) -> None:
-        stages = bundle.manifest.stages
-        super().__init__(
-            bundle.manifest,
-            {stage.name: load_graph(bundle.folder / stage.file, threads) for stage in stages},
-            {"onnxruntime": onnxruntime.__version__, "threads": str(threads or usable_cores())},
-        )
+def open_backend(bundle: Bundle, threads: int | None) -> HostBackend:
+    stages = bundle.network.stages
+    return HostBackend(
+        bundle.network,
+        {stage.name: load_graph(bundle.folder / stage.file, threads) for stage in stages},
+        {"onnxruntime": onnxruntime.__version__, "threads": str(threads or usable_cores())},
+    )
 
 
 def load_graph(
-    graph: Path | bytes, threads: int | None = None, *, literal_qdq: bool = False
+    graph: Path | bytes, threads: int | None = None, *, batch: int = 1, literal_qdq: bool = False
 ) -> StageRunner:
     """With `literal_qdq`, Q/DQ nodes run as written; integer kernels would round otherwise."""
     options = onnxruntime.SessionOptions()
@@ -32,7 +31,7 @@ def load_graph(
     options.add_session_config_entry("session.force_spinning_stop", "1")
     if literal_qdq:
         options.add_session_config_entry("session.disable_quant_qdq", "1")
-    options.add_free_dimension_override_by_name("batch", 1)
+    options.add_free_dimension_override_by_name("batch", batch)
     session = onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
     names = [output.name for output in session.get_outputs()]
     quiet = onnxruntime.RunOptions()

@@ -1,8 +1,11 @@
 """OpenVINO on the CPU."""
 
 import atexit
+import ctypes
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -23,9 +26,19 @@ finally:
         del sys.modules["openvino_telemetry"]
 
 
-# Each Core swaps in a signal stack of its own, and several that end out of order leave a freed one
-# behind: the next Ctrl-C is a segmentation fault. Seen with OpenVINO 2026.5.
-_CORE = openvino.Core()
+@contextmanager
+def _keeping_the_signal_stack() -> Iterator[None]:
+    """Each Core swaps in one of its own, and frees it when it ends.
+
+    After several have ended out of order, Ctrl-C is a segmentation fault (OpenVINO 2026.5).
+    """
+    swap = ctypes.CDLL(None).sigaltstack if sys.platform == "linux" else lambda *_: None
+    swap(None, before := ctypes.create_string_buffer(24))
+    try:
+        yield
+    finally:
+        swap(before, None)
+
 
 _IMPORTED_BY = os.getpid()
 
@@ -38,7 +51,7 @@ def _spare_a_forked_child() -> None:
     """
     if os.getpid() != _IMPORTED_BY:
         number = openvino.op.Parameter(openvino.Type.f32, openvino.Shape([1]))
-        graph = _CORE.compile_model(openvino.Model([number], [number]), "CPU")
+        graph = openvino.compile_model(openvino.Model([number], [number]), "CPU")
         graph(np.zeros(1, np.float32))
         forks.abandon(graph)
 
@@ -47,7 +60,8 @@ class CompiledGraph:
     """Its results are views of buffers that the next call overwrites."""
 
     def __init__(self, graph: Path | bytes, threads: int | None = None) -> None:
-        model = _CORE.read_model(graph)
+        core = openvino.Core()
+        model = core.read_model(graph)
         model.reshape({port: [1, *port.partial_shape[1:]] for port in model.inputs})
         config: dict[str, object] = {
             "PERFORMANCE_HINT": "LATENCY",
@@ -55,7 +69,8 @@ class CompiledGraph:
             "ENABLE_CPU_PINNING": False,  # the cores are shared with decoding and other workers
             "INFERENCE_NUM_THREADS": threads or usable_cores(),  # a limit; it may take fewer
         }
-        compiled = _CORE.compile_model(model, "CPU", config)
+        with _keeping_the_signal_stack():
+            compiled = core.compile_model(model, "CPU", config)
         self.threads: int = compiled.get_property("INFERENCE_NUM_THREADS")
         self._request = compiled.create_infer_request()
 
@@ -64,16 +79,17 @@ class CompiledGraph:
         return {name: array for port, array in results.items() for name in port.names}
 
 
-class OpenVinoBackend(HostBackend):
-    def __init__(self, bundle: Bundle, threads: int | None) -> None:
-        files = {stage.name: bundle.folder / stage.file for stage in bundle.manifest.stages}
-        # Largest first: reading takes twice a file's size, and the next stage reuses that memory.
-        order = sorted(files, key=lambda name: -files[name].stat().st_size)
-        graphs = {name: CompiledGraph(files[name], threads) for name in order}
-        release_free_memory()  # compiling leaves a hundred megabytes of it
-        used = max(graph.threads for graph in graphs.values())
-        details = {"openvino": openvino.__version__.split("-")[0], "threads": str(used)}
-        super().__init__(bundle.manifest, graphs, details)
-
+class _CopyingBackend(HostBackend):
     def _own(self, result: NDArray[Any]) -> NDArray[Any]:
         return result.copy()
+
+
+def open_backend(bundle: Bundle, threads: int | None) -> HostBackend:
+    files = {stage.name: bundle.folder / stage.file for stage in bundle.network.stages}
+    # Largest first: reading takes twice a file's size, and the next stage reuses that memory.
+    order = sorted(files, key=lambda name: -files[name].stat().st_size)
+    graphs = {name: CompiledGraph(files[name], threads) for name in order}
+    release_free_memory()  # or what compiling left would add to the first run's peak
+    used = max(graph.threads for graph in graphs.values())
+    details = {"openvino": openvino.__version__.split("-")[0], "threads": str(used)}
+    return _CopyingBackend(bundle.network, graphs, details)

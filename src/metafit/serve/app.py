@@ -15,9 +15,9 @@ from fastapi_offline import FastAPIOffline
 from PIL import Image
 
 from metafit import __version__
-from metafit.runtime.tryon import TryOn
+from metafit.pipelines.tryon import TryOn
 from metafit.serve.pictures import MEDIA_TYPES, data_url, encode
-from metafit.serve.service import Dressed, Limits, Service
+from metafit.serve.service import Limits, Rendering, Service
 from metafit.serve.uploads import OPENAPI_BODY
 from metafit.sheets import stage_pictures
 
@@ -55,16 +55,16 @@ def create_app(model: TryOn, catalog: Path | None = None, limits: Limits | None 
     )
     async def try_on(request: Request) -> Response:
         """The person wearing the garment: PNG, unless `format` or Accept asks for another."""
-        dressed = await service.dress(request)
-        picture = Image.fromarray(dressed.answer.result)
-        body = await asyncio.to_thread(encode, picture, dressed.image_format)
-        return Response(body, 200, _headers(dressed), MEDIA_TYPES[dressed.image_format])
+        rendering = await service.dress(request)
+        picture = Image.fromarray(rendering.answer.result)
+        body = await asyncio.to_thread(encode, picture, rendering.image_format)
+        return Response(body, 200, _headers(rendering), MEDIA_TYPES[rendering.image_format])
 
     @app.post("/trace", openapi_extra=OPENAPI_BODY, responses=_REFUSALS)
     async def trace(request: Request) -> JSONResponse:
         """The result and each stage's picture as data URLs, with the network's time."""
-        dressed = await service.dress(request, traced=True)
-        return JSONResponse(await asyncio.to_thread(_traced, dressed), 200, _headers(dressed))
+        rendering = await service.dress(request, traced=True)
+        return JSONResponse(await asyncio.to_thread(_traced, rendering), 200, _headers(rendering))
 
     @app.get("/garments")
     async def garments(
@@ -86,9 +86,8 @@ def create_app(model: TryOn, catalog: Path | None = None, limits: Limits | None 
     @app.get("/healthz")
     async def health() -> dict[str, Any]:
         """Answers once the bundle has loaded and passed its probe."""
-        manifest = model.bundle.manifest
-        facts = ("architecture", "precision", "size", "max_batch")
-        return {"status": "ok"} | {fact: getattr(manifest, fact) for fact in facts}
+        facts = {f: getattr(model.bundle.network, f) for f in ("architecture", "precision")}
+        return {"status": "ok", **facts, "size": model.size, "max_batch": model.max_batch}
 
     @app.get("/metrics", response_class=Response)
     async def metrics() -> Response:
@@ -103,16 +102,16 @@ def create_app(model: TryOn, catalog: Path | None = None, limits: Limits | None 
     return app
 
 
-def _headers(dressed: Dressed) -> dict[str, str]:
-    milliseconds = dressed.answer.seconds * 1000
+def _headers(rendering: Rendering) -> dict[str, str]:
+    milliseconds = rendering.answer.seconds * 1000
     return {"Cache-Control": "no-store", "Server-Timing": f"network;dur={milliseconds:.1f}"}
 
 
-def _traced(dressed: Dressed) -> dict[str, Any]:
-    trace, image_format = dressed.answer.result, dressed.image_format
-    stages = stage_pictures(trace, dressed.garment.tensors["mask_pixels"])
+def _traced(rendering: Rendering) -> dict[str, Any]:
+    trace, image_format = rendering.answer.result, rendering.image_format
+    stages = stage_pictures(trace, rendering.garment.tensors["mask_pixels"])
     return {
         "picture": data_url(Image.fromarray(trace.picture), image_format),
         "stages": {name: data_url(picture, image_format) for name, picture in stages.items()},
-        "network_ms": dressed.answer.seconds * 1000,
+        "network_ms": rendering.answer.seconds * 1000,
     }

@@ -8,9 +8,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from metafit.runtime.cache import EncodingCache
-from metafit.runtime.tryon import TryOn
-from metafit.runtime.values import Photo
+from metafit.pipelines.cache import EncodingCache
+from metafit.pipelines.tryon import TryOn
+from metafit.runtime.photos import Photo
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from pathlib import Path
 from metafit.batch.layouts import layouts_directly_in
 from metafit.batch.pairs import garments_with_masks
 from metafit.errors import InputError
-from metafit.runtime.tryon import TryOn
-from metafit.runtime.values import Photo
+from metafit.pipelines.tryon import TryOn
+from metafit.runtime.photos import Photo
 
 _DECODED_GARMENTS = 256  # 50 MB at 256 × 192
 

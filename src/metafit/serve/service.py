@@ -14,9 +14,9 @@ from fastapi import HTTPException, Request
 
 from metafit.errors import AccuracyError, InputError
 from metafit.machine import usable_cores
-from metafit.runtime.cache import DEFAULT_CACHE_BYTES, EncodingCache
-from metafit.runtime.tryon import TryOn
-from metafit.runtime.values import Photo
+from metafit.pipelines.cache import DEFAULT_CACHE_BYTES, EncodingCache
+from metafit.pipelines.tryon import TryOn
+from metafit.runtime.photos import Photo
 from metafit.serve.batcher import Answer, Batcher
 from metafit.serve.catalog import Catalog
 from metafit.serve.metrics import Metrics
@@ -36,7 +36,7 @@ class Limits:
 
 
 @dataclass(frozen=True)
-class Dressed:
+class Rendering:
     answer: Answer
     garment: Photo
     image_format: str
@@ -54,7 +54,7 @@ class Service:
         self._decoders = ThreadPoolExecutor(min(8, max(2, usable_cores())), "metafit-decoder")
         self._batcher = Batcher(model, cache, self.metrics.record_batch)
 
-    async def dress(self, request: Request, *, traced: bool = False) -> Dressed:
+    async def dress(self, request: Request, *, traced: bool = False) -> Rendering:
         with self._admitted():
             upload = await read_upload(request, self._limits.upload_bytes)
             named = upload.format or request.query_params.get("format")
@@ -65,7 +65,7 @@ class Service:
                 raise HTTPException(_CLIENT_LEFT, "the client left")
             answer = self._batcher.submit(person, garment, traced=traced)
             try:
-                return Dressed(await asyncio.wrap_future(answer), garment, image_format)
+                return Rendering(await asyncio.wrap_future(answer), garment, image_format)
             except AccuracyError as error:
                 raise HTTPException(500, str(error)) from error
 

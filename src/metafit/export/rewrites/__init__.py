@@ -1,1 +1,1 @@
-"""Exact rewrites: each edits a model in place and leaves its outputs as they were."""
+"""Exact rewrites: each edits a model, leaves its outputs as they were, and counts its matches."""

@@ -10,17 +10,25 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from metafit.export.graph import Editor, attribute, nodes_of, operands, replace, shape, tidy
+from metafit.export.graph import (
+    TO_FIRST,
+    TO_LAST,
+    Editor,
+    attribute,
+    nodes_of,
+    operands,
+    shape,
+)
 from metafit.export.rewrites import bands
-from metafit.export.rewrites.channels_last import TO_FIRST, TO_LAST
+from metafit.plugins.torch_ops import RADIUS
 
-_RADIUS, _SPAN = 3, 7
+_SPAN = 2 * RADIUS + 1
 _TILE = (4, 8)
 _WINDOW = (_TILE[0] + _SPAN - 1, _TILE[1] + _SPAN - 1)
 _NARROWEST_GATHER = 16  # for fewer channels, GridSample is faster
 
 
-def band_correlations(model: ir.Model, band_numbers: int = bands.BAND_NUMBERS) -> None:
+def band_correlations(model: ir.Model, band_numbers: int = bands.BAND_NUMBERS) -> int:
     """One matrix product for each 4×8 tile of `a` and the 10×14 window of `b` around it."""
     editor = Editor(model.graph)
     for node in nodes_of(model.graph, "Correlation"):
@@ -30,7 +38,7 @@ def band_correlations(model: ir.Model, band_numbers: int = bands.BAND_NUMBERS) -
         to_whole_tiles = [(0, -height % _TILE[0]), (0, -width % _TILE[1])]
         numbers = np.pad(bands.pixel_numbers(height, width), to_whole_tiles, "edge")
         tiles = bands.windows(numbers, _TILE, _TILE)
-        windows = bands.windows(np.pad(numbers, _RADIUS, "edge"), _WINDOW, _TILE)
+        windows = bands.windows(np.pad(numbers, RADIUS, "edge"), _WINDOW, _TILE)
 
         step, sums = max(1, band_numbers // (windows[0].size * channels)), []
         for top in range(0, len(tiles), step):
@@ -40,12 +48,12 @@ def band_correlations(model: ir.Model, band_numbers: int = bands.BAND_NUMBERS) -
             places = _places(min(step * _TILE[0], height - top * _TILE[0]), width)
             sums.append(editor.add("Gather", bands.reshaped(editor, products, -1), places, axis=1))
 
-        inside = np.pad(np.ones((height, width), np.int32), _RADIUS)
+        inside = np.pad(np.ones((height, width), np.int32), RADIUS)
         share = (bands.windows(inside, (_SPAN, _SPAN), (1, 1)) / channels).astype(np.float32)
         cost = editor.add("Mul", bands.joined(editor, sums), share)
         cost = editor.add("LeakyRelu", cost, alpha=attribute(node, "negative_slope", 1.0))
-        replace(node.outputs[0], editor.add("Transpose", cost, perm=TO_FIRST))
-    tidy(model)
+        editor.replace(node.outputs[0], editor.add("Transpose", cost, perm=TO_FIRST))
+    return editor.finish(model)
 
 
 def _places(height: int, width: int) -> NDArray[np.int32]:
@@ -58,7 +66,7 @@ def _places(height: int, width: int) -> NDArray[np.int32]:
     return np.asarray(places, np.int32)
 
 
-def band_warps(model: ir.Model, band_numbers: int = bands.BAND_NUMBERS) -> None:
+def band_warps(model: ir.Model, band_numbers: int = bands.BAND_NUMBERS) -> int:
     """Wide features are sampled by four gathers of whole pixels, and the rest by GridSample."""
     editor = Editor(model.graph)
     for node in nodes_of(model.graph, "Warp"):
@@ -73,8 +81,8 @@ def band_warps(model: ir.Model, band_numbers: int = bands.BAND_NUMBERS) -> None:
             )
         else:
             result = _gathered(editor, features, flow, aligned, band_numbers)
-        replace(node.outputs[0], result)
-    tidy(model)
+        editor.replace(node.outputs[0], result)
+    return editor.finish(model)
 
 
 def _gathered(

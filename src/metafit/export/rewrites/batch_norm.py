@@ -1,22 +1,23 @@
 """Folding batch normalisation."""
 
+from typing import Any
+
 import numpy as np
 import onnx_ir as ir
+from numpy.typing import NDArray
 
 from metafit.export.graph import (
     Editor,
     attribute,
     constant,
+    made_by,
     nodes_of,
     only_feeds,
     operands,
-    replace,
-    tidy,
 )
-from metafit.export.rewrites.convolution import Convolution
 
 
-def fold_batch_norm(model: ir.Model) -> None:
+def fold_batch_norm(model: ir.Model) -> int:
     """Merge each normalisation into the convolution before it, or reduce it to scale and shift.
 
     The second form matters in FP16, which cannot hold a large or a tiny variance. Folding into
@@ -24,15 +25,14 @@ def fold_batch_norm(model: ir.Model) -> None:
     """
     editor = Editor(model.graph)
     for node in nodes_of(model.graph, "BatchNormalization"):
-        source, *parameters = operands(node)
-        gain, offset, mean, variance = (np.asarray(constant(p), np.float64) for p in parameters)
-        scale = gain / np.sqrt(variance + attribute(node, "epsilon", 1e-5))
-        shift = offset - mean * scale
-
-        conv = Convolution.of(source.producer())
-        if conv is not None and only_feeds(source, node):
-            weight = conv.weight * scale.reshape(-1, 1, 1, 1)
-            folded = conv.again(editor, conv.source, weight, conv.bias * scale + shift)
+        source, (scale, shift) = operands(node)[0], scale_and_shift(node)
+        conv = made_by(source, "Conv") or made_by(source, "ConvTranspose")
+        if (
+            conv
+            and only_feeds(source, node)
+            and all(constant(x) is not None for x in conv.inputs[1:])
+        ):
+            folded = _scaled(editor, conv, scale, shift)
         else:
             # Variance and epsilon add up to exactly 1, in FP16 too.
             epsilon = 2.0**-10
@@ -40,5 +40,25 @@ def fold_batch_norm(model: ir.Model) -> None:
             folded = editor.add(
                 "BatchNormalization", source, *np.array(reduced, np.float32), epsilon=epsilon
             )
-        replace(node.outputs[0], folded)
-    tidy(model)
+        editor.replace(node.outputs[0], folded)
+    return editor.finish(model)
+
+
+def _scaled(editor: Editor, conv: ir.Node, scale: NDArray[Any], shift: NDArray[Any]) -> ir.Value:
+    """The same convolution, of any kind and grouping, with its outputs scaled and shifted."""
+    source, weights, *biases = operands(conv)
+    weight, group = np.asarray(constant(weights)), attribute(conv, "group", 1)
+    if conv.op_type == "Conv":
+        by_output = weight.reshape(len(weight), -1) * scale[:, np.newaxis]
+    else:  # Its weight is inputs × one group's outputs.
+        by_output = weight.reshape(group, len(weight) // group, weight.shape[1], -1)
+        by_output = by_output * scale.reshape(group, 1, -1, 1)
+    bias = (np.asarray(constant(biases[0])) if biases else 0) * scale + shift
+    parameters = by_output.reshape(weight.shape).astype(np.float32), bias.astype(np.float32)
+    return editor.add(conv.op_type, source, *parameters, **conv.attributes)
+
+
+def scale_and_shift(norm: ir.Node) -> tuple[NDArray[Any], NDArray[Any]]:
+    gain, offset, mean, variance = (np.asarray(constant(p), np.float64) for p in operands(norm)[1:])
+    scale = gain / np.sqrt(variance + attribute(norm, "epsilon", 1e-5))
+    return scale, offset - mean * scale

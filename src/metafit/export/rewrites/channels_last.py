@@ -4,20 +4,18 @@ import numpy as np
 import onnx_ir as ir
 
 from metafit.export.graph import (
+    TO_FIRST,
+    TO_LAST,
     Editor,
     attribute,
-    constant,
     made_by,
     operands,
-    replace,
     shape,
-    tidy,
 )
+from metafit.export.rewrites.batch_norm import scale_and_shift
 
-TO_LAST, TO_FIRST = [0, 2, 3, 1], [0, 3, 1, 2]
 
-
-def cancel_transposes(model: ir.Model) -> None:
+def cancel_transposes(model: ir.Model) -> int:
     """Let each transposition sink through pointwise nodes, until it meets its inverse.
 
     OpenVINO copies the map at every one, even where its own layout leaves nothing to reorder.
@@ -35,11 +33,11 @@ def cancel_transposes(model: ir.Model) -> None:
         result = node.outputs[0]
         if source := _before(TO_LAST, result):
             # A copy, for a graph's inputs and outputs must keep their names.
-            replace(result, editor.add("Identity", channels_last(source)))
+            editor.replace(result, editor.add("Identity", channels_last(source)))
         elif any(_before(TO_FIRST, value) for value in _maps_read_pointwise(node)):
             moved = _repeat(editor, node, list(map(channels_last, _maps_read_pointwise(node))))
-            replace(result, editor.add("Transpose", moved, perm=TO_FIRST))
-    tidy(model)
+            editor.replace(result, editor.add("Transpose", moved, perm=TO_FIRST))
+    return editor.finish(model)
 
 
 def _to_last(editor: Editor, value: ir.Value) -> ir.Value:
@@ -70,9 +68,8 @@ def _maps_read_pointwise(node: ir.Node) -> list[ir.Value]:
 def _repeat(editor: Editor, node: ir.Node, maps: list[ir.Value]) -> ir.Value:
     """The same node on channels-last maps."""
     if node.op_type == "BatchNormalization":
-        gain, offset, mean, variance = (np.asarray(constant(p)) for p in operands(node)[1:])
-        scale = gain / np.sqrt(variance + attribute(node, "epsilon", 1e-5))
-        return editor.add("Add", editor.add("Mul", *maps, scale), offset - mean * scale)
+        scale, shift = np.array(scale_and_shift(node), np.float32)
+        return editor.add("Add", editor.add("Mul", *maps, scale), shift)
     if node.op_type == "Concat":
         return editor.add("Concat", *maps, axis=3)
     return editor.add(node.op_type, *maps, **node.attributes)

@@ -6,7 +6,6 @@ import numpy as np
 import onnx_ir as ir
 
 from metafit.export.graph import (
-    CONVOLUTIONS,
     Editor,
     attribute,
     constant,
@@ -14,15 +13,13 @@ from metafit.export.graph import (
     nodes_of,
     only_feeds,
     operands,
-    replace,
     shape,
-    tidy,
 )
 
 _CHANNEL_STEP = 8
 
 
-def split_concatenations(model: ir.Model) -> None:
+def split_concatenations(model: ir.Model) -> int:
     """conv(concat(a, b)) → conv(a) + conv(b), where both parts end residual blocks.
 
     TensorRT-RTX writes most results straight into a concatenation, but copies that of a
@@ -30,7 +27,7 @@ def split_concatenations(model: ir.Model) -> None:
     three. The partial sum is written and read once, as the copies were, and must be no larger.
     """
     editor = Editor(model.graph)
-    for node in nodes_of(model.graph, *CONVOLUTIONS):
+    for node in nodes_of(model.graph, "Conv", "ConvTranspose"):
         (source, weights, *bias), [result] = operands(node), node.outputs
         concat, weight = made_by(source, "Concat"), constant(weights)
         if concat is None or weight is None or attribute(node, "group", 1) != 1:
@@ -49,8 +46,8 @@ def split_concatenations(model: ir.Model) -> None:
                 editor.add(node.op_type, parts[0], first, *bias, **node.attributes),
                 editor.add(node.op_type, parts[1], second, **node.attributes),
             )
-            replace(result, editor.add("Add", *terms))
-    tidy(model)
+            editor.replace(result, editor.add("Add", *terms))
+    return editor.finish(model)
 
 
 def _stored_size(feature_map: ir.Value) -> int:

@@ -7,7 +7,15 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from metafit.export.graph import Editor, attribute, constant, made_by, operands, shape
+from metafit.export.graph import (
+    UPSAMPLED_CONV,
+    Editor,
+    attribute,
+    constant,
+    made_by,
+    operands,
+    shape,
+)
 
 
 @dataclass(frozen=True)
@@ -23,8 +31,9 @@ class Convolution:
     dilations: list[int]
 
     @classmethod
-    def of(cls, node: ir.Node | None) -> Self | None:
-        if node is None or node.op_type != "Conv":
+    def of(cls, node: ir.Node | None, *, upsampled: bool = False) -> Self | None:
+        """With `upsampled`, of an UpsampledConv too, whose source is the small map."""
+        if node is None or node.op_type not in ("Conv", upsampled and UPSAMPLED_CONV):
             return None
         source, *parameters = operands(node)
         weight, *bias = map(constant, parameters)
@@ -39,7 +48,7 @@ class Convolution:
             weight,
             np.asarray(bias[0]) if bias else np.zeros(len(weight), weight.dtype),
             attribute(node, "strides", [1, 1]),
-            attribute(node, "pads", [0, 0, 0, 0]),
+            attribute(node, "pads", [int(node.op_type == UPSAMPLED_CONV)] * 4),
             attribute(node, "dilations", [1, 1]),
         )
 

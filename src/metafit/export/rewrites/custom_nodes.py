@@ -5,6 +5,7 @@ import onnx_ir as ir
 
 from metafit.export.graph import (
     DOMAIN,
+    TO_LAST,
     Editor,
     attribute,
     constant,
@@ -14,12 +15,11 @@ from metafit.export.graph import (
     operands,
     replace,
     shape,
-    tidy,
     upstream,
 )
 
 
-def fuse_leaky_relu(model: ir.Model) -> None:
+def fuse_leaky_relu(model: ir.Model) -> int:
     """LeakyRelu(Correlation(a, b)) → Correlation(a, b) with that `negative_slope`."""
     editor = Editor(model.graph)
     for node in nodes_of(model.graph, "LeakyRelu"):
@@ -30,11 +30,11 @@ def fuse_leaky_relu(model: ir.Model) -> None:
             fused = editor.add_like(
                 result, "Correlation", *operands(plain), domain=DOMAIN, negative_slope=slope
             )
-            replace(result, fused)
-    tidy(model)
+            editor.replace(result, fused)
+    return editor.finish(model)
 
 
-def fuse_warps(model: ir.Model) -> None:
+def fuse_warps(model: ir.Model) -> int:
     """GridSample(x, Transpose(flow)) → Warp(x, flow), whose operands may differ in type."""
     editor = Editor(model.graph)
     for node in nodes_of(model.graph, "GridSample"):
@@ -42,7 +42,7 @@ def fuse_warps(model: ir.Model) -> None:
         transpose, padding = made_by(grid, "Transpose"), attribute(node, "padding_mode", "zeros")
         if (
             transpose is not None
-            and attribute(transpose, "perm", None) == [0, 2, 3, 1]
+            and attribute(transpose, "perm", None) == TO_LAST
             and attribute(node, "mode", "bilinear") == "bilinear"
             and padding in ("zeros", "border")
         ):
@@ -55,11 +55,11 @@ def fuse_warps(model: ir.Model) -> None:
                 zero_padding=int(padding == "zeros"),
                 align_corners=attribute(node, "align_corners", 0),
             )
-            replace(result, warp)
-    tidy(model)
+            editor.replace(result, warp)
+    return editor.finish(model)
 
 
-def fuse_flow_composition(model: ir.Model) -> None:
+def fuse_flow_composition(model: ir.Model) -> int:
     """Warp(flow, offset · pixel + identity) → ComposeFlow(flow, offset); after `fuse_warps`."""
     editor = Editor(model.graph)
     for node in nodes_of(model.graph, "Warp"):
@@ -71,11 +71,11 @@ def fuse_flow_composition(model: ir.Model) -> None:
             composed = editor.add_like(
                 result, "ComposeFlow", flow, offset, domain=DOMAIN, align_corners=aligned
             )
-            replace(result, composed)
-    tidy(model)
+            editor.replace(result, composed)
+    return editor.finish(model)
 
 
-def fuse_composed_warps(model: ir.Model) -> None:
+def fuse_composed_warps(model: ir.Model) -> int:
     """ComposeFlow, its doubling if it has one, and a Warp by the result → ComposeFlowWarp.
 
     The new flow is the node's second result, for its other readers.
@@ -102,9 +102,9 @@ def fuse_composed_warps(model: ir.Model) -> None:
             align_corners=aligned,
             doubles=int(coarse is not None),
         )
-        for old, new in zip((warped, flow), results, strict=True):
-            replace(old, new)
-    tidy(model)
+        editor.replace(warped, results[0])
+        replace(flow, results[1])
+    return editor.finish(model)
 
 
 def _before_doubling(flow: ir.Value) -> ir.Value | None:

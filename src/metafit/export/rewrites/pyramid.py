@@ -12,14 +12,12 @@ from metafit.export.graph import (
     nodes_of,
     only_feeds,
     operands,
-    replace,
     shape,
-    tidy,
 )
 from metafit.export.rewrites.convolution import Convolution, doubled_from
 
 
-def compose_pyramid(model: ir.Model) -> None:
+def compose_pyramid(model: ir.Model) -> int:
     """smooth(lateral(x) + up(y)) → (smooth ∘ lateral)(x) + smooth(up(y + lateral's bias)).
 
     It pays where `x` is narrow, once `fuse_upsampling` has had the second term. The bias moves
@@ -44,11 +42,11 @@ def compose_pyramid(model: ir.Model) -> None:
                 smooth.again(editor, _doubled(editor, biased), smooth.weight, None),
                 smooth.again(editor, lateral.source, weight, smooth.bias),
             )
-            replace(smooth.result, total)
-    tidy(model)
+            editor.replace(smooth.result, total)
+    return editor.finish(model)
 
 
-def compose_coarsest_level(model: ir.Model) -> None:
+def compose_coarsest_level(model: ir.Model) -> int:
     """smooth(lateral(x)) → (smooth ∘ lateral)(x) + a constant map, which an engine fuses.
 
     The map is what `smooth` makes of the lateral's bias, which zero padding hides at the border.
@@ -73,8 +71,8 @@ def compose_coarsest_level(model: ir.Model) -> None:
         dtype = smooth.weight.dtype
         if max(np.abs(weight).max(), np.abs(offsets).max()) <= np.finfo(dtype).max:
             composed = editor.add("Conv", lateral.source, weight.astype(dtype), **node.attributes)
-            replace(smooth.result, editor.add("Add", composed, offsets[None].astype(dtype)))
-    tidy(model)
+            editor.replace(smooth.result, editor.add("Add", composed, offsets[None].astype(dtype)))
+    return editor.finish(model)
 
 
 def _pays(lateral: Convolution, smooth: Convolution) -> bool:

@@ -9,15 +9,13 @@ from metafit.export.graph import (
     made_by,
     nodes_of,
     operands,
-    replace,
+    photo_sources,
     shape,
-    tidy,
 )
 from metafit.export.rewrites.convolution import Convolution
-from metafit.export.sources import photo_sources
 
 
-def split_by_photo(model: ir.Model) -> None:
+def split_by_photo(model: ir.Model) -> int:
     """conv(concat(x, p)) → conv(x) + conv(p), where `p` depends on one photo and `x` on both.
 
     The cut into stages then puts conv(p) into that photo's encoder, where it is reused. A part
@@ -41,5 +39,5 @@ def split_by_photo(model: ir.Model) -> None:
         reused = conv.again(editor, parts.pop(movable[0]), weights.pop(movable[0]), None)
         rest = parts[0] if len(parts) == 1 else editor.add("Concat", *parts, axis=1)
         fresh = conv.again(editor, rest, np.concatenate(weights, axis=1), conv.bias)
-        replace(conv.result, editor.add("Add", fresh, reused))
-    tidy(model)
+        editor.replace(conv.result, editor.add("Add", fresh, reused))
+    return editor.finish(model)

@@ -1,10 +1,16 @@
 """Convolving on the small map instead of its upsampling."""
 
+from typing import Any
+
 import numpy as np
 import onnx_ir as ir
+from numpy.typing import NDArray
 
-from metafit.export.graph import Editor, attribute, constant, nodes_of, operands, replace, tidy
+from metafit.export.graph import DOMAIN, UPSAMPLED_CONV, Editor, nodes_of
 from metafit.export.rewrites.convolution import Convolution, doubled_from
+
+TRANSPOSED = {"kernel_shape": [4, 4], "strides": [2, 2], "pads": [1, 1, 1, 1]}
+"""The transposed convolution that does an `UpsampledConv`'s arithmetic, in 4/9 of the work."""
 
 # Along one axis a small pixel reaches four outputs; row i sums the taps through which it meets i.
 _TAPS = np.array([[0, 0, 1], [0, 1, 1], [1, 1, 0], [1, 0, 0]], np.float32)
@@ -12,50 +18,48 @@ _TAPS = np.array([[0, 0, 1], [0, 1, 1], [1, 1, 0], [1, 0, 0]], np.float32)
 _PHASES = np.array(
     [[[1, 0, 0], [0, 1, 1], [0, 0, 0]], [[0, 0, 0], [1, 1, 0], [0, 0, 1]]], np.float32
 )
-_GEOMETRY = {"kernel_shape": [4, 4], "strides": [2, 2], "pads": [1, 1, 1, 1]}
 _VECTOR_WIDTH = 16
 
 
-def fuse_upsampling(model: ir.Model) -> None:
-    """Nearest 2× upsampling, then a 3×3 convolution → four 2×2 convolutions, 4/9 of the work.
-
-    The four are written as one 4×4 transposed convolution of stride 2, which is the same
-    arithmetic and interleaves its results without a copy.
-    """
+def fuse_upsampling(model: ir.Model) -> int:
+    """Nearest 2× upsampling, then a 3×3 convolution → UpsampledConv, with the same weights."""
     editor = Editor(model.graph)
     for conv in map(Convolution.of, nodes_of(model.graph, "Conv")):
-        if conv is None or not conv.keeps_size(3) or (small := doubled_from(conv.source)) is None:
-            continue
-        weight = _TAPS @ conv.weight.swapaxes(0, 1) @ _TAPS.T
-        replace(conv.result, editor.add("ConvTranspose", small, weight, conv.bias, **_GEOMETRY))
-    tidy(model)
+        if conv is not None and conv.keeps_size(3) and (small := doubled_from(conv.source)):
+            parameters = small, conv.weight, conv.bias
+            fused = editor.add_like(conv.result, UPSAMPLED_CONV, *parameters, domain=DOMAIN)
+            editor.replace(conv.result, fused)
+    return editor.finish(model)
 
 
-def before_fusing(node: ir.Node) -> Convolution | None:
-    """The 3×3 convolution that `fuse_upsampling` made `node` from, with the small map as source."""
-    geometry = {name: attribute(node, name, None) for name in node.attributes}
-    if node.op_type != "ConvTranspose" or geometry != _GEOMETRY or len(operands(node)) != 3:
-        return None
-    small, *parameters = operands(node)
-    weight, bias = map(constant, parameters)
-    if weight is None or bias is None:
-        return None
-    unsum = np.linalg.pinv(_TAPS)
-    kernel = unsum @ weight @ unsum.T
-    if np.abs(_TAPS @ kernel @ _TAPS.T - weight).max() > 1e-5 * np.abs(weight).max():
-        return None
-    return Convolution(node, small, kernel.swapaxes(0, 1), bias, [1, 1], [1] * 4, [1, 1])
+def transpose_upsampling(model: ir.Model) -> int:
+    """UpsampledConv → ConvTranspose, for those that no other lowering has taken."""
+    editor = Editor(model.graph)
+    for conv in _upsampled(model):
+        parameters = conv.source, transposed_weight(conv.weight), conv.bias
+        editor.replace(conv.result, editor.add("ConvTranspose", *parameters, **TRANSPOSED))
+    return editor.finish(model)
 
 
-def widen_narrow_upsampling(model: ir.Model) -> None:
-    """Such a transposed convolution with few outputs → a convolution, then DepthToSpace.
+def transposed_weight(weight: NDArray[Any]) -> NDArray[Any]:
+    """Outputs × inputs × 3 × 3 → inputs × outputs × 4 × 4."""
+    return np.asarray(_TAPS @ weight.swapaxes(0, 1) @ _TAPS.T)
+
+
+def widen_narrow_upsampling(model: ir.Model) -> int:
+    """An UpsampledConv with few outputs → a convolution, then DepthToSpace.
 
     A CPU computes a vector of channels at once, so the four phases cost no more than one.
     """
     editor = Editor(model.graph)
-    for conv in map(before_fusing, nodes_of(model.graph, "ConvTranspose")):
-        if conv is not None and 4 * len(conv.weight) <= _VECTOR_WIDTH:
+    for conv in _upsampled(model):
+        if 4 * len(conv.weight) <= _VECTOR_WIDTH:
             phases = [rows @ conv.weight @ columns.T for rows in _PHASES for columns in _PHASES]
             wide = conv.again(editor, conv.source, np.concatenate(phases), np.tile(conv.bias, 4))
-            replace(conv.result, editor.add("DepthToSpace", wide, blocksize=2, mode="DCR"))
-    tidy(model)
+            editor.replace(conv.result, editor.add("DepthToSpace", wide, blocksize=2, mode="DCR"))
+    return editor.finish(model)
+
+
+def _upsampled(model: ir.Model) -> list[Convolution]:
+    found = (Convolution.of(node, upsampled=True) for node in nodes_of(model.graph, UPSAMPLED_CONV))
+    return list(filter(None, found))

@@ -8,11 +8,9 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from metafit.export.graph import CONVOLUTIONS, Editor, nodes_of, replace, shape, tidy
+from metafit.export.graph import CONVOLUTIONS, TO_FIRST, Editor, nodes_of, shape
 from metafit.export.rewrites import bands
-from metafit.export.rewrites.channels_last import TO_FIRST
 from metafit.export.rewrites.convolution import Convolution
-from metafit.export.rewrites.upsampled_conv import before_fusing
 
 SMALLEST_MATRIX = 64 * 64
 """Of inputs × outputs. Below it, the transforms cost what the products save."""
@@ -49,14 +47,14 @@ def use_winograd(
     smallest: int = SMALLEST_MATRIX,
     fewest: Mapping[int, int] = FEWEST_TILES,
     band_numbers: int = bands.BAND_NUMBERS,
-) -> None:
+) -> int:
     """A wide 3×3 convolution → matrix products between transforms: a quarter of the work.
 
     On a small map the tiles are 2×2, which leaves 4/9 of the work and needs fewer weights.
     """
     editor = Editor(model.graph)
     for node in nodes_of(model.graph, *CONVOLUTIONS):
-        conv = Convolution.of(node) or before_fusing(node)
+        conv = Convolution.of(node, upsampled=True)
         if conv is None or not conv.keeps_size(3) or conv.weight[:, :, 0, 0].size < smallest:
             continue
         height, width = shape(conv.result)[2:]
@@ -64,9 +62,9 @@ def use_winograd(
             if height % tile == width % tile == 0 and height * width >= tiles * tile**2:
                 per_tile = (tile + 2) ** 2 * max(conv.weight.shape[:2])
                 tile_rows = -(-max(_FEWEST_IN_BAND, band_numbers // per_tile) * tile // width)
-                replace(conv.result, _convolve(editor, conv, tile, tile_rows))
+                editor.replace(conv.result, _convolve(editor, conv, tile, tile_rows))
                 break
-    tidy(model)
+    return editor.finish(model)
 
 
 def _convolve(editor: Editor, conv: Convolution, tile: int, tile_rows: int) -> ir.Value:

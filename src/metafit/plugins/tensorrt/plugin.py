@@ -147,3 +147,23 @@ class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPl
             channels = DISPLACEMENTS  # To a kernel the rest is padding, which it zeroes.
         shape = (batch, channels, height, width)
         return DeviceTensor(pointer, shape, _DTYPES[description.type], step)
+
+
+trt = library.loaded()
+
+
+class Creator(trt.IPluginCreatorV3One):  # type: ignore[misc, name-defined]
+    def __init__(self, op: Op) -> None:
+        super().__init__()
+        self.name = op.name
+        self.plugin_version = VERSION
+        self.plugin_namespace = NAMESPACE
+        self._op = op
+        self._defaults = op.defaults
+        self._fields = fields(op, self._defaults)
+        self.field_names = self._collection = trt.PluginFieldCollection(self._fields)
+
+    @reported
+    def create_plugin(self, _name: str, given: Any, _phase: Any) -> Plugin:
+        values = {field.name: field.data.item() for field in given if field.name in self._defaults}
+        return Plugin(self._op, self._defaults | values)

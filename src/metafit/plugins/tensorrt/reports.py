@@ -21,7 +21,7 @@ _HARMLESS = re.compile(r"Converting conv \w+ scales to fp32")  # Twice for each 
 
 
 @dataclass
-class Report:
+class Messages:
     errors: list[str] = field(default_factory=list)
     """TensorRT also logs errors that it recovers from, so these only explain a failure."""
     plugin_failures: list[str] = field(default_factory=list)
@@ -33,14 +33,14 @@ class Report:
         return next(iter(self.plugin_failures + self.errors), "TensorRT gave no reason")
 
 
-_open: dict[int, Report] = {}
+_open: dict[int, Messages] = {}
 
 
 @contextmanager
-def reporting(error_type: type[Exception] = BackendError) -> Iterator[Report]:
+def reporting(error_type: type[Exception] = BackendError) -> Iterator[Messages]:
     """Collect this thread's errors. If a plugin failed, raise, whatever TensorRT made of it."""
     thread = threading.get_ident()
-    report = _open[thread] = Report()
+    report = _open[thread] = Messages()
     try:
         yield report
     finally:
@@ -91,7 +91,7 @@ def one_line(message: str, limit: int = 400) -> str:
     return message if len(message) <= limit else message[: limit - 1] + "…"
 
 
-def _concerned() -> list[Report]:
+def _concerned() -> list[Messages]:
     """A thread without a report is one of TensorRT's own, working for any of the others."""
     own = _open.get(threading.get_ident())
     return [own] if own else list(_open.values())

@@ -12,14 +12,13 @@ from typing import Any, ClassVar
 from cuda.bindings import driver as cuda
 from numpy.typing import NDArray
 
+from metafit.bundle.manifest import BundledNetwork, Stage
 from metafit.errors import BackendError
-from metafit.manifest import Manifest, Stage
 from metafit.plugins.driver import Device, call
 from metafit.runtime import forks
 from metafit.runtime.backend import CudaArray, Run, Tensors
-from metafit.runtime.gpu.executor import Executor, waves
 from metafit.runtime.gpu.foreign import ForeignArray
-from metafit.runtime.gpu.lane import Lane, setting_up
+from metafit.runtime.gpu.lane import Executor, Lane, setting_up, waves
 from metafit.runtime.gpu.pool import ArrayPool
 from metafit.runtime.gpu.transfers import Turn, bytes_in_place
 
@@ -31,10 +30,12 @@ class GpuBackend:
     _process: ClassVar[int | None] = None
     """The one that loaded the first model, and so owns the driver."""
 
-    def __init__(self, manifest: Manifest, device: Device, load: Callable[[], Executor]) -> None:
+    def __init__(
+        self, network: BundledNetwork, device: Device, load: Callable[[], Executor]
+    ) -> None:
         GpuBackend._process = GpuBackend._process or os.getpid()
         self._refuse_a_child()
-        self._manifest = manifest
+        self._network = network
         self._device = device
         self._pool = ArrayPool(device)
         self._lanes_changed = threading.Condition()
@@ -47,10 +48,10 @@ class GpuBackend:
             self._details = executor.describe()
             self._lanes = []
             for _ in range(self.concurrency):
-                lane = Lane(owner.enter_context(ExitStack()), manifest, executor)
+                lane = Lane(owner.enter_context(ExitStack()), network, executor)
                 owner.callback(lane.drain)
                 # Single pairs then never wait for a capture, nor disturb a thread by one.
-                for plan in (*([stage] for stage in manifest.stages), *_plans(manifest.stages)):
+                for plan in (*([stage] for stage in network.stages), *_plans(network.stages)):
                     lane.launcher(plan, 1)
                 lane.drain()
                 self._lanes.append(lane)
@@ -71,18 +72,18 @@ class GpuBackend:
     @contextmanager
     def turn(self, reading: Sequence[Tensors]) -> Iterator[Run]:
         with self._lane(reading) as lane:
-            turn = Turn(lane, self._manifest, self._pool, self._device)
+            turn = Turn(lane, self._network, self._pool, self._device)
             yield turn.run
             turn.wait()
 
     def warm_up(self) -> None:
-        stages = self._manifest.stages
+        stages = self._network.stages
         encoded = {spec for stage in waves(stages)[0] for spec in stage.outputs}
         for each in self._lanes:
             with self._lane(among=[each]) as lane:
-                for name in {s.name for s in self._manifest.tensors.values() if s not in encoded}:
+                for name in {s.name for s in self._network.tensors.values() if s not in encoded}:
                     lane.buffers[name].pinned()
-                for batch in range(1, self._manifest.max_batch + 1):
+                for batch in range(1, self._network.max_batch + 1):
                     for plan in _plans(stages):
                         lane.launcher(plan, batch)()
                 lane.drain()
@@ -90,7 +91,7 @@ class GpuBackend:
     def timer(self, items: Sequence[Tensors], wanted: Sequence[str]) -> Callable[[], float]:
         def measure() -> float:
             with self._lane(items) as lane:
-                turn = Turn(lane, self._manifest, self._pool, self._device)
+                turn = Turn(lane, self._network, self._pool, self._device)
                 return lane.stream.seconds(turn.load(items, wanted))
 
         return measure

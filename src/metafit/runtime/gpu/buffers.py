@@ -10,7 +10,7 @@ import numpy as np
 from cuda.bindings import driver as cuda
 from numpy.typing import NDArray
 
-from metafit.manifest import TensorSpec
+from metafit.bundle.manifest import TensorSpec
 from metafit.plugins.driver import call
 
 _ALIGNMENT = 256  # what TensorRT asks of a tensor's address

@@ -2,17 +2,52 @@
 
 import logging
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
+from typing import Protocol
 
+from metafit.bundle.manifest import BundledNetwork, Stage, TensorSpec
 from metafit.errors import BackendError
-from metafit.manifest import Manifest, Stage, TensorSpec
 from metafit.runtime.gpu.buffers import Buffer, allocate
-from metafit.runtime.gpu.executor import Enqueue, Executor, waves
 from metafit.runtime.gpu.streams import Stream
 
 log = logging.getLogger(__name__)
+
+
+Enqueue = Callable[[int], None]
+"""Runs a stage after what is on the given stream, and before what is put there later."""
+
+
+class Executor(Protocol):
+    """Every call has the device's context current."""
+
+    @property
+    def capturable(self) -> bool:
+        """Whether an `Enqueue` that has run once can be captured in a CUDA graph."""
+
+    def scratch_bytes(self, stage: Stage) -> int: ...
+
+    def bind(self, stage: Stage, batch: int, addresses: Mapping[str, int], scratch: int) -> Enqueue:
+        """The stage for one batch size and one set of buffers, neither of which will change."""
+
+    def describe(self) -> dict[str, str]: ...
+
+    def close(self) -> None: ...
+
+
+def waves(stages: Sequence[Stage]) -> list[list[Stage]]:
+    """The stages in groups, each of which reads only what earlier groups have made."""
+    groups: list[list[Stage]] = []
+    ready_at: dict[str, int] = {}
+    for stage in stages:
+        index = max((ready_at.get(spec.name, 0) for spec in stage.inputs), default=0)
+        if index == len(groups):
+            groups.append([])
+        groups[index].append(stage)
+        ready_at |= {spec.name: index + 1 for spec in stage.outputs}
+    return groups
+
 
 _CAPTURE_ATTEMPTS = 3
 
@@ -27,9 +62,9 @@ class Lane:
     stream and the n-th scratch memory, so stages that share either never run together.
     """
 
-    def __init__(self, owner: ExitStack, manifest: Manifest, executor: Executor) -> None:
+    def __init__(self, owner: ExitStack, network: BundledNetwork, executor: Executor) -> None:
         self._executor = executor
-        self._waves = waves(manifest.stages)
+        self._waves = waves(network.stages)
         self._streams: list[Stream] = []
         self._scratch: list[int] = []
         for branch in range(max(map(len, self._waves))):
@@ -39,8 +74,8 @@ class Lane:
         self.stream = self._streams[0]
         self.buffers: dict[str, Buffer] = {}
         """Each tensor's. Those that travel together share one."""
-        for specs in _travelling_together(manifest.stages):
-            buffer = Buffer(owner, specs, manifest.max_batch)
+        for specs in _travelling_together(network.stages):
+            buffer = Buffer(owner, specs, network.max_batch)
             self.buffers |= dict.fromkeys(buffer.layout.specs, buffer)
         self._clear(set(self.buffers.values()))
         self._bound: dict[tuple[str, int], Enqueue] = {}

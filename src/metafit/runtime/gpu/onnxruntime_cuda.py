@@ -9,13 +9,13 @@ import onnxruntime
 from cuda.bindings import driver as cuda
 
 from metafit.bundle import Bundle
+from metafit.bundle.manifest import Stage
 from metafit.errors import BackendError
 from metafit.extras import install_command
-from metafit.manifest import Stage
 from metafit.plugins.driver import call, check_driver, open_device
 from metafit.runtime.backend import Backend
 from metafit.runtime.gpu.backend import GpuBackend
-from metafit.runtime.gpu.executor import Enqueue
+from metafit.runtime.gpu.lane import Enqueue
 
 log = logging.getLogger(__name__)
 
@@ -24,11 +24,11 @@ _PROVIDER = "CUDAExecutionProvider"
 _HEAVY_OPS = {"Conv", "ConvTranspose", "GridSample", "InstanceNormalization", "MatMul", "Resize"}
 
 
-def open_onnxruntime_cuda(bundle: Bundle, device: int = 0) -> Backend:
+def open_backend(bundle: Bundle, device: int = 0) -> Backend:
     check_installation()
     gpu = open_device(device)
     onnxruntime.preload_dlls()  # It does not look among pip's CUDA and cuDNN by itself.
-    return GpuBackend(bundle.manifest, gpu, lambda: _Sessions(bundle, device))
+    return GpuBackend(bundle.network, gpu, lambda: _Sessions(bundle, device))
 
 
 def check_installation() -> None:
@@ -50,7 +50,7 @@ class _Sessions:
     def __init__(self, bundle: Bundle, device: int) -> None:
         self._device = device
         self._sessions = {
-            stage.name: _session(bundle, stage, device) for stage in bundle.manifest.stages
+            stage.name: _session(bundle, stage, device) for stage in bundle.network.stages
         }
 
     def scratch_bytes(self, stage: Stage) -> int:
@@ -87,12 +87,12 @@ def _session(bundle: Bundle, stage: Stage, device: int) -> Any:
     options.log_severity_level = 3
     options.intra_op_num_threads = 1
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-    if bundle.manifest.max_batch == 1:
+    if bundle.network.max_batch == 1:
         options.add_free_dimension_override_by_name("batch", 1)
     settings = {
         "device_id": device,
         # At 0, no convolution runs on the tensor cores, not even in FP16.
-        "use_tf32": int(bundle.manifest.precision != "fp32"),
+        "use_tf32": int(bundle.network.precision != "fp32"),
         # The default search times every algorithm again for each new batch size.
         "cudnn_conv_algo_search": "HEURISTIC",
     }

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from metafit.bundle import Bundle
+from metafit.bundle.manifest import Stage, TensorSpec
 from metafit.errors import BackendError, BundleError
-from metafit.manifest import Stage, TensorSpec
 from metafit.plugins.cache import CacheFile
 from metafit.plugins.driver import Device
 from metafit.plugins.launch import launcher
@@ -19,12 +19,12 @@ from metafit.plugins.tensorrt.reports import logger, reporting
 from metafit.runtime.backend import Backend
 from metafit.runtime.gpu.backend import GpuBackend
 from metafit.runtime.gpu.compatibility import prepare_for_engines
-from metafit.runtime.gpu.executor import Enqueue
+from metafit.runtime.gpu.lane import Enqueue
 
 
-def open_tensorrt(bundle: Bundle, device: int = 0) -> Backend:
+def open_backend(bundle: Bundle, device: int = 0) -> Backend:
     gpu = prepare_for_engines(bundle, device)
-    return GpuBackend(bundle.manifest, gpu, lambda: _Engines(bundle, gpu))
+    return GpuBackend(bundle.network, gpu, lambda: _Engines(bundle, gpu))
 
 
 class _Engines:
@@ -34,7 +34,7 @@ class _Engines:
         if not bundle.manifest.native_plugins:
             launcher(device).load(*(op.operation for op in OPS.values()))
         self._engines = {
-            stage.name: _Engine(bundle, stage, device) for stage in bundle.manifest.stages
+            stage.name: _Engine(bundle, stage, device) for stage in bundle.network.stages
         }
 
     def scratch_bytes(self, stage: Stage) -> int:

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from metafit.bundle.manifest import BundledNetwork, TensorSpec
 from metafit.errors import InputError
-from metafit.manifest import Manifest, TensorSpec
 from metafit.plugins.driver import Device
 from metafit.runtime.backend import Tensors
 from metafit.runtime.gpu.buffers import Buffer, layout_of
@@ -19,8 +19,10 @@ from metafit.runtime.gpu.pool import ArrayPool, DeviceArray, Lease
 class Turn:
     """One caller's use of a lane. The host waits only for what comes back to it, and at the end."""
 
-    def __init__(self, lane: Lane, manifest: Manifest, pool: ArrayPool, device: Device) -> None:
-        self._lane, self._manifest, self._pool, self._device = lane, manifest, pool, device
+    def __init__(
+        self, lane: Lane, network: BundledNetwork, pool: ArrayPool, device: Device
+    ) -> None:
+        self._lane, self._network, self._pool, self._device = lane, network, pool, device
         self._stream = lane.stream
         self._in_flight: list[object] = []
         """What queued work still reads or writes."""
@@ -45,9 +47,9 @@ class Turn:
 
     def load(self, items: Sequence[Tensors], wanted: Sequence[str]) -> Callable[[], None]:
         """Start the inputs on their way, and return what launches the stages."""
-        if len(items) > self._manifest.max_batch:
-            raise InputError(f"this bundle takes {self._manifest.max_batch} items at a time")
-        plan = self._manifest.plan(items[0], wanted)
+        if len(items) > self._network.max_batch:
+            raise InputError(f"this bundle takes {self._network.max_batch} items at a time")
+        plan = self._network.plan(items[0], wanted)
         read = {spec.name for stage in plan for spec in stage.inputs}.union(wanted)
         for buffer, names in self._by_buffer(name for name in items[0] if name in read):
             self._upload(buffer, names, items)

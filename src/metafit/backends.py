@@ -1,0 +1,67 @@
+"""What each back end can do."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+Precision = Literal["fp32", "fp16", "int8", "fp8"]
+TargetName = Literal["auto", "tensorrt", "cuda", "cpu"]
+BackendName = Literal["tensorrt", "tensorrt-rtx", "onnxruntime-cuda", "onnxruntime", "openvino"]
+
+QUANTISED = ("int8", "fp8")
+
+
+@dataclass(frozen=True)
+class BackendTraits:
+    target: TargetName
+    extra: str
+    library: str
+    module: str
+    """Under `metafit.runtime`; its `open_backend` loads a bundle."""
+    precisions: tuple[Precision, ...]
+    triton: str | None
+    """The back end of Triton's that loads its stages."""
+    runs_functions: bool = True
+    quantises_results: bool = False
+    """Its 8-bit convolutions need a quantised result and an integer bias."""
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.target != "cpu"
+
+    @property
+    def builds_engines(self) -> bool:
+        return self.target == "tensorrt"
+
+    @property
+    def float_precision(self) -> Precision:
+        """The default, and that of the layers which a quantised bundle leaves in floating point."""
+        return "fp16" if self.on_gpu else "fp32"
+
+
+_ALL: tuple[Precision, ...] = ("fp32", "fp16", "int8", "fp8")
+
+# fmt: off
+BACKENDS: Mapping[BackendName, BackendTraits] = {
+    "tensorrt": BackendTraits(
+        "tensorrt", "tensorrt", "tensorrt", "gpu.tensorrt", _ALL, triton="tensorrt"),
+    "tensorrt-rtx": BackendTraits(
+        "tensorrt", "tensorrt-rtx", "tensorrt_rtx", "gpu.tensorrt", _ALL, triton=None),
+    "onnxruntime-cuda": BackendTraits(
+        "cuda", "cuda", "onnxruntime", "gpu.onnxruntime_cuda", ("fp32", "fp16"),
+        triton="onnxruntime"),
+    "openvino": BackendTraits(  # On a CPU it drops FP16's rounding.
+        "cpu", "cpu", "openvino", "openvino_cpu", ("fp32", "int8"),
+        triton="onnxruntime", runs_functions=False),
+    "onnxruntime": BackendTraits(
+        "cpu", "cpu", "onnxruntime", "onnxruntime_cpu", ("fp32", "fp16", "int8"),
+        triton="onnxruntime", quantises_results=True),
+}
+"""Each target's best comes first."""
+# fmt: on
+
+
+def can_load(backend: BackendName, built_for: BackendName) -> bool:
+    """ONNX Runtime reads every ONNX bundle; the others need stages made for them."""
+    reads_onnx = BACKENDS[backend].library == "onnxruntime"
+    return backend == built_for or (reads_onnx and not BACKENDS[built_for].builds_engines)

@@ -1,0 +1,5 @@
+"""What a bundle is: its folder, its manifest, its networks' signatures, and measures of error."""
+
+from metafit.bundle.folder import MANIFEST_FILE, PROBE_FILE, Bundle
+
+__all__ = ["MANIFEST_FILE", "PROBE_FILE", "Bundle"]

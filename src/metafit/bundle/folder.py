@@ -1,0 +1,123 @@
+"""A bundle on disk: a manifest and, for each network, its stages and its probe."""
+
+import dataclasses
+import hashlib
+import json
+import shlex
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any, Self
+
+from metafit.bundle.manifest import FORMAT_VERSION, BundledNetwork, Manifest
+from metafit.errors import BundleError
+from metafit.files import from_json, sha256
+
+MANIFEST_FILE = "manifest.json"
+PROBE_FILE = "probe.npz"
+
+
+@dataclass(frozen=True)
+class Bundle:
+    folder: Path
+    manifest: Manifest
+    job: str
+    """Which of its networks `network` is: at first, the first."""
+
+    @classmethod
+    def open(cls, path: str | PathLike[str]) -> Self:
+        """Read the manifest and hold every file to its hash."""
+        manifest = _read_manifest(Path(path))
+        bundle = cls(Path(path), manifest, next(iter(manifest.networks)))
+        hashes = bundle.manifest.files
+        for network in bundle.manifest.networks.values():
+            for name in (network.probe, *(stage.file for stage in network.stages), *hashes):
+                if name not in hashes or Path(name).name != name:
+                    raise bundle.unusable(f"its manifest is damaged at the entry for {name}")
+        for name, expected in hashes.items():
+            if not (bundle.folder / name).is_file():
+                raise bundle.unusable(f"{name} is missing")
+            if sha256(bundle.folder / name) != expected:
+                raise bundle.unusable(f"{name} is damaged (its hash is not the manifest's)")
+        return bundle
+
+    @property
+    def network(self) -> BundledNetwork:
+        return self.manifest.networks[self.job]
+
+    def for_job(self, job: str) -> Self:
+        """The same bundle, with that job's network as its `network`."""
+        if job not in self.manifest.networks:
+            held = " and ".join(network.architecture for network in self.manifest.networks.values())
+            raise BundleError(f"{self.folder} has no {job} network; it holds {held}")
+        return dataclasses.replace(self, job=job)
+
+    def with_network(self, network: BundledNetwork, **fields: Any) -> Self:
+        """With another `network`, and any other changes to the manifest; in memory only."""
+        networks = self.manifest.networks | {self.job: network}
+        manifest = dataclasses.replace(self.manifest, networks=networks, **fields)
+        return dataclasses.replace(self, manifest=manifest)
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes whenever the bundle's files do."""
+        return hashlib.sha256(json.dumps(self.manifest.files, sort_keys=True).encode()).hexdigest()
+
+    def unusable(self, reason: str) -> BundleError:
+        return _unusable(self.folder, reason, self.manifest.rebuild_command)
+
+
+def _read_manifest(folder: Path) -> Manifest:
+    command = "metafit-export build CHECKPOINT -o BUNDLE"
+    if not (folder / MANIFEST_FILE).is_file():
+        fault = f"it has no {MANIFEST_FILE}" if folder.is_dir() else "there is no such folder"
+        if folder.is_file():
+            fault = f"it is a file, and a bundle is a folder with a {MANIFEST_FILE}"
+        raise BundleError(f"{folder} is not a bundle: {fault}.\nMake one with: {command}")
+    try:
+        content = from_json(dict[str, Any], json.loads((folder / MANIFEST_FILE).read_bytes()))
+        command = str(content.get("rebuild_command", command))
+        version = content.get("format_version")
+        if isinstance(version, int) and version > FORMAT_VERSION:
+            reason = (
+                f"its format is {version}, and this metafit reads up to {FORMAT_VERSION}, "
+                "so upgrade metafit or rebuild"
+            )
+            raise _unusable(folder, reason, command)
+        manifest = from_json(Manifest, _from_format_1(content) if version == 1 else content)
+        if not manifest.networks:
+            raise ValueError("it lists no network")
+        for network in manifest.networks.values():
+            network.check_wiring()
+    except ValueError as error:
+        raise _unusable(folder, f"{MANIFEST_FILE} is damaged ({error})", command) from error
+    return manifest
+
+
+def _from_format_1(old: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 held one PF-AFN, with its fields at the top. Its files are read as they are."""
+    size = old.get("size")
+    maps = {"flow": "flow", "warped_garment": "map", "warped_mask": "mask", "blend_mask": "map"}
+    signature = {
+        "inputs": [
+            *({"name": photo, "photo": photo, "size": size} for photo in ("person", "garment")),
+            {"name": "mask", "photo": "garment", "size": size, "kind": "mask"},
+        ],
+        "outputs": [
+            {"name": "tryon", "kind": "picture", "pixels": "picture"},
+            *({"name": name, "kind": kind} for name, kind in maps.items()),
+        ],
+        "cuts": [
+            *({"stage": photo, "photo": photo} for photo in ("person", "garment")),
+            {"stage": "warp", "makes": ["flow", "warped_garment", "warped_mask"]},
+            {"stage": "generate"},
+        ],
+    }
+    added = {"signature": signature, "probe": PROBE_FILE, "probe_floor": old.get("probe_floor_db")}
+    return old | {"networks": {"tryon": {"corners": "aligned"} | old | added}}
+
+
+def _unusable(folder: Path, reason: str, command: str) -> BundleError:
+    # The bundle may have been moved since it was built.
+    command = f"{command.rpartition(' -o ')[0]} -o {shlex.quote(str(folder))}"
+    return BundleError(f"cannot use the bundle {folder}: {reason}.\nRebuild it with: {command}")

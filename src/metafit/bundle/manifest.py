@@ -1,0 +1,114 @@
+"""What a bundle says of itself, in `manifest.json`."""
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Literal
+
+from metafit.backends import BackendName, Precision
+from metafit.bundle.signature import Corners, Signature
+
+FORMAT_VERSION = 2
+
+CHECKSUM = "checksum"
+"""A few sums that a network's last stage makes. They show a NaN that its pixels would hide."""
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    name: str
+    dtype: Literal["uint8", "int8", "float16", "float32"]
+    shape: tuple[int, ...]
+    """Of one item: the batch axis comes before it."""
+    channels_last: bool = False
+    """A feature map stored H × W × C, where PyTorch has C × H × W."""
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * {"float32": 4, "float16": 2}.get(self.dtype, 1)
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    file: str
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+
+
+@dataclass(frozen=True)
+class BundledNetwork:
+    architecture: str
+    checkpoint_sha256: str
+    corners: Corners
+    precision: Precision
+    max_batch: int
+    signature: Signature
+    stages: tuple[Stage, ...]
+    """In an order in which they can run."""
+    probe: str
+    """The file of the probe's inputs, with PyTorch's answer."""
+    probe_floor: float
+    """Like the next, in the measure of the signature's result."""
+    mean_floor: float | None = None
+    """What an 8-bit network's results were held to, as a mean over photos."""
+    fp32_layers: tuple[str, ...] = ()
+    """Those that an FP16 network could not have in FP16."""
+
+    @property
+    def tensors(self) -> dict[str, TensorSpec]:
+        return {spec.name: spec for stage in self.stages for spec in stage.inputs + stage.outputs}
+
+    def stage(self, name: str) -> Stage:
+        return next(stage for stage in self.stages if stage.name == name)
+
+    def encoding_bytes(self, photo: str) -> int:
+        """What one encoding takes of the device's memory."""
+        encoder = next(cut.stage for cut in self.signature.cuts if cut.photo == photo)
+        return sum(spec.nbytes for spec in self.stage(encoder).outputs)
+
+    def plan(self, given: Collection[str], wanted: Collection[str]) -> tuple[Stage, ...]:
+        """The stages that must run, in order, to get `wanted` from `given`."""
+        missing = set(wanted) - set(given)
+        needed = []
+        for stage in reversed(self.stages):
+            made = {spec.name for spec in stage.outputs}
+            if missing & made:
+                needed.append(stage)
+                missing = (missing - made) | ({spec.name for spec in stage.inputs} - set(given))
+        if missing:
+            raise ValueError(f"no stage makes {', '.join(sorted(missing))}, and it was not given")
+        return tuple(reversed(needed))
+
+    def check_wiring(self) -> None:
+        """No hash covers the manifest, so it has to agree with itself."""
+        signature = self.signature
+        if self.max_batch < 1 or not math.isfinite(self.probe_floor):
+            raise ValueError("max_batch is under 1, or the probe's floor is no number")
+        names = [cut.stage for cut in signature.cuts]
+        if [stage.name for stage in self.stages] != names or not signature.outputs:
+            raise ValueError(f"its stages are not {', '.join(names)}, or give nothing")
+        known = {TensorSpec(x.pixels, "uint8", (*x.size, x.channels)) for x in signature.inputs}
+        for stage in self.stages:
+            for spec in set(stage.inputs) - known:
+                raise ValueError(f"nothing makes {spec.name} as stage {stage.name} reads it")
+            known.update(stage.outputs)
+        self.plan([x.pixels for x in signature.inputs], signature.results)
+
+
+@dataclass(frozen=True)
+class Manifest:
+    format_version: int
+    backend: BackendName
+    gpu: str | None
+    """What the engines were built for, such as `sm_90 (NVIDIA H100)`; None for ONNX stages."""
+    native_plugins: bool
+    """The engines carry the C++ plugin library, so they load outside Python."""
+    executed_at_build: bool
+    """False if the machine that built the bundle could not run it."""
+    rebuild_command: str
+    libraries: dict[str, str]
+    files: dict[str, str]
+    """The SHA-256 of every file that the bundle needs."""
+    networks: dict[str, BundledNetwork]
+    """By their jobs. The first is what the bundle is for, and the others serve it."""

@@ -1,0 +1,260 @@
+"""ONNX's ops, and ours, in PyTorch.
+
+Each op is a function of its operands, with its attributes as keywords and ONNX's defaults. So an
+attribute that is not written here cannot be ignored: it is an error.
+"""
+
+import inspect
+from collections.abc import Callable, Sequence
+from functools import cache, partial, reduce
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from metafit.errors import BuildError
+from metafit.export.graph import UPSAMPLED_CONV, attribute, shape
+from metafit.export.rewrites.upsampled_conv import transposed_weight
+from metafit.models.sampling import offset_to_flow
+from metafit.plugins.torch_ops import correlation
+
+Ints = tuple[int, ...]
+
+# Attributes that are known only at the value that leaves them without effect.
+_NEUTRAL = {"auto_pad": "NOTSET", "keep_aspect_ratio_policy": "stretch", "antialias": 0}
+_NEUTRAL |= {
+    "exclude_outside": 0,
+    "noop_with_empty_axes": 0,
+    "storage_order": 0,
+    "training_mode": 0,
+}
+# Those that the operands repeat, or that serve only modes which are refused.
+_IDLE = {"kernel_shape", "momentum", "cubic_coeff_a", "extrapolation_value", "allowzero"}
+
+
+def apply(node: ir.Node, given: Sequence[Any]) -> Tensor:
+    """The node's result for these operands."""
+    if node.op_type not in _OPS:
+        raise _unknown(f"a {node.op_type} node")
+    compute, keywords = _OPS[node.op_type], _keywords(node.op_type)
+    settings: dict[str, Any] = {"size": shape(node.outputs[0])} if "size" in keywords else {}
+    for name in node.attributes:
+        value = attribute(node, name, None)
+        if name in keywords:
+            settings[name] = tuple(value) if isinstance(value, list) else value
+        elif name not in _IDLE and _NEUTRAL.get(name) != value:
+            raise _unknown(f"a {node.op_type} node with {name}={value}")
+    return compute(*given, **settings)
+
+
+def _conv(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    strides: Ints = (1, 1),
+    pads: Ints = (0,) * 4,
+    dilations: Ints = (1, 1),
+    group: int = 1,
+) -> Tensor:
+    if pads[:2] != pads[2:]:
+        x, pads = _padded(x, pads), (0, 0)
+    return functional.conv2d(x, weight, bias, strides, pads[:2], dilations, group)
+
+
+def _conv_transpose(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    strides: Ints = (1, 1),
+    pads: Ints = (0,) * 4,
+    dilations: Ints = (1, 1),
+    group: int = 1,
+    output_padding: Ints = (0, 0),
+) -> Tensor:
+    if pads[:2] != pads[2:]:
+        raise _unknown(f"a ConvTranspose node with pads={pads}")
+    return functional.conv_transpose2d(
+        x, weight, bias, strides, pads[:2], output_padding, group, dilations
+    )
+
+
+def _upsampled_conv(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return functional.conv_transpose2d(
+        x, torch.from_numpy(transposed_weight(weight.numpy())), bias, 2, 1
+    )
+
+
+def _max_pool(
+    x: Tensor,
+    *,
+    kernel_shape: Ints,
+    strides: Ints = (1, 1),
+    pads: Ints = (0,) * 4,
+    dilations: Ints = (1, 1),
+    ceil_mode: int = 0,
+    size: Ints,
+) -> Tensor:
+    padded = _padded(x, pads, value=-torch.inf)
+    pooled = functional.max_pool2d(padded, kernel_shape, strides, 0, dilations, bool(ceil_mode))
+    return pooled[..., : size[2], : size[3]]
+
+
+def _average_pool(
+    x: Tensor,
+    *,
+    kernel_shape: Ints,
+    strides: Ints = (1, 1),
+    pads: Ints = (0,) * 4,
+    ceil_mode: int = 0,
+    count_include_pad: int = 0,
+) -> Tensor:
+    if pads[:2] != pads[2:]:
+        raise _unknown(f"an AveragePool node with pads={pads}")
+    return functional.avg_pool2d(
+        x, kernel_shape, strides, pads[:2], bool(ceil_mode), bool(count_include_pad)
+    )
+
+
+def _resize(
+    x: Tensor,
+    _: object = None,
+    scales: Tensor | None = None,
+    __: object = None,
+    *,
+    size: Ints,
+    mode: str = "nearest",
+    nearest_mode: str = "round_prefer_floor",
+    coordinate_transformation_mode: str = "half_pixel",
+) -> Tensor:
+    positions = coordinate_transformation_mode.removeprefix("pytorch_")
+    nearest = (mode, positions, nearest_mode) == ("nearest", "asymmetric", "floor")
+    linear = mode == "linear" and positions in ("half_pixel", "align_corners")
+    if not (nearest or linear) or x.shape[:2] != size[:2]:
+        raise _unknown(f"a {mode}, {coordinate_transformation_mode} Resize")
+    # A scale of 1.5 on 5 pixels gives 7, but not the positions of 7 / 5.
+    extent = {"scale_factor": scales[2:].tolist()} if scales is not None else {"size": size[2:]}
+    how = {"mode": "bilinear", "align_corners": positions == "align_corners"} if linear else {}
+    return torch.as_tensor(functional.interpolate(x, **extent, **how))  # type: ignore[arg-type]
+
+
+def _pad(x: Tensor, pads: Tensor, value: Tensor | None = None, *, mode: str = "constant") -> Tensor:
+    sides = pads.view(2, -1).flip(1).T.flatten().tolist()
+    if mode == "constant":
+        return functional.pad(x, sides, value=0 if value is None else float(value))
+    return functional.pad(x, sides[:4], {"edge": "replicate", "wrap": "circular"}.get(mode, mode))
+
+
+def _padded(x: Tensor, pads: Ints, value: float = 0) -> Tensor:
+    top, left, bottom, right = pads
+    return functional.pad(x, (left, right, top, bottom), value=value)
+
+
+def _slice(
+    x: Tensor, starts: Tensor, ends: Tensor, axes: Tensor | None = None, steps: Tensor | None = None
+) -> Tensor:
+    for at, axis in enumerate(range(len(starts)) if axes is None else axes.tolist()):
+        span = slice(int(starts[at]), int(ends[at]), 1 if steps is None else int(steps[at]))
+        x = x.index_select(axis, torch.tensor(range(x.shape[axis])[span], dtype=torch.long))
+    return x
+
+
+def _reduce(
+    how: Callable[..., Tensor], x: Tensor, axes: Tensor | None = None, *, keepdims: int = 1
+) -> Tensor:
+    return how(x, dim=[*range(x.ndim)] if axes is None else axes.tolist(), keepdim=bool(keepdims))
+
+
+def _gemm(
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | float = 0,
+    *,
+    alpha: float = 1,
+    beta: float = 1,
+    transA: int = 0,
+    transB: int = 0,
+) -> Tensor:
+    return alpha * (a.T if transA else a) @ (b.T if transB else b) + beta * c
+
+
+def _warp(x: Tensor, flow: Tensor, *, zero_padding: int = 0, align_corners: int = 1) -> Tensor:
+    padding = "zeros" if zero_padding else "border"
+    return functional.grid_sample(
+        x, flow.permute(0, 2, 3, 1), "bilinear", padding, bool(align_corners)
+    )
+
+
+def _plain(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda *operands: function(*operands)
+
+
+def _reshaped(x: Tensor, *_: object, size: Ints) -> Tensor:
+    return x.reshape(size)
+
+
+_AS_NAMED = "Abs Add Erf Exp Floor Greater Less Log MatMul Mul Neg Pow Reciprocal Relu Sigmoid Sqrt"
+_AS_NAMED += " Sub Tanh Where"
+_OPS: dict[str, Callable[..., Tensor]] = {
+    **{name: _plain(getattr(torch, name.lower())) for name in _AS_NAMED.split()},
+    "Div": lambda a, b: torch.div(a, b, rounding_mode=None if a.is_floating_point() else "trunc"),
+    "Max": lambda *all_: reduce(torch.maximum, all_),
+    "Min": lambda *all_: reduce(torch.minimum, all_),
+    "Clip": lambda x, low=None, high=None: torch.clamp(x, low, high),
+    "LeakyRelu": lambda x, *, alpha=0.01: functional.leaky_relu(x, alpha),
+    "PRelu": lambda x, slope: torch.where(x < 0, slope * x, x),
+    "HardSigmoid": lambda x, *, alpha=0.2, beta=0.5: (alpha * x + beta).clamp(0, 1),
+    "HardSwish": _plain(functional.hardswish),
+    "Softmax": lambda x, *, axis=-1: x.softmax(axis),
+    "Cast": lambda x, *, to: x.to(getattr(torch, ir.DataType(to).numpy().name)),
+    "Conv": _conv,
+    "ConvTranspose": _conv_transpose,
+    UPSAMPLED_CONV: _upsampled_conv,
+    "Gemm": _gemm,
+    "BatchNormalization": lambda x, gain, offset, mean, variance, *, epsilon=1e-5: (
+        functional.batch_norm(x, mean, variance, gain, offset, eps=epsilon)
+    ),
+    "InstanceNormalization": lambda x, gain, offset, *, epsilon=1e-5: functional.instance_norm(
+        x, weight=gain, bias=offset, eps=epsilon
+    ),
+    "MaxPool": _max_pool,
+    "AveragePool": _average_pool,
+    "GlobalAveragePool": lambda x: x.mean((2, 3), keepdim=True),
+    "ReduceMean": partial(_reduce, torch.mean),
+    "ReduceSum": partial(_reduce, torch.sum),
+    "ReduceMax": partial(_reduce, torch.amax),
+    "ReduceL2": partial(_reduce, torch.linalg.vector_norm),
+    **dict.fromkeys(["Identity", "Reshape", "Squeeze", "Unsqueeze"], _reshaped),
+    "Flatten": lambda x, *, axis=1, size: x.reshape(size),
+    "Expand": lambda x, _, *, size: x.expand(size),
+    "Transpose": lambda x, *, perm: x.permute(perm),
+    "Concat": lambda *parts, axis: torch.cat(parts, axis),
+    "Gather": lambda x, indices, *, axis=0: x[(*[slice(None)] * (axis % x.ndim), indices.long())],
+    "Slice": _slice,
+    "Pad": _pad,
+    "Resize": _resize,
+    "GridSample": lambda x, grid, *, mode="bilinear", padding_mode="zeros", align_corners=0: (
+        functional.grid_sample(x, grid, mode, padding_mode, bool(align_corners))
+    ),
+    "Warp": _warp,
+    "ComposeFlow": lambda flow, offset, *, align_corners=1: _warp(
+        flow, offset_to_flow(offset), align_corners=align_corners
+    ),
+    "Correlation": lambda a, b, *, negative_slope=1.0: functional.leaky_relu(
+        correlation(a, b), negative_slope
+    ),
+}
+"""One that takes `size` is given the shape of its result."""
+
+
+@cache
+def _keywords(op_type: str) -> set[str]:
+    parameters = inspect.signature(_OPS[op_type]).parameters.values()
+    return {parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY}
+
+
+def _unknown(what: str) -> BuildError:
+    return BuildError(f"calibration cannot run {what}; use --precision fp32")

@@ -1,0 +1,149 @@
+"""What a quantised build says of itself: figures and a sheet, beside the bundle and not in it."""
+
+import io
+import logging
+import statistics
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+from PIL.PngImagePlugin import PngInfo
+
+from metafit.backends import BackendName, Precision
+from metafit.bundle.measures import Arrays
+from metafit.bundle.signature import Signature
+from metafit.calibration.fidelity import Fidelity
+from metafit.errors import InputError
+from metafit.files import to_json, write_atomically
+from metafit.runtime.backend import Backend
+from metafit.sheets import Picture, sheet, tensor_picture
+
+log = logging.getLogger(__name__)
+
+
+_MARK_WITHIN = 128  # bytes from the start
+
+
+@dataclass(frozen=True)
+class Sidecars:
+    ranges: Path
+    report: Path
+    sheet: Path
+
+    @classmethod
+    def beside(cls, bundle: Path) -> Self:
+        folder = bundle.resolve()
+        suffixes = ("ranges.json", "report.json", "sheet.png")
+        return cls(*(folder.with_name(f"{folder.name}.{suffix}") for suffix in suffixes))
+
+    def check_replaceable(self) -> None:
+        for kind, path in vars(self).items():
+            if path.exists() and not _is_ours(path, kind):
+                raise InputError(
+                    f"{path} is not metafit's {kind} and would be lost; "
+                    "move it, or choose another name"
+                )
+
+    def remove_report(self) -> None:
+        """For when the bundle that it describes has been replaced."""
+        for kind, path in (("report", self.report), ("sheet", self.sheet)):
+            if _is_ours(path, kind):
+                log.info("removing %s, which was of the previous bundle", path)
+                path.unlink()
+
+
+def mark(kind: str) -> str:
+    """What each of these files says near its start."""
+    return f"metafit-{kind}"
+
+
+def _is_ours(path: Path, kind: str) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return mark(kind).encode() in file.read(_MARK_WITHIN)
+
+
+FORMAT_VERSION = 1
+PAIRS_SHOWN = 4
+
+_DIFFERENCE_GAIN = 10
+_TIMINGS = 11
+_NOTICEABLE = 1.05
+
+
+@dataclass(frozen=True)
+class Speed:
+    device: str
+    float_precision: Precision
+    float_ms: float
+    quantised_ms: float
+    speedup: float
+    faster: bool
+
+
+@dataclass(frozen=True)
+class FloatLayer:
+    name: str
+    work_share: float
+    damage_share: float
+    """Of the squared error that quantising every layer would cause."""
+
+
+@dataclass(frozen=True)
+class QuantisationReport:
+    bundle_fingerprint: str
+    precision: Precision
+    backend: BackendName
+    emulated: bool
+    """The figures are the graph's, on the CPU, because the bundle could not run here."""
+    range_method: str
+    calibration_pairs: int
+    floor: float
+    assured: float
+    """Like `floor`, in the measure of the result, which the file has in their names."""
+    quantised_layers: int
+    quantised_work_share: float
+    speed: Speed | None
+    held_out: Fidelity
+    float_layers: tuple[FloatLayer, ...]
+
+
+def compare_speed(
+    quantised: Backend, floating: Backend, precision: Precision, pixels: Arrays, result: str
+) -> Speed:
+    """Medians of runs that take turns, so that a busy machine slows both."""
+    timers = [backend.timer([pixels], [result]) for backend in (floating, quantised)]
+    _, *runs = [[timer() for timer in timers] for _ in range(1 + _TIMINGS)]
+    slow, fast = (1000 * statistics.median(times) for times in zip(*runs, strict=True))
+    device = quantised.describe()["device"]
+    return Speed(device, precision, slow, fast, slow / fast, slow / fast >= _NOTICEABLE)
+
+
+def draw_sheet(
+    signature: Signature, precision: Precision, pairs: Iterable[tuple[Arrays, Arrays, Arrays]]
+) -> bytes:
+    """A PNG with a row for each pair's pixels, the bundle's result and FP32's."""
+    photos, result = [x for x in signature.inputs if x.kind == "picture"], signature.result
+    rows: list[list[Picture]] = []
+    for pixels, *results in pairs:
+        made, expected = (tensor_picture(each[result.name], result.kind) for each in results)
+        difference = np.abs(np.asarray(made, int) - np.asarray(expected)) * _DIFFERENCE_GAIN
+        shown = [expected, made, difference.clip(0, 255).astype(np.uint8)]
+        rows.append([*(pixels[x.pixels] for x in photos), *shown])
+    titles = [*(x.name for x in photos), "fp32", precision, f"difference x{_DIFFERENCE_GAIN}"]
+    content, notes = io.BytesIO(), PngInfo()
+    notes.add_text("Software", mark("sheet"))
+    sheet(rows, titles).save(content, "PNG", pnginfo=notes)
+    return content.getvalue()
+
+
+def write_report(sidecars: Sidecars, report: QuantisationReport, picture: bytes) -> None:
+    measure = next(iter(report.held_out.mean))
+    names = {"floor": f"min_{measure}", "assured": f"assured_{measure}"}
+    content = {names.get(name, name): value for name, value in vars(report).items()}
+    head = {"format": mark("report"), "format_version": FORMAT_VERSION}
+    write_atomically(sidecars.report, to_json(head | content))
+    write_atomically(sidecars.sheet, picture)

@@ -1,0 +1,85 @@
+"""Checkpoints in two files, a warp network's and a generator's, under their authors' names."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Self
+
+from torch import Tensor, nn
+
+from metafit.errors import CheckpointError
+from metafit.models.generator import Names, ResidualGenerator
+from metafit.models.network import State, WeightFile
+from metafit.models.warping import WarpingNetwork
+
+GENERATORS = (ResidualGenerator,)
+"""Any warp network may have been trained with any of them."""
+
+_LOSS_FILTER = "aflow_net.weight"
+_STUDENT_CHANNELS = {
+    "cond_features.encoders.0.0.block.2.weight": 3,
+    "model.model.0.weight": 7,
+}
+
+
+class TwoFileNetwork(WarpingNetwork):
+    @classmethod
+    def warp_names(cls) -> Names:
+        raise NotImplementedError
+
+    @classmethod
+    def load(cls, files: Sequence[WeightFile]) -> Self:
+        if len(files) == 1:
+            other = "warp" if half_of(files[0]) == "generator" else "gen"
+            raise CheckpointError(
+                f"{files[0].path} is one half of a checkpoint, its {half_of(files[0])}, with no "
+                f"{other}_model_final.pth; give a folder of both, or --warp and --gen"
+            )
+        for file, half in zip(files, ("warp network", "generator"), strict=True):
+            if (found := half_of(file)) is None:
+                raise CheckpointError(
+                    f"{file.path} holds another {half} than those that metafit runs ({file.hint})"
+                )
+            if found != half:
+                raise CheckpointError(
+                    f"{file.path} holds a {found}, not a {half}; are the files the wrong way round?"
+                )
+        generator = next(kind for kind in GENERATORS if kind.recognises(files[1]))
+        state: dict[str, Tensor] = {}
+        theirs: dict[str, str] = {}
+        for file, ours in zip(
+            files, (dict(cls.warp_names()), dict(generator.names())), strict=True
+        ):
+            for key in (key for key in file.state if key != _LOSS_FILTER):
+                if renamed(ours, key) == key:
+                    raise CheckpointError(
+                        f"{file.path} has {key}, which a {cls.architecture} does not"
+                    )
+                state[renamed(ours, key)] = file.state[key]
+            theirs |= {our_name: their_name for their_name, our_name in ours.items()}
+        source = " with ".join(str(file.path) for file in files)
+        return cls.filled(state, source, partial(renamed, theirs))
+
+
+def generator_like(state: State) -> nn.Module:
+    """Of the kind and the widths that `state` holds under our names."""
+    return ResidualGenerator.shaped_like(state)
+
+
+def half_of(file: WeightFile) -> str | None:
+    if file.has("aflow_net."):
+        return "warp network"
+    return "generator" if any(kind.recognises(file) for kind in GENERATORS) else None
+
+
+def is_teacher(file: WeightFile) -> bool:
+    """A teacher reads human parsing and pose, and so more channels than its student."""
+    weights = ((file.state.get(key), channels) for key, channels in _STUDENT_CHANNELS.items())
+    return any(w is not None and w.ndim == 4 and w.shape[1] > channels for w, channels in weights)
+
+
+def renamed(names: Mapping[str, str], key: str) -> str:
+    """`key`, with its longest start that is among `names` replaced."""
+    start = key
+    while start and start not in names:
+        start = start.rpartition(".")[0]
+    return names.get(start, "") + key[len(start) :]

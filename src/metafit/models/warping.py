@@ -1,0 +1,120 @@
+"""What the networks that dress a person by warping a garment have in common."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+from torch import Tensor, nn
+from torch.nn import functional
+
+from metafit.bundle.measures import Arrays
+from metafit.bundle.signature import Cut, Input, Output, Signature, Size
+from metafit.models.network import Network, State
+
+LEVELS = 5
+COST_CHANNELS = 49
+VITON_SIZE = (256, 192)
+"""That of the data set which they were all trained on."""
+
+
+class WarpingNetwork(Network):
+    """Two encoders make pyramids, a flow warps the garment, and a generator blends it in."""
+
+    job = "tryon"
+
+    person_encoder: nn.Module
+    garment_encoder: nn.Module
+    """Each gives a feature pyramid, coarsest level first."""
+    generator: nn.Module
+    """Gives the rendered picture, and how much of the warped garment to lay over it."""
+
+    @classmethod
+    def signature(cls, size: Size) -> Signature:
+        return Signature(
+            inputs=(
+                Input("person", "person", size),
+                Input("garment", "garment", size),
+                Input("mask", "garment", size, "mask"),
+            ),
+            outputs=(
+                Output("tryon", "picture", pixels="picture"),
+                Output("flow", "flow"),
+                Output("warped_garment", "map"),
+                Output("warped_mask", "mask"),
+                Output("blend_mask", "map"),
+            ),
+            cuts=(
+                Cut("person", photo="person"),
+                Cut("garment", photo="garment"),
+                Cut("warp", makes=("flow", "warped_garment", "warped_mask")),
+                Cut("generate"),
+            ),
+        )
+
+    @classmethod
+    def probe(cls, size: Size) -> Arrays:
+        from metafit.models.drawn_probe import figure_and_shirt  # a GPU machine may lack Pillow
+
+        return figure_and_shirt(size)
+
+    def estimate_flow(self, person: Sequence[Tensor], garment: Sequence[Tensor]) -> Tensor:
+        raise NotImplementedError
+
+    def blend_mask(self, opacity: Tensor, warped_mask: Tensor) -> Tensor:
+        return opacity * warped_mask
+
+    def forward(self, person: Tensor, garment: Tensor, mask: Tensor) -> dict[str, Tensor]:
+        garment = garment * mask
+        pyramids = {"person": self.person_encoder(person), "garment": self.garment_encoder(garment)}
+
+        flow = self.estimate_flow(*pyramids.values())
+        warped_garment = self.sampler.sample(garment, flow)
+        warped_mask = self.sampler.sample(mask, flow, padding="zeros")
+
+        rendered, opacity = self.generator(person, warped_garment, warped_mask)
+        blend_mask = self.blend_mask(opacity, warped_mask)
+        return {
+            "tryon": composite(warped_garment, rendered, blend_mask),
+            "flow": flow,
+            "warped_garment": warped_garment,
+            "warped_mask": warped_mask,
+            "blend_mask": blend_mask,
+            **{
+                f"{photo}_features_{level}": features
+                for photo, pyramid in pyramids.items()
+                for level, features in enumerate(pyramid)
+            },
+        }
+
+
+def composite(warped_garment: Tensor, rendered: Tensor, blend_mask: Tensor) -> Tensor:
+    return warped_garment * blend_mask + rendered * (1 - blend_mask)
+
+
+def leaky(x: Tensor) -> Tensor:
+    return functional.leaky_relu(x, 0.1)
+
+
+def conv3x3(inputs: int, outputs: int, *, stride: int = 1, bias: bool = False) -> nn.Conv2d:
+    return nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=bias)
+
+
+class OffsetHead(nn.Module):
+    """Predicts a displacement in pixels."""
+
+    def __init__(self, inputs: int, widths: Sequence[int]) -> None:
+        super().__init__()
+        self.hidden = nn.ModuleList(
+            conv3x3(before, after, bias=True) for before, after in pairwise([inputs, *widths])
+        )
+        self.offset = conv3x3(widths[-1], 2, bias=True)
+
+    def forward(self, x: Tensor) -> Tensor:
+        for conv in self.hidden:
+            x = leaky(conv(x))
+        offset: Tensor = self.offset(x)
+        return offset
+
+
+def output_widths(state: State, pattern: str, count: int = LEVELS) -> list[int]:
+    """The output channels of the convolutions named `pattern.format(0)`, `.format(1)` and so on."""
+    return [state[f"{pattern.format(index)}.weight"].shape[0] for index in range(count)]

@@ -1,0 +1,93 @@
+"""Reusing encodings, so that a photo seen before skips its encoder."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from metafit.pipelines.tryon import TRACED, Trace, TryOn
+from metafit.runtime import forks
+from metafit.runtime.photos import Encoding, Photo
+
+DEFAULT_CACHE_BYTES = 250_000_000
+
+
+class EncodingCache:
+    """Keeps the most recently used encodings on the model's device, keyed by photo content.
+
+    A thread waits only for a photo that another is encoding just then.
+    """
+
+    def __init__(self, model: TryOn, max_bytes: int = DEFAULT_CACHE_BYTES) -> None:
+        self.max_bytes = max_bytes
+        self.bytes = self.hits = self.misses = 0
+        self._model = model
+        self._entries: OrderedDict[bytes, Encoding] = OrderedDict()
+        self._being_encoded: set[bytes | Photo] = set()
+        self._changed = threading.Condition(forks.watch(self))
+
+    def batch(self, pairs: Sequence[tuple[Photo, Photo]]) -> list[Any]:
+        """`TryOn.batch`, which skips the encoder of each photo that was seen before."""
+        pictures = []
+        for at in range(0, len(pairs), self._model.max_batch):
+            photos = [photo for pair in pairs[at : at + self._model.max_batch] for photo in pair]
+            with self._looked_up(photos) as (sides, made):
+                chunk = list(zip(sides[::2], sides[1::2], strict=True))
+                first = at if len(pairs) > 1 else None
+                results = self._model.session.run(chunk, ["picture"], encodings=made, first=first)
+            pictures += [result["picture"] for result in results]
+        return pictures
+
+    def trace(self, person: Photo, garment: Photo) -> Trace:
+        with self._looked_up([person, garment]) as (sides, made):
+            [result] = self._model.session.run([(sides[0], sides[1])], TRACED, encodings=made)
+        return Trace(**result)
+
+    def encode(self, photos: Sequence[Photo]) -> list[Encoding]:
+        with self._looked_up(photos) as (sides, made):
+            new = [side for side in sides if isinstance(side, Photo)]
+            made.update(zip(new, self._model.encode(new), strict=True))
+        return [made[side] if isinstance(side, Photo) else side for side in sides]
+
+    def forked(self) -> None:
+        self._being_encoded.clear()
+
+    @contextmanager
+    def _looked_up(
+        self, photos: Sequence[Photo]
+    ) -> Iterator[tuple[list[Photo | Encoding], dict[Photo, Encoding]]]:
+        """Each photo's encoding, or else one photo of that content; and a place for new encodings.
+
+        Those are remembered if the block succeeds.
+        """
+        keys = [photo.key or photo for photo in photos]
+        with self._changed:
+            # All are claimed at once, so two threads never wait for each other.
+            self._changed.wait_for(lambda: self._being_encoded.isdisjoint(keys))
+            found = {k: self._entries[k] for k in self._entries.keys() & keys}
+            missing = {k: photo for k, photo in zip(keys, photos, strict=True) if k not in found}
+            self._being_encoded.update(missing)
+        made: dict[Photo, Encoding] = {}
+        try:
+            known: dict[Any, Any] = {**found, **missing}
+            yield [known[key] for key in keys], made
+            known |= {key: made[photo] for key, photo in missing.items()}
+            with self._changed:
+                self.misses += len(missing)
+                self.hits += len(photos) - len(missing)
+                self._remember({key: known[key] for key in keys if isinstance(key, bytes)})
+        finally:
+            with self._changed:
+                self._being_encoded.difference_update(missing)
+                self._changed.notify_all()
+
+    def _remember(self, encodings: dict[bytes, Encoding]) -> None:
+        for key, encoding in encodings.items():
+            if key not in self._entries:
+                self._entries[key] = encoding
+                self.bytes += self._model.session.network.encoding_bytes(encoding.role)
+            self._entries.move_to_end(key)
+        while self.bytes > self.max_bytes:
+            _, oldest = self._entries.popitem(last=False)
+            self.bytes -= self._model.session.network.encoding_bytes(oldest.role)
