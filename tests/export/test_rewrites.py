@@ -24,7 +24,6 @@ from metafit.export.rewrites.split_conv import split_by_photo
 from metafit.export.rewrites.upsampled_conv import (
     fuse_upsampling,
     transpose_upsampling,
-    widen_narrow_upsampling,
 )
 from metafit.export.rewrites.winograd import use_winograd
 from metafit.export.trace import fold_constants
@@ -65,11 +64,11 @@ def test_upsampling_fuses_with_its_convolution(draft):
     assert assert_exact(fuse_upsampling, draft.model(draft.conv(x, 3))) == {"UpsampledConv": 1}
 
 
-@pytest.mark.parametrize(("outputs", "left"), [(3, "Conv DepthToSpace"), (5, "UpsampledConv")])
-def test_only_a_narrow_upsampling_is_widened(draft, outputs, left):
-    model = draft.model(draft.conv(draft.doubled(draft.input("x", 2, *draft.sizes(3))), outputs))
-    fuse_upsampling(model)
-    assert list(assert_exact(widen_narrow_upsampling, model)) == left.split()
+def test_a_fused_upsampling_is_what_calibration_and_a_runtime_take_it_for(draft):
+    model = draft.model(draft.conv(draft.doubled(draft.input("x", 2, *draft.sizes(3))), 3))
+    assert fuse_upsampling(model) == 1
+    assert_calibration_agrees(model)
+    assert assert_exact(transpose_upsampling, model) == {"ConvTranspose": 1}
 
 
 @pytest.mark.parametrize(
@@ -153,8 +152,7 @@ def test_a_transposed_convolution_of_other_origin_stays():
     operands = draft.input("x", 1, 2, 4, 4), draft.normal(2, 2, 4, 4), draft.normal(2)
     geometry = {"kernel_shape": [4, 4], "strides": [2, 2], "pads": [1] * 4}
     model = draft.model(draft.add("ConvTranspose", *operands, **geometry))
-    for rewrite in (ALWAYS_WINOGRAD, widen_narrow_upsampling):
-        assert assert_exact(rewrite, model) == {"ConvTranspose": 1}
+    assert assert_exact(ALWAYS_WINOGRAD, model) == {"ConvTranspose": 1}
 
 
 def test_winograd_leaves_maps_that_its_tiles_do_not_cover():

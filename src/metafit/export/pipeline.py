@@ -26,7 +26,6 @@ from metafit.export.rewrites.split_conv import split_by_photo
 from metafit.export.rewrites.upsampled_conv import (
     fuse_upsampling,
     transpose_upsampling,
-    widen_narrow_upsampling,
 )
 from metafit.export.rewrites.winograd import use_winograd
 from metafit.export.stages import StageGraph, cut_into_stages
@@ -44,7 +43,7 @@ REWRITES: tuple[Rewrite, ...] = (
 )
 """benchmarks/rewrites.py measures what each one is worth to each back end."""
 
-_CONVOLUTIONS = (use_winograd, widen_narrow_upsampling, transpose_upsampling)
+_CONVOLUTIONS = (use_winograd, transpose_upsampling)
 
 STAGE_REWRITES: dict[BackendName, tuple[Rewrite, ...]] = {
     "onnxruntime": _CONVOLUTIONS,

@@ -14,11 +14,6 @@ TRANSPOSED = {"kernel_shape": [4, 4], "strides": [2, 2], "pads": [1, 1, 1, 1]}
 
 # Along one axis a small pixel reaches four outputs; row i sums the taps through which it meets i.
 _TAPS = np.array([[0, 0, 1], [0, 1, 1], [1, 1, 0], [1, 0, 0]], np.float32)
-# The taps through which an even and an odd output meet the three small pixels around them.
-_PHASES = np.array(
-    [[[1, 0, 0], [0, 1, 1], [0, 0, 0]], [[0, 0, 0], [1, 1, 0], [0, 0, 1]]], np.float32
-)
-_VECTOR_WIDTH = 16
 
 
 def fuse_upsampling(model: ir.Model) -> int:
@@ -35,7 +30,9 @@ def fuse_upsampling(model: ir.Model) -> int:
 def transpose_upsampling(model: ir.Model) -> int:
     """UpsampledConv → ConvTranspose, for those that no other lowering has taken."""
     editor = Editor(model.graph)
-    for conv in _upsampled(model):
+    for node in nodes_of(model.graph, UPSAMPLED_CONV):
+        conv = Convolution.of(node, upsampled=True)
+        assert conv is not None
         parameters = conv.source, transposed_weight(conv.weight), conv.bias
         editor.replace(conv.result, editor.add("ConvTranspose", *parameters, **TRANSPOSED))
     return editor.finish(model)
@@ -44,22 +41,3 @@ def transpose_upsampling(model: ir.Model) -> int:
 def transposed_weight(weight: NDArray[Any]) -> NDArray[Any]:
     """Outputs × inputs × 3 × 3 → inputs × outputs × 4 × 4."""
     return np.asarray(_TAPS @ weight.swapaxes(0, 1) @ _TAPS.T)
-
-
-def widen_narrow_upsampling(model: ir.Model) -> int:
-    """An UpsampledConv with few outputs → a convolution, then DepthToSpace.
-
-    A CPU computes a vector of channels at once, so the four phases cost no more than one.
-    """
-    editor = Editor(model.graph)
-    for conv in _upsampled(model):
-        if 4 * len(conv.weight) <= _VECTOR_WIDTH:
-            phases = [rows @ conv.weight @ columns.T for rows in _PHASES for columns in _PHASES]
-            wide = conv.again(editor, conv.source, np.concatenate(phases), np.tile(conv.bias, 4))
-            editor.replace(conv.result, editor.add("DepthToSpace", wide, blocksize=2, mode="DCR"))
-    return editor.finish(model)
-
-
-def _upsampled(model: ir.Model) -> list[Convolution]:
-    found = (Convolution.of(node, upsampled=True) for node in nodes_of(model.graph, UPSAMPLED_CONV))
-    return list(filter(None, found))
