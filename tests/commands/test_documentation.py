@@ -32,8 +32,10 @@ def test_the_python_examples_run(page, bundle, tmp_path, monkeypatch):
 
 
 def test_the_commands_parse(monkeypatch):
-    text = "".join(block for page in PAGES for block in blocks(page, "sh")).replace("\\\n", " ")
-    commands = re.findall(r"^metafit-(\w+) ([^\[\n]*)$", text, re.MULTILINE)
+    text = "".join(block for page in PAGES for block in blocks(page, "(?:ba)?sh")).replace(
+        "\\\n", " "
+    )
+    commands = re.findall(r"^(?:\w+=\S+ )*metafit-(\w+) ([^\[\n]*)$", text, re.MULTILINE)
     assert len(commands) > 10
     for name, arguments in commands:
         module = importlib.import_module(f"metafit.cli.{name}")

@@ -17,11 +17,15 @@ from metafit.calibration.cache import Origin, read_ranges
 from metafit.calibration.photos import divide_photos
 from metafit.calibration.ranges import Range
 from metafit.calibration.report import Sidecars
+from metafit.cli.export import main
 from metafit.models.checkpoint import load_checkpoint
 from metafit.models.warping import WarpingNetwork
 
 BUNDLE_1 = Path(__file__).with_name("format_1")
 """A `pfafn-lite` two channels wide, with random weights, built for ONNX Runtime."""
+
+INT8_1 = Path(__file__).with_name("format_1_int8")
+"""Weights, and the INT8 bundle, the ranges and the probe's picture that 0.1.0 made of them."""
 
 RANGES_1 = """{
   "format": "metafit-ranges",
@@ -43,6 +47,38 @@ def test_a_format_1_bundle_gives_its_picture():
     assert np.abs(trace.picture - (probe["tryon"].transpose(1, 2, 0) + 1) * 127.5).max() < 0.51
     assert np.allclose(trace.flow, probe["flow"], atol=1e-4)
     check_replaceable(BUNDLE_1, stages=[])
+
+
+def striped_dataroot(folder):
+    """The options for eight pairs whose files have the same bytes on every machine."""
+    y, x, channel = np.indices((64, 64, 3))
+    for number in range(8):
+        for at, kind in enumerate(("img", "clothes", "edge")):
+            levels = abs((x * (number + at + 1) + y * (channel + 2) + 40 * number) % 510 - 255)
+            levels = 255 * (abs(x - 32) < 16 + number) if kind == "edge" else levels
+            (folder / f"test_{kind}").mkdir(parents=True, exist_ok=True)
+            Image.fromarray(levels.astype(np.uint8)).save(folder / f"test_{kind}/{number}.bmp")
+    (folder / "pairs.txt").write_text("".join(f"{n}.bmp {n}.bmp\n" for n in range(8)))
+    return [f"--dataroot={folder}", f"--pairs={folder / 'pairs.txt'}"]
+
+
+def picture_of_the_probe(bundle):
+    probe = np.load(bundle / "probe.npz")
+    with TryOn.load(bundle) as model:
+        return np.int16(model(*(probe[f"{x}_pixels"] for x in ("person", "garment", "mask"))))
+
+
+def test_a_format_1_int8_bundle_and_its_ranges_give_the_same_pixels(tmp_path, capsys, quick_traces):
+    stored = picture_of_the_probe(INT8_1 / "bundle")
+    # Another processor rounds some 8-bit values the other way.
+    assert np.abs(stored - np.int16(Image.open(INT8_1 / "picture.png"))).max() <= 1
+
+    ranges = shutil.copy(INT8_1 / "bundle.ranges.json", tmp_path)
+    options = ["--size=64x64", "--backend=onnxruntime", "--precision=int8", f"--ranges={ranges}"]
+    options += [*striped_dataroot(tmp_path), f"-o{tmp_path / 'again'}"]
+    assert main(["build", str(INT8_1 / "weights.safetensors"), *options]) == 0
+    assert "using the ranges in" in capsys.readouterr().err
+    assert np.array_equal(picture_of_the_probe(tmp_path / "again"), stored)
 
 
 def test_a_format_1_manifest_of_engines_opens(tmp_path):
