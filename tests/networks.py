@@ -10,9 +10,11 @@ from torch import nn
 from metafit.bundle.signature import Cut, Input, Output, Signature
 from metafit.export.graph import set_signature
 from metafit.export.trace import trace
+from metafit.models.dmvton import DmVton
 from metafit.models.generator import ResidualGenerator
 from metafit.models.halves import renamed
 from metafit.models.lite import PfafnLite
+from metafit.models.mobile import MobileGenerator
 from metafit.models.pfafn import Pfafn
 
 SIZE = (96, 64)
@@ -22,12 +24,15 @@ def narrow_network(architecture="pfafn", seed=0, corners="aligned"):
     torch.manual_seed(seed)
     if architecture == "pfafn":
         network = Pfafn((8, 8, 16, 16, 24), 32, (16, 8, 8), ResidualGenerator((8, 16, 16, 24, 24)))
+    elif architecture == "dmvton":
+        generator = MobileGenerator((8, 8, 10, 12, 14, 16, 18, 20, 24))
+        network = DmVton((8, 4, 6, 8, 10, 12, 14, 16), 32, (16, 8, 8), generator)
     else:
         network = PfafnLite((8, 16, 16, 24, 24), (16, 16, 8, 8, 8), (8, 16, 16, 24, 24))
     network.corners = corners
     network.eval().requires_grad_(False)
     for name, layer in network.named_modules():
-        if isinstance(layer, nn.Conv2d):
+        if isinstance(layer, nn.Conv2d | nn.ConvTranspose2d):
             nn.init.normal_(layer.weight, std=_gain(name) / layer.weight[0].numel() ** 0.5)
         elif isinstance(layer, nn.InstanceNorm2d):
             nn.init.uniform_(layer.weight, 0.1, 0.3)  # at 1, 18 such blocks amplify any rounding
@@ -44,6 +49,8 @@ def narrow_network(architecture="pfafn", seed=0, corners="aligned"):
 def _gain(name):
     if name.endswith("match.hidden.0"):
         return 8.0
+    if name.endswith(".6"):  # the end of a mobile block
+        return 0.7
     if name.endswith("offset"):
         return 0.05 if name.startswith("heads") else 0.4
     if name.endswith(("conv2", "second.conv", "output")) or "context" in name:

@@ -105,6 +105,7 @@ def test_ranges_are_tied_to_the_corners(tmp_path):
         read_ranges(tmp_path / "ranges", Origin("a", SIZE, "b", "unaligned"))
 
 
+@pytest.mark.slow
 def test_weights_trained_unaligned_give_their_picture(reference_data, tmp_path):
     case, bundle = reference_data / "cases/checkpoints/unaligned_corners", str(tmp_path / "bundle")
     assert main(["build", str(case), "--corners=unaligned", "--size=256x192", "-o", bundle]) == 0

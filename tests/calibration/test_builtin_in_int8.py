@@ -1,6 +1,7 @@
 """Trained weights on real photos. `-s` prints the figures."""
 
 import numpy as np
+import pytest
 from PIL import Image
 
 from metafit import TryOn
@@ -16,6 +17,7 @@ from metafit.models.warping import VITON_SIZE, WarpingNetwork
 WORN_TOP = (5, 6, 7)
 
 
+@pytest.mark.slow
 def test_the_built_in_model_keeps_its_pictures_and_its_fit(reference_data, tmp_path):
     viton, bundle, given = reference_data / "viton", tmp_path / "bundle", tmp_path / "pairs.txt"
     given.write_text("\n".join((viton / "cross_pairs.txt").read_text().splitlines()[:32]))

@@ -11,6 +11,8 @@ from metafit import TryOn
 from metafit.bundle.measures import flow_error, psnr
 from metafit.cli import export, run
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def data(reference_data):

@@ -8,16 +8,19 @@ from torch import Tensor, nn
 
 from metafit.errors import CheckpointError
 from metafit.models.generator import Names, ResidualGenerator
+from metafit.models.mobile import MobileGenerator
 from metafit.models.network import State, WeightFile
 from metafit.models.warping import WarpingNetwork
 
-GENERATORS = (ResidualGenerator,)
+GENERATORS = (ResidualGenerator, MobileGenerator)
 """Any warp network may have been trained with any of them."""
 
 _LOSS_FILTER = "aflow_net.weight"
 _STUDENT_CHANNELS = {
     "cond_features.encoders.0.0.block.2.weight": 3,
+    "cond_mobile.first_layer.0.weight": 3,
     "model.model.0.weight": 7,
+    "backbone.features.0.0.weight": 7,
 }
 
 
@@ -62,7 +65,8 @@ class TwoFileNetwork(WarpingNetwork):
 
 def generator_like(state: State) -> nn.Module:
     """Of the kind and the widths that `state` holds under our names."""
-    return ResidualGenerator.shaped_like(state)
+    is_mobile = any(key.startswith("generator.merge.") for key in state)
+    return (MobileGenerator if is_mobile else ResidualGenerator).shaped_like(state)
 
 
 def half_of(file: WeightFile) -> str | None:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from metafit.models.generator import UNet
 from metafit.models.network import State, Training, WeightFile
-from metafit.models.sampling import offset_to_flow, upsample_flow, upsample_nearest
+from metafit.models.sampling import offset_to_flow, upsample_bilinear, upsample_nearest
 from metafit.models.warping import (
     COST_CHANNELS,
     LEVELS,
@@ -162,7 +162,7 @@ class PfafnLite(WarpingNetwork):
             else:
                 coarse = features[:, :2].float() * 0  # zeros that follow the batch size
             evidence = [correlate(features, source), features, coarse.to(features.dtype)]
-            levels.append(2 * upsample_flow(coarse + head(torch.cat(evidence, 1))))
+            levels.append(2 * upsample_bilinear(coarse + head(torch.cat(evidence, 1))))
         return levels
 
     def estimate_flow(self, person: Sequence[Tensor], garment: Sequence[Tensor]) -> Tensor:

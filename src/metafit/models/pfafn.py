@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from metafit.models.generator import Names, ResidualGenerator
 from metafit.models.halves import TwoFileNetwork, generator_like, half_of
 from metafit.models.network import State, Training, WeightFile
-from metafit.models.sampling import Sampler, offset_to_flow, upsample_flow, upsample_nearest
+from metafit.models.sampling import Sampler, offset_to_flow, upsample_bilinear, upsample_nearest
 from metafit.models.warping import (
     COST_CHANNELS,
     LEVELS,
@@ -106,7 +106,7 @@ class FlowLevel(nn.Module):
         offset = self.match(evidence(warped))
         flow = offset_to_flow(offset) if coarse is None else sampler.compose(coarse, offset)
         offset = self.refine(torch.cat([sampler.sample(garment, flow), person], 1))
-        return upsample_flow(sampler.compose(flow, offset))
+        return upsample_bilinear(sampler.compose(flow, offset))
 
 
 def head_names(theirs: str, ours: str) -> Names:

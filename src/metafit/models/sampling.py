@@ -51,8 +51,8 @@ def offset_to_flow(offset: Tensor) -> Tensor:
     return offset.to(dtype) * pixel + (torch.stack([columns, rows]) * pixel - 1)
 
 
-def upsample_flow(flow: Tensor) -> Tensor:
-    return functional.interpolate(flow, scale_factor=2.0, mode="bilinear", align_corners=False)
+def upsample_bilinear(x: Tensor) -> Tensor:
+    return functional.interpolate(x, scale_factor=2.0, mode="bilinear", align_corners=False)
 
 
 def upsample_nearest(features: Tensor) -> Tensor:

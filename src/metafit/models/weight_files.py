@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from metafit.errors import CheckpointError
+from metafit.models.halves import is_teacher
 from metafit.models.network import WeightFile
 
 log = logging.getLogger(__name__)
@@ -24,6 +25,7 @@ log = logging.getLogger(__name__)
 SUFFIXES = {".pth", ".pt", ".ckpt", ".safetensors"}
 WRAPPERS = ("state_dict", "model_state_dict", "model", "net")
 
+_TEACHER_NAME = re.compile(r"pbafn|(?<![a-z])pb_", re.IGNORECASE)
 _OLD_MAGIC = torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")
 _ARCHIVES = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"7z\xbc\xaf", b"Rar!")
 
@@ -44,8 +46,9 @@ def find_weight_files(folder: Path) -> list[Path]:
         if file.suffix.lower() in SUFFIXES and not file.name.startswith(".")
     )
     # Training leaves the teacher beside the student; alone, it is read and refused by name.
-    files = [file for file in files if "pbafn" not in file.name.lower()] or files
+    files = [file for file in files if not _TEACHER_NAME.search(file.name)] or files
     warps, generators = ([f for f in files if word in f.name.lower()] for word in ("warp", "gen"))
+    warps, generators = _students(warps), _students(generators)
     if len(files) == 1:  # if it is one half, reading it will tell of what
         return files
     if not files:
@@ -58,6 +61,17 @@ def find_weight_files(folder: Path) -> list[Path]:
     if len(warps) == len(generators) == 1 and not (_epoch(warps[0]) and _epoch(generators[0])):
         return [warps[0], generators[0]]
     return _newest_pair(folder, warps, generators)
+
+
+def _students(files: list[Path]) -> list[Path]:
+    """Without teachers of other names. Of files whose names differ only in numbers, one is read."""
+    families = {file: re.sub(r"\d+", "", file.name) for file in files}
+    samples = {family: file for file, family in families.items()}
+    teachers = set()
+    for family, file in samples.items() if len(samples) > 1 else ():
+        with suppress(CheckpointError):  # it stays among the candidates, which are listed
+            teachers |= {family} if is_teacher(read_weight_file(file)) else set()
+    return [file for file in files if families[file] not in teachers] or files
 
 
 def _refuse_near_misses(folder: Path) -> None:
