@@ -11,6 +11,7 @@ from metafit.bundle.signature import Cut, Input, Output, Signature
 from metafit.export.graph import set_signature
 from metafit.export.trace import trace
 from metafit.models.dmvton import DmVton
+from metafit.models.flowstyle import FlowStyle, ModulatedConv
 from metafit.models.generator import ResidualGenerator
 from metafit.models.halves import renamed
 from metafit.models.lite import PfafnLite
@@ -24,6 +25,9 @@ def narrow_network(architecture="pfafn", seed=0, corners="aligned"):
     torch.manual_seed(seed)
     if architecture == "pfafn":
         network = Pfafn((8, 8, 16, 16, 24), 32, (16, 8, 8), ResidualGenerator((8, 16, 16, 24, 24)))
+    elif architecture == "flowstyle":
+        generator = ResidualGenerator((8, 16, 16, 24, 24))
+        network = FlowStyle((8, 8, 16, 16, 24), 32, (16, 8, 8), generator, (9, 9, 16), 12, SIZE)
     elif architecture == "dmvton":
         generator = MobileGenerator((8, 8, 10, 12, 14, 16, 18, 20, 24))
         network = DmVton((8, 4, 6, 8, 10, 12, 14, 16), 32, (16, 8, 8), generator)
@@ -34,6 +38,8 @@ def narrow_network(architecture="pfafn", seed=0, corners="aligned"):
     for name, layer in network.named_modules():
         if isinstance(layer, nn.Conv2d | nn.ConvTranspose2d):
             nn.init.normal_(layer.weight, std=_gain(name) / layer.weight[0].numel() ** 0.5)
+        elif isinstance(layer, ModulatedConv | nn.Linear):
+            nn.init.normal_(layer.weight)
         elif isinstance(layer, nn.InstanceNorm2d):
             nn.init.uniform_(layer.weight, 0.1, 0.3)  # at 1, 18 such blocks amplify any rounding
         elif getattr(layer, "weight", None) is not None:

@@ -11,6 +11,7 @@ from metafit.bundle import Bundle
 from metafit.bundle.signature import Corners, Size
 from metafit.errors import CheckpointError, InputError, UnknownTrainingError
 from metafit.models.dmvton import DmVton
+from metafit.models.flowstyle import FlowStyle
 from metafit.models.halves import is_teacher
 from metafit.models.lite import BUILT_IN, PfafnLite
 from metafit.models.network import Network, Training
@@ -19,7 +20,7 @@ from metafit.models.weight_files import find_weight_files, read_weight_file
 
 log = logging.getLogger(__name__)
 
-ARCHITECTURES: list[type[Network]] = [DmVton, Pfafn, PfafnLite]
+ARCHITECTURES: list[type[Network]] = [DmVton, FlowStyle, Pfafn, PfafnLite]
 """The first that recognises one of a checkpoint's files loads it."""
 
 _WHICH_CORNERS = (
