@@ -5,6 +5,7 @@ It has one input, a rank-2 feature between its stages, and labels for a result.
 
 import importlib.util
 import json
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -191,6 +192,14 @@ def test_labels_are_judged_as_labels(weights, tmp_path):
     opened_with(3 * probe["scores"] + 1).close()
     with pytest.raises(AccuracyError, match=r"under 99\.9% of labels alike"):
         opened_with(probe["scores"] + np.float32([0.05, 0, 0, 0, 0]).reshape(5, 1, 1))
+
+
+def test_the_manuals_example_builds(tmp_path, monkeypatch):
+    page = (Path(__file__).parents[2] / "docs/adding-a-network.md").read_text()
+    exec(page.split("```python")[1].split("```")[0], example := {})
+    monkeypatch.setattr(checkpoint, "ARCHITECTURES", [example["Segmenter"]])
+    torch.save(example["Segmenter"](8).state_dict(), tmp_path / "weights.pt")
+    assert export.main(["build", str(tmp_path / "weights.pt"), f"-o{tmp_path / 'bundle'}"]) == 0
 
 
 def test_a_bundle_holds_several_networks(network, weights, checkpoint_of, tmp_path):

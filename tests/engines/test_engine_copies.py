@@ -7,7 +7,7 @@ import onnx_ir as ir
 import pytest
 from small_graphs import PLUGIN, built_layers, flow_level, save
 
-from metafit.engines.tensorrt.copies import avoid_copies
+from metafit.engines.tensorrt.layout import avoid_copies
 from metafit.plugins.tensorrt.formats import Layout
 
 

@@ -12,7 +12,7 @@ from metafit.errors import BuildError
 from metafit.export.graph import DOMAIN, TO_FIRST, TO_LAST, nodes_of, photo_sources
 from metafit.export.rewrites.batch_norm import fold_batch_norm
 from metafit.export.rewrites.channels_last import cancel_transposes
-from metafit.export.rewrites.concatenation import split_concatenations
+from metafit.export.rewrites.concatenation import split_by_photo, split_concatenations
 from metafit.export.rewrites.custom_nodes import (
     fuse_composed_warps,
     fuse_flow_composition,
@@ -20,7 +20,6 @@ from metafit.export.rewrites.custom_nodes import (
     fuse_warps,
 )
 from metafit.export.rewrites.pyramid import compose_coarsest_level, compose_pyramid
-from metafit.export.rewrites.split_conv import split_by_photo
 from metafit.export.rewrites.upsampled_conv import (
     fuse_upsampling,
     transpose_upsampling,

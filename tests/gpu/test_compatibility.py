@@ -26,7 +26,7 @@ def machine(fake, monkeypatch):
 
     def machine(driver=13000, installed=CUDA_13):
         register = Mock(return_value=SimpleNamespace(__version__="11.4.0.106"))
-        monkeypatch.setattr("metafit.runtime.gpu.compatibility.register_plugins", register)
+        monkeypatch.setattr("metafit.runtime.gpu.tensorrt.register_plugins", register)
         monkeypatch.setattr("cuda.bindings.driver.cuDriverGetVersion", lambda: (0, driver))
         for module in ("extras", "plugins.driver"):
             monkeypatch.setattr(f"metafit.{module}.installed_version", installed.get)
@@ -36,7 +36,7 @@ def machine(fake, monkeypatch):
 
 
 def prepare(bundle):
-    from metafit.runtime.gpu.compatibility import prepare_for_engines
+    from metafit.runtime.gpu.tensorrt import prepare_for_engines
 
     return prepare_for_engines(bundle, 0)
 
@@ -78,7 +78,7 @@ def test_a_model_may_have_brackets_in_its_name(machine, monkeypatch):
 
     machine()
     orin = Device(0, "Orin (nvgpu)", (8, 7), 16, None)
-    monkeypatch.setattr("metafit.runtime.gpu.compatibility.open_device", lambda _: orin)
+    monkeypatch.setattr("metafit.runtime.gpu.tensorrt.open_device", lambda _: orin)
     assert prepare(bundle_for("tensorrt", "sm_87 (Orin (nvgpu))")) is orin
 
 

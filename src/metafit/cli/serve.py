@@ -40,8 +40,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _serve(args: argparse.Namespace) -> int:
     limit_heaps(1)  # or the decoding threads keep 250 MB that they have freed
     with needs_extra("serve"):
-        from metafit.serve.app import create_app
-        from metafit.serve.server import serve
+        from metafit.serve.app import create_app, serve
         from metafit.serve.service import Limits
 
     limits = Limits(

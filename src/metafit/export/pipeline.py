@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable
 import onnx_ir as ir
 
 from metafit.backends import BACKENDS, BackendName
-from metafit.export.batching import with_dynamic_batch
 from metafit.export.functions import attach_functions, inline_functions
 from metafit.export.graph import keep_outputs, signature_of
 from metafit.export.pixels import add_checksums, use_pixels
@@ -14,7 +13,7 @@ from metafit.export.precision import convert_to_half, emulate_half
 from metafit.export.rewrites.banded_nodes import band_correlations, band_warps
 from metafit.export.rewrites.batch_norm import fold_batch_norm
 from metafit.export.rewrites.channels_last import cancel_transposes
-from metafit.export.rewrites.concatenation import split_concatenations
+from metafit.export.rewrites.concatenation import split_by_photo, split_concatenations
 from metafit.export.rewrites.custom_nodes import (
     fuse_composed_warps,
     fuse_flow_composition,
@@ -22,13 +21,12 @@ from metafit.export.rewrites.custom_nodes import (
     fuse_warps,
 )
 from metafit.export.rewrites.pyramid import compose_coarsest_level, compose_pyramid
-from metafit.export.rewrites.split_conv import split_by_photo
 from metafit.export.rewrites.upsampled_conv import (
     fuse_upsampling,
     transpose_upsampling,
 )
 from metafit.export.rewrites.winograd import use_winograd
-from metafit.export.stages import StageGraph, cut_into_stages
+from metafit.export.stages import StageGraph, cut_into_stages, with_dynamic_batch
 
 Rewrite = Callable[[ir.Model], int]
 

@@ -1,6 +1,9 @@
 """The routes."""
 
 import asyncio
+import logging
+import signal
+import socket
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -8,6 +11,7 @@ from typing import Annotated, Any
 from urllib.parse import quote
 
 import prometheus_client
+import uvicorn
 from fastapi import FastAPI, Query, Request, Response
 from fastapi.responses import FileResponse, JSONResponse
 from fastapi.staticfiles import StaticFiles
@@ -15,6 +19,7 @@ from fastapi_offline import FastAPIOffline
 from PIL import Image
 
 from metafit import __version__
+from metafit.errors import InputError
 from metafit.pipelines.tryon import TryOn
 from metafit.serve.pictures import MEDIA_TYPES, data_url, encode
 from metafit.serve.service import Limits, Rendering, Service
@@ -33,6 +38,8 @@ _REFUSALS: dict[int | str, dict[str, Any]] = {
     500: {"description": "The network gave NaN or infinity for this pair."},
     503: {"description": "The queue is full."},
 }
+
+log = logging.getLogger(__name__)
 
 
 def create_app(model: TryOn, catalog: Path | None = None, limits: Limits | None = None) -> FastAPI:
@@ -115,3 +122,24 @@ def _traced(rendering: Rendering) -> dict[str, Any]:
         "stages": {name: data_url(picture, image_format) for name, picture in stages.items()},
         "network_ms": rendering.answer.seconds * 1000,
     }
+
+
+def serve(app: FastAPI, host: str, port: int) -> None:
+    """Serve until SIGTERM or Ctrl-C, then answer what was accepted and return."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        listener = socket.create_server((host, port), family=family)
+    except (OSError, OverflowError) as error:
+        raise InputError(f"cannot listen on {host} port {port}: {error}") from error
+    # No access log: who tried what on is nobody's business, and /metrics has the counts.
+    server = uvicorn.Server(uvicorn.Config(app, log_level="warning", access_log=False))
+    # The form parser would log a line for every bad upload, with bytes out of it.
+    logging.getLogger("python_multipart").setLevel(logging.CRITICAL)
+    # uvicorn raises the signal again once it has drained, which by default would kill us.
+    signal.signal(signal.SIGTERM, server.handle_exit)
+    # Accepted sockets inherit this; without it, a response's body can wait 40 ms behind its head.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    shown = f"[{host}]" if family == socket.AF_INET6 else host
+    log.info("serving on http://%s:%d", shown, listener.getsockname()[1])
+    with listener:
+        server.run([listener])

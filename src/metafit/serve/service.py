@@ -11,6 +11,9 @@ from pathlib import Path
 from typing import TypeVar
 
 from fastapi import HTTPException, Request
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
 
 from metafit.errors import AccuracyError, InputError
 from metafit.machine import usable_cores
@@ -19,13 +22,14 @@ from metafit.pipelines.tryon import TryOn
 from metafit.runtime.photos import Photo
 from metafit.serve.batcher import Answer, Batcher
 from metafit.serve.catalog import Catalog
-from metafit.serve.metrics import Metrics
 from metafit.serve.pictures import choose_format
 from metafit.serve.uploads import Upload, read_upload
 
 Result = TypeVar("Result")
 
 _CLIENT_LEFT = 499
+
+_SECONDS = (0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30)
 
 
 @dataclass(frozen=True)
@@ -117,3 +121,33 @@ class Service:
         finally:
             self._in_flight -= 1
             self.metrics.requests.labels(status).inc()
+
+
+class Metrics(Collector):
+    def __init__(self, cache: EncodingCache) -> None:
+        self._cache = cache
+        self.registry = registry = CollectorRegistry()
+        self.requests = Counter("metafit_requests", "Try-ons asked", ["status"], registry=registry)
+        self.in_flight = Gauge("metafit_in_flight", "Accepted and unanswered", registry=registry)
+        self.request_seconds = Histogram(
+            "metafit_request_seconds", "First byte to picture", buckets=_SECONDS, registry=registry
+        )
+        self._batch_seconds = Histogram(
+            "metafit_batch_seconds", "A batch in the network", buckets=_SECONDS, registry=registry
+        )
+        self._batch_size = Histogram(
+            "metafit_batch_size", "Pairs a batch", buckets=(1, 2, 4, 8, 16, 32), registry=registry
+        )
+        registry.register(self)
+        ProcessCollector(registry=registry)
+
+    def record_batch(self, size: int, seconds: float) -> None:
+        self._batch_size.observe(size)
+        self._batch_seconds.observe(seconds)
+
+    def collect(self) -> list[Metric]:
+        return [
+            CounterMetricFamily("metafit_cache_hits", "Encodings reused", self._cache.hits),
+            CounterMetricFamily("metafit_cache_misses", "Encodings computed", self._cache.misses),
+            GaugeMetricFamily("metafit_cache_bytes", "Encodings held", self._cache.bytes),
+        ]

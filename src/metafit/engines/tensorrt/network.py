@@ -6,8 +6,7 @@ from typing import Any
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
-from metafit.engines.tensorrt.copies import avoid_copies
-from metafit.engines.tensorrt.layout import drop_boundary_transposes
+from metafit.engines.tensorrt.layout import avoid_copies, drop_boundary_transposes
 from metafit.errors import BuildError
 from metafit.plugins.tensorrt import library
 from metafit.plugins.tensorrt.ops import LAYOUT, NAMESPACE, OPS, VERSION
