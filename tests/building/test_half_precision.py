@@ -1,5 +1,6 @@
 """An FP16 build returns the layers at fault to FP32, and knows what FP16 sums would cost."""
 
+import dataclasses
 import importlib.util
 import re
 
@@ -13,9 +14,10 @@ from support import lacking
 from metafit import TryOn
 from metafit.bundle import Bundle
 from metafit.calibration.executor import execute
-from metafit.calibration.half import with_half_sums
+from metafit.calibration.half import fit_into_half, with_half_sums
+from metafit.calibration.ops import apply
 from metafit.cli.export import main
-from metafit.export.graph import Editor, tidy
+from metafit.export.graph import Editor, set_signature, signature_of, tidy
 
 pytestmark = pytest.mark.usefixtures("quick_traces")
 
@@ -71,10 +73,10 @@ def test_engines_hold_their_floor_even_with_sums_in_fp16(checkpoint_of, tmp_path
     assert 0 < len(Bundle.open(tmp_path / "out").network.fp32_layers) < 140
 
 
-def one_convolution(op_type, x, weight, **geometry):
+def one_convolution(op_type, x, *parameters, **geometry):
     source = ir.val("x", ir.DataType.FLOAT, x.shape)
     graph = ir.Graph([source], [], nodes=[], opset_imports={"": 18}, name="layer")
-    graph.outputs.append(Editor(graph).add(op_type, source, weight, **geometry))
+    graph.outputs.append(Editor(graph).add(op_type, source, *parameters, **geometry))
     graph.outputs[0].name = "y"
     tidy(model := ir.Model(graph, ir_version=10))
     sign(graph)
@@ -104,3 +106,24 @@ def test_sums_in_fp16_lose_what_is_small_beside_them(channels, expected):
     x[0, ::8, 0, 0] = 2048, 1, 1, 1  # above 2048, FP16 has even numbers only
     model, inputs = one_convolution("Conv", x, np.ones((1, 32, 1, 1), np.float32))
     assert with_half_sums(model, inputs, channels)["y"].item() == expected
+
+
+@pytest.mark.parametrize(("op_type", "groups"), [("Conv", 1), ("Conv", 4), ("ConvTranspose", 1)])
+def test_a_bias_takes_back_the_mean_error_of_its_rounded_weights(op_type, groups):
+    rng = np.random.default_rng(0)
+    x = np.ones((1, 8, 12, 12), np.float32) * rng.uniform(1, 3, (8, 1, 1)).astype(np.float32)
+    weight = rng.standard_normal((8, 8 // groups, 4, 4), np.float32)
+    geometry = {"group": groups, "strides": [2, 2], "pads": [1] * 4}
+    model, inputs = one_convolution(op_type, x, weight, np.zeros(8, np.float32), **geometry)
+    set_signature(model.graph, dataclasses.replace(signature_of(model.graph), outputs=()))
+    exact = execute(model.graph, inputs)["y"]
+    corrected, _ = fit_into_half(model, model, [inputs], lambda _: 1, 50)
+
+    def mean_error(graph):
+        def with_rounded_weight(node, given):
+            return apply(node, [given[0], given[1].half().float(), given[2]])
+
+        errors = execute(graph, inputs, with_rounded_weight)["y"] - exact
+        return errors[..., 2:-2, 2:-2].mean((2, 3)).abs().max()
+
+    assert mean_error(corrected.graph) < mean_error(model.graph) / 20

@@ -4,22 +4,25 @@ A layer here is a convolution with the nodes that follow it, up to the next conv
 """
 
 import logging
+import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from itertools import product
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
 from metafit.calibration.executor import Inputs, execute
-from metafit.calibration.layers import convolution_names, work
+from metafit.calibration.layers import Layer, convolution_names, work
 from metafit.calibration.ops import apply
 from metafit.calibration.search import fewest_in_float
-from metafit.export.graph import CONVOLUTIONS, attribute, operands, shape
+from metafit.export.graph import CONVOLUTIONS, Editor, attribute, constant, operands, shape, tidy
 from metafit.export.precision import float_nodes, keep_in_fp32, own_type
 from metafit.export.rewrites.upsampled_conv import transpose_upsampling
 
@@ -42,7 +45,7 @@ def fit_into_half(
     at fault, and the caller's check fails.
     """
     layers = HalfLayers(model, traced)
-    if in_fp32 := layers.overflowing(samples):
+    if in_fp32 := layers.observe(samples):
         log.info("%d layers come near FP16's largest number, and stay in fp32", len(in_fp32))
     if (margin := trial(layers.graph(in_fp32))) < 0:
         log.info("fp16 misses its floor by %.1f dB; finding the layers at fault", -margin)
@@ -66,25 +69,36 @@ class HalfLayers:
             if after := [owner[other] for other in node.successors() if other in owner]:
                 owner.setdefault(node, min(after, key=position.__getitem__))
         exact = float_nodes(model.graph)
+        self._input_means: dict[ir.Node, NDArray[Any]] = {}
         self._layer_of = {node: names[owner[node]] for node in owner if node not in exact}
 
     def graph(self, in_fp32: Collection[str]) -> ir.Model:
-        """A copy in which these layers are marked to stay in FP32."""
+        """A copy in which these layers are marked to stay in FP32, and the others suit FP16."""
         copy = self._model.clone()
+        editor = Editor(copy.graph)
         for node, twin in zip(self._model.graph, copy.graph, strict=True):
             if self._layer_of.get(node) in in_fp32:
                 keep_in_fp32(twin)
+            elif node in self._input_means:
+                bias = _bias_for_half(Layer("", node), self._input_means[node])
+                twin.replace_input_with(2, editor.initializer(bias))
+        tidy(copy)
         return copy
 
-    def overflowing(self, samples: Sequence[Inputs]) -> list[str]:
-        """The layers that read, hold or make a value near the end of FP16's range."""
+    def observe(self, samples: Sequence[Inputs]) -> list[str]:
+        """Note what the convolutions read. Gives the layers that come near FP16's limit."""
         found: dict[str, None] = {}
 
         def step(node: ir.Node, given: Sequence[Any]) -> Tensor:
             result = apply(node, given)
+            if node not in self._layer_of:
+                return result
             floats = (x for x in (*given, result) if x is not None and x.is_floating_point())
-            if node in self._layer_of and any(x.numel() and x.abs().max() > _ROOMY for x in floats):
+            if any(x.numel() and x.abs().max() > _ROOMY for x in floats):
                 found[self._layer_of[node]] = None
+            if node.op_type in CONVOLUTIONS and _has_fixed_weight_and_bias(node):
+                means = given[0].mean((0, 2, 3)).numpy() / len(samples)
+                self._input_means[node] = self._input_means.get(node, 0) + means
             return result
 
         for inputs in samples:
@@ -141,6 +155,25 @@ class HalfLayers:
                 torch.autograd.backward(outputs, signs)
             worst = {name: max(most, damage.pop(name, 0.0)) for name, most in worst.items()}
         return worst
+
+
+def _has_fixed_weight_and_bias(node: ir.Node) -> bool:
+    """Giving the others a bias was measured to gain nothing."""
+    fixed = sum(constant(value) is not None for value in node.inputs[1:]) == 2
+    return fixed and (node.op_type == "Conv" or attribute(node, "group", 1) == 1)
+
+
+def _bias_for_half(layer: Layer, input_means: NDArray[Any]) -> NDArray[np.float32]:
+    """It takes back the mean error of the rounded weights.
+
+    That error is the same at every pixel of a plain cloth, so it moves a flow more than noise does.
+    """
+    errors = (layer.weight.astype(np.float16) - layer.weight).sum((2, 3))
+    groups = len(input_means) // errors.shape[1]
+    drift = errors.reshape(groups, -1, errors.shape[1]) @ input_means.reshape(groups, -1, 1)
+    # Each pixel that a transposed convolution makes meets only this share of its taps.
+    share = math.prod(shape(layer.source)[2:]) / math.prod(shape(layer.node.outputs[0])[2:])
+    return np.asarray(layer.bias - drift.ravel() * (share if layer.transposed else 1), np.float32)
 
 
 def with_half_sums(model: ir.Model, inputs: Inputs, channels: int) -> dict[str, Tensor]:

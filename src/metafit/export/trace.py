@@ -13,7 +13,7 @@ import torch
 from onnx_ir.passes import common as passes
 
 from metafit.bundle.signature import Size
-from metafit.export.graph import DOMAIN, OPSET, set_signature, tidy
+from metafit.export.graph import DOMAIN, OPSET, nodes_of, operands, set_signature, tidy
 from metafit.export.precision import keep_in_fp32
 from metafit.models.network import Network
 
@@ -55,7 +55,8 @@ def trace(network: Network, size: Size) -> ir.Model:
     assert program is not None
     model: ir.Model = program.model
     fold_constants(model)
-    in_fp32 = [node for node in model.graph if _modules(node) & set(network.fp32_modules)]
+    in_fp32 = [node for node in model.graph if set(_modules(node)) & set(network.fp32_modules)]
+    _name_computed_weights(model.graph)
     _forget_origins(model)
     for node in in_fp32:
         keep_in_fp32(node)
@@ -63,9 +64,24 @@ def trace(network: Network, size: Size) -> ir.Model:
     return model
 
 
-def _modules(node: ir.Node) -> set[str]:
-    """The names of those whose `forward` made it."""
-    return set(ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]")))
+def _modules(node: ir.Node) -> list[str]:
+    """The names of those whose `forward` made it, from the outermost."""
+    scopes: list[str] = ast.literal_eval(
+        node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]")
+    )
+    return scopes[:-1]  # the last is the node's own
+
+
+def _name_computed_weights(graph: ir.Graph) -> None:
+    """Reports name a layer after its weight, and one that `forward` computes has no telling name."""
+    for node in nodes_of(graph, "Conv", "ConvTranspose"):
+        weight, name = operands(node)[1], f"{(_modules(node) or [''])[-1]}.weight"
+        if (
+            weight.is_initializer()
+            and "." not in str(weight.name)
+            and name not in graph.initializers
+        ):
+            weight.name = name
 
 
 def _forget_origins(model: ir.Model) -> None:
