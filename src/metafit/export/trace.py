@@ -73,7 +73,7 @@ def _modules(node: ir.Node) -> list[str]:
 
 
 def _name_computed_weights(graph: ir.Graph) -> None:
-    """Reports name a layer after its weight, and one that `forward` computes has no telling name."""
+    """Reports name a layer after its weight, and one that `forward` computes has no good name."""
     for node in nodes_of(graph, "Conv", "ConvTranspose"):
         weight, name = operands(node)[1], f"{(_modules(node) or [''])[-1]}.weight"
         if (
