@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn import functional
 
 from metafit.bundle.signature import Cut, Input, Output, Signature
+from metafit.calibration.half import HalfLayers, with_half_sums
 from metafit.calibration.ops import apply
 from metafit.errors import BuildError
 from metafit.export.graph import nodes_of, serialise, shape
@@ -91,7 +92,7 @@ def test_calibration_ignores_no_attribute(op_type, attributes):
     [(name, value)], node = attributes.items(), ir.node(op_type, [], attributes)
     node.outputs[0].shape = ir.Shape([1])
     with pytest.raises(BuildError, match=f"{op_type} node with {name}={value}"):
-        apply(node, [torch.zeros(1)])
+        apply(node, [torch.zeros(1, 1, 1, 1)])
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -180,3 +181,20 @@ def test_a_traced_batch_of_one_becomes_any_batch():
     with_dynamic_batch(whole)
     made = load_graph(serialise(whole), batch=3)({"x": x.numpy()})["y"]
     np.testing.assert_allclose(made, network(x)["y"], atol=1e-5)
+
+
+def test_sums_in_half_leave_a_condition_as_it_is():
+    draft = Draft(0)
+    x = draft.conv(draft.input("x", 1, 2, 4, 4), 3)
+    positive = draft.add("Where", draft.add("Greater", x, floats(0)), x, floats(0))
+    model = draft.model(draft.conv(positive, 2))
+    inputs = random_inputs(model)
+    [made] = with_half_sums(model, {"x": torch.from_numpy(inputs["x"])}, 8).values()
+    np.testing.assert_allclose(made, *run(model, inputs).values(), atol=0.02)
+
+
+def test_calibration_names_a_convolution_that_is_not_of_a_picture():
+    draft = Draft(0)
+    model = draft.model(draft.add("Conv", draft.input("x", 1, 2, 5), draft.normal(2, 2, 3)))
+    with pytest.raises(BuildError, match="a 1-D Conv node"):
+        HalfLayers(model, model).observe([{"x": torch.zeros(1, 2, 5)}])

@@ -196,8 +196,7 @@ def with_half_sums(model: ir.Model, inputs: Inputs, channels: int) -> dict[str, 
 
 def _in_half(node: ir.Node, given: Sequence[Any]) -> Tensor:
     narrowed = [
-        x if x is None or not x.is_floating_point() or own_type(node, index) else _rounded(x)
-        for index, x in enumerate(given)
+        x if x is None or own_type(node, index) else _rounded(x) for index, x in enumerate(given)
     ]
     return _rounded(apply(node, narrowed))
 
@@ -239,4 +238,4 @@ def _add_products(total: Tensor, matrix: Tensor, x: Tensor, channels: int) -> Te
 
 
 def _rounded(x: Tensor) -> Tensor:
-    return x.half().float()
+    return x.half().float() if x.is_floating_point() else x

@@ -105,9 +105,9 @@ def find_layers(model: ir.Model, traced: ir.Model) -> list[Layer]:
 def work(node: ir.Node) -> int:
     """A convolution's multiplications for one pair."""
     _, weight, *_ = operands(node)
-    height, width = shape(node.outputs[0] if node.op_type == "Conv" else operands(node)[0])[2:]
+    extents = shape(node.outputs[0] if node.op_type == "Conv" else operands(node)[0])[2:]
     taps = 16 if node.op_type == UPSAMPLED_CONV else int(np.prod(shape(weight)[2:]))
-    return shape(weight)[0] * shape(weight)[1] * taps * height * width
+    return shape(weight)[0] * shape(weight)[1] * taps * int(np.prod(extents))
 
 
 def tensors_around(layers: list[Layer]) -> dict[str, ir.Value]:

@@ -32,12 +32,15 @@ _NEUTRAL |= {
 }
 # Those that the operands repeat, or that serve only modes which are refused.
 _IDLE = {"kernel_shape", "momentum", "cubic_coeff_a", "extrapolation_value", "allowzero"}
+_OF_PICTURES = {"Conv", "ConvTranspose", "MaxPool", "AveragePool", "GlobalAveragePool"}
 
 
 def apply(node: ir.Node, given: Sequence[Any]) -> Tensor:
     """The node's result for these operands."""
     if node.op_type not in _OPS:
         raise _unknown(f"a {node.op_type} node")
+    if node.op_type in _OF_PICTURES and given[0].ndim != 4:
+        raise _unknown(f"a {given[0].ndim - 2}-D {node.op_type} node")
     compute, keywords = _OPS[node.op_type], _keywords(node.op_type)
     settings: dict[str, Any] = {"size": shape(node.outputs[0])} if "size" in keywords else {}
     for name in node.attributes:

@@ -163,7 +163,10 @@ class Quantiser:
     def _rank(self, model: ir.Model, traced: ir.Model) -> Ranking:
         layers = find_layers(model, traced)
         if not any(map(self._dialect.takes, layers)):
-            raise BuildError("no convolution of this network has widths that 8-bit kernels take")
+            raise BuildError(
+                "no convolution of this network has widths that 8-bit kernels take, "
+                "apart from any that must stay in floating point"
+            )
         ranges = self._ranges(model, tensors_around(layers))
         plans = plan_layers(layers, ranges, self._method, self._dialect)
         log.info("ranking %d layers", len(plans))
