@@ -26,6 +26,7 @@ from metafit.bundle.measures import agreement
 from metafit.bundle.signature import Cut, Input, Output, Signature
 from metafit.cli import bench, export
 from metafit.errors import AccuracyError, BundleError
+from metafit.export.trace import trace
 from metafit.files import sha256
 from metafit.models import checkpoint
 from metafit.models.network import Network, Training
@@ -218,3 +219,29 @@ def test_a_bundle_holds_several_networks(network, weights, checkpoint_of, tmp_pa
         TryOn.load(options.output)
     build_bundle(options)  # and its files are the bundle's own to replace
     assert not list(options.output.glob("parse*"))
+
+
+class Choosing(Parser):
+    """Its condition depends on one photo alone, so it is part of that photo's encoding."""
+
+    @classmethod
+    def signature(cls, size):
+        inputs = Input("photo", "person", size), Input("other", "garment", size)
+        cuts = Cut("garment", photo="garment"), Cut("choose")
+        return Signature(inputs, (Output("chosen", "picture"),), cuts)
+
+    @classmethod
+    def probe(cls, size):
+        return super().probe(size) | {"other_pixels": np.array(scene(1, size[::-1]))}
+
+    def forward(self, photo, other):
+        return {"chosen": torch.where(other > 0, photo, other)}
+
+
+def test_a_condition_passes_between_stages(weights, tmp_path, monkeypatch):
+    monkeypatch.setattr(checkpoint, "ARCHITECTURES", [Choosing])
+    monkeypatch.setattr("metafit.building.build.trace", trace)  # its weights are the parser's
+    bundle = build_bundle(BuildOptions(tmp_path / "bundle", (weights,), target="cpu")).bundle
+    assert bundle.network.encoding_bytes("garment") == (1 + 4) * 3 * SIZE[0] * SIZE[1]
+    assert export.main(["verify", str(bundle.folder)]) == 0
+    assert export.main(["triton", str(bundle.folder), f"-o{tmp_path / 'models'}"]) == 0

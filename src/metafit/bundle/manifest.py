@@ -5,6 +5,8 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
+
 from metafit.backends import BackendName, Precision
 from metafit.bundle.signature import Corners, Signature
 
@@ -17,7 +19,7 @@ CHECKSUM = "checksum"
 @dataclass(frozen=True)
 class TensorSpec:
     name: str
-    dtype: Literal["uint8", "int8", "float16", "float32"]
+    dtype: Literal["bool", "uint8", "int8", "int32", "int64", "float16", "float32"]
     shape: tuple[int, ...]
     """Of one item: the batch axis comes before it."""
     channels_last: bool = False
@@ -25,7 +27,7 @@ class TensorSpec:
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * {"float32": 4, "float16": 2}.get(self.dtype, 1)
+        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
 
 
 @dataclass(frozen=True)

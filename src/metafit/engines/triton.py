@@ -101,9 +101,6 @@ class _Enum(str):
     """Written without quotes."""
 
 
-_TYPES = {"uint8": "UINT8", "int8": "INT8", "float16": "FP16", "float32": "FP32"}
-
-
 def model_name(bundle: Bundle, stage: Stage) -> str:
     return f"{bundle.job}_{stage.name}"
 
@@ -152,7 +149,8 @@ def _signature(
 
     def tensor(spec: TensorSpec) -> Message:
         dims = spec.shape if batched else (1, *spec.shape)
-        return {"name": spec.name, "data_type": _Enum(f"TYPE_{_TYPES[spec.dtype]}"), "dims": dims}
+        kind = spec.dtype.replace("float", "fp").upper()
+        return {"name": spec.name, "data_type": _Enum(f"TYPE_{kind}"), "dims": dims}
 
     return {
         "name": name,
