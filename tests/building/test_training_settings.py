@@ -14,8 +14,8 @@ from metafit.bundle import Bundle
 from metafit.bundle.measures import psnr
 from metafit.calibration.cache import Origin, StaleRangesError, read_ranges, write_ranges
 from metafit.cli.export import main
-from metafit.errors import InputError, UnknownTrainingError
-from metafit.models.checkpoint import load_checkpoint, load_for_export
+from metafit.errors import CheckpointError, InputError, UnknownTrainingError
+from metafit.models.checkpoint import load_checkpoint, load_for_export, network_behind
 from metafit.models.drawn_probe import figure_and_shirt
 
 pytestmark = pytest.mark.usefixtures("quick_traces")
@@ -88,6 +88,8 @@ def test_an_unaligned_bundle_remembers_it(resaved, tmp_path, capsys):
     assert main(["verify", bundle, "--checkpoint", str(resaved)]) == 0
     assert main(["verify", bundle, "--corners=aligned"]) == 1
     assert "again with --corners aligned" in capsys.readouterr().err
+    with pytest.raises(CheckpointError, match="give that one with --checkpoint"):
+        network_behind(Bundle.open(bundle), [], "--checkpoint")
 
 
 def test_another_size_than_the_trained_one_is_said_aloud(checkpoint_of, caplog):

@@ -82,7 +82,7 @@ def load_for_export(
 
 def network_behind(bundle: Bundle, paths: Sequence[Path], option: str) -> Network:
     """Load the checkpoint that `option` named, provided that `bundle` was built from it."""
-    loaded = load_checkpoint(*paths, corners=bundle.network.corners)
+    loaded = load_checkpoint(*paths, corners=bundle.network.corners if paths else None)
     if loaded.sha256 != bundle.network.checkpoint_sha256:
         raise CheckpointError(
             f"{bundle.folder} was built from another checkpoint; give that one with {option}"
