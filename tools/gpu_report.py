@@ -98,7 +98,8 @@ def lacking(backend: str) -> str:
     """What this environment still needs, to build and run with that back end."""
     if backend == "pytorch":
         return _lacking("torch")
-    building = ("torch", "onnxscript", "onnxruntime", "safetensors", "scipy", "PIL", "tqdm")
+    building = ["torch", "onnxscript", "onnxruntime", "safetensors"]
+    building += ["msgspec", "scipy", "PIL", "tqdm"]
     if backend == "onnxruntime-cuda":
         return _lacking(*building) or _lacking_ort()
     return _lacking(backend.replace("-", "_")) or _lacking(*building, "polygraphy")

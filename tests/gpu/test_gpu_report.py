@@ -81,6 +81,7 @@ def test_every_outcome_is_reported_as_it_was(someone, a_gpu, monkeypatch, tmp_pa
         ({"tensorrt"}, "engines of TensorRT-RTX."),
         ({"tensorrt", "tensorrt_rtx"}, "CUDA graph. No engine is built, for want of tensorrt."),
         ({"onnxscript"}, "CUDA graph. No engine is built, for want of onnxscript."),
+        ({"msgspec"}, "CUDA graph. No engine is built, for want of msgspec."),
     ],
 )
 def test_the_first_lines_say_which_path_ran(a_gpu, monkeypatch, tmp_path, capsys, absent, means):
