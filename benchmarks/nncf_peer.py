@@ -19,7 +19,7 @@ from metafit import TryOn  # noqa: E402
 from metafit.bench.benchmark import Workload  # noqa: E402
 from metafit.bench.timing import interleaved  # noqa: E402
 from metafit.bundle.measures import psnr  # noqa: E402
-from metafit.calibration.photos import divide_photos, given_pairs, pair_pixels  # noqa: E402
+from metafit.calibration.photos import Photos, divide_photos, given_pairs  # noqa: E402
 from metafit.export.graph import nodes_of, serialise  # noqa: E402
 from metafit.export.pipeline import optimised, single_graph  # noqa: E402
 from metafit.export.trace import trace  # noqa: E402
@@ -35,10 +35,12 @@ def main():
     for name in ("checkpoint", "bundle", "dataroot", "given", "others"):
         parser.add_argument(name, type=Path)
     args = parser.parse_args()
-    session = TryOn.load(args.bundle).session
+    loaded = TryOn.load(args.bundle)
+    session = loaded.session
     network, signature = network_behind(session.bundle, [args.checkpoint], "-"), session.signature
-    given = divide_photos(given_pairs(args.dataroot, args.given), signature, "int8").calibrating
-    others = [pair_pixels(pair, signature) for pair in given_pairs(args.dataroot, args.others)]
+    photos = Photos(given_pairs(args.dataroot, args.given), loaded.prepare)
+    given = divide_photos(photos, "int8").calibrating
+    others = [photos.pixels(pair) for pair in given_pairs(args.dataroot, args.others)]
 
     def floats(pixels):
         return {name: tensor.numpy() for name, tensor in network.inputs(pixels).items()}

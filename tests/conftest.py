@@ -8,6 +8,8 @@ import pytest
 
 import metafit  # noqa: F401  (turns ONNX Runtime's telemetry off before any test imports it)
 
+os.environ["METAFIT_POSE"] = "none"  # Only the tests of the pose networks fetch them.
+
 ARCHITECTURES = ("pfafn", "pfafn-lite")
 
 

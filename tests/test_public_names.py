@@ -12,7 +12,7 @@ PUBLIC = {
     "metafit": {
         "MetafitError": "",
         "garment_mask": "source",
-        "TryOn.load": "bundle backend device threads fit",
+        "TryOn.load": "bundle backend device threads fit max_side",
         "TryOn.__call__": "self person garment mask",
         "TryOn.batch": "self pairs on_device",
         "TryOn.trace": "self person garment mask",

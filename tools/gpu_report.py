@@ -99,7 +99,7 @@ def lacking(backend: str) -> str:
     if backend == "pytorch":
         return _lacking("torch")
     building = ["torch", "onnxscript", "onnxruntime", "safetensors"]
-    building += ["msgspec", "scipy", "PIL", "tqdm"]
+    building += ["msgspec", "scipy", "cv2", "PIL", "tqdm"]
     if backend == "onnxruntime-cuda":
         return _lacking(*building) or _lacking_ort()
     return _lacking(backend.replace("-", "_")) or _lacking(*building, "polygraphy")
@@ -112,7 +112,7 @@ def parts(backend: str, scratch: Path, pictures: Path) -> dict[str, list[Step]]:
     checkpoint = Step("Checkpoint", _module("tools.job_inputs", weights), lacking(backend))
 
     def build(title: str, bundle: Path, *options: str) -> Step:
-        options = ("--backend", backend, "--precision", "fp16", *options)
+        options = ("--backend", backend, "--precision", "fp16", "--pose", "none", *options)
         command = _command("export", "build", weights, *options, "-o", bundle)
         return Step(title, command, lacks, checkpoint.title)
 

@@ -9,10 +9,11 @@ from PIL import Image, ImageDraw, ImageFont
 
 if TYPE_CHECKING:
     from metafit.pipelines.tryon import Trace
+    from metafit.runtime.photos import Photo
 
 Picture = Image.Image | NDArray[np.uint8]
 
-STAGES = ("mask", "warped_garment", "blend_mask", "flow")
+STAGES = ("frame", "mask", "warped_garment", "blend_mask", "flow")
 
 _GAP = 4
 _TITLE_HEIGHT = 22
@@ -35,10 +36,11 @@ def sheet(rows: Sequence[Sequence[Picture]], titles: Sequence[str] = ()) -> Imag
     return page
 
 
-def stage_pictures(trace: "Trace", mask: NDArray[np.uint8]) -> dict[str, Image.Image]:
-    """A picture for each of STAGES. `mask` is the garment's, as the network got it."""
+def stage_pictures(trace: "Trace", person: "Photo", garment: "Photo") -> dict[str, Image.Image]:
+    """A picture for each of STAGES. The first two are what the network was given."""
     pictures = (
-        _image(mask),
+        _image(person.tensors["person_pixels"]),
+        _image(garment.tensors["mask_pixels"]),
         tensor_picture(trace.warped_garment),
         tensor_picture(trace.blend_mask),
         flow_picture(trace.flow),

@@ -257,3 +257,19 @@ def test_names_reach_the_terminal_spelled_out(run, name, capsys, monkeypatch):
         shown = "".join(capsys.readouterr())
         assert ascii(name)[1:-1] in shown
         assert name not in shown
+
+
+@pytest.mark.parametrize(("name", "suffix"), [("jpeg", ".jpg"), ("webp", ".webp")])
+def test_a_batch_in_a_lossy_format_resumes(run, name, suffix, capsys):
+    def summary():
+        assert run(*FOLDERS, "-o", "out", "--format", name) == 0
+        return capsys.readouterr().out
+
+    summary()
+    first, *others = sorted(Path("out").glob(f"*{suffix}"))
+    assert Image.open(first).format == name.upper()
+    assert f"wrote 0 pictures to out, kept {1 + len(others)}" in summary()
+    first.write_bytes(first.read_bytes()[:-40])
+    assert f"wrote 1 picture to out, kept {len(others)}" in summary()
+    assert run(*FOLDERS, "-o", "out") == 0
+    assert len(list(Path("out").glob(f"*{suffix}"))) == len(list(Path("out").glob("*.png")))

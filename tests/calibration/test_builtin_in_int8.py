@@ -10,9 +10,8 @@ from metafit.building.build import build_bundle
 from metafit.building.options import BuildOptions
 from metafit.building.parity import verify_bundle
 from metafit.bundle.measures import mask_iou
-from metafit.calibration.photos import pair_pixels
+from metafit.calibration.photos import Photos
 from metafit.models.checkpoint import load_checkpoint
-from metafit.models.warping import VITON_SIZE, WarpingNetwork
 
 WORN_TOP = (5, 6, 7)
 
@@ -25,11 +24,10 @@ def test_the_built_in_model_keeps_its_pictures_and_its_fit(reference_data, tmp_p
 
     network, overlaps = load_checkpoint().network, []
     with TryOn.load(bundle) as model:
-        _, unseen = verify_bundle(
-            model.session, network, dataroot_pairs(viton, viton / "cross_pairs.txt")[32:]
-        )
+        photos = Photos(dataroot_pairs(viton, viton / "cross_pairs.txt")[32:], model.prepare)
+        _, unseen = verify_bundle(model.session, network, photos)
         for pair in dataroot_pairs(viton, viton / "same_pairs.txt"):
-            pixels = pair_pixels(pair, WarpingNetwork.signature(VITON_SIZE))
+            pixels = photos.pixels(pair)
             with Image.open(viton / "test_parse" / f"{pair.person.stem}.png") as labels:
                 worn = np.isin(labels, WORN_TOP)
             results = network.answer(pixels), *model.session.backend.run([pixels], ["warped_mask"])

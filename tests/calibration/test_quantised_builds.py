@@ -19,12 +19,13 @@ from metafit import TryOn
 from metafit.batch.pairs import Pair, dataroot_pairs
 from metafit.bundle import Bundle
 from metafit.bundle.measures import mask_iou, ssim
-from metafit.calibration.photos import divide_photos
+from metafit.calibration.photos import Photos, divide_photos
 from metafit.calibration.report import Sidecars, compare_speed
 from metafit.cli.export import main
 from metafit.errors import AccuracyError
 from metafit.export.graph import nodes_of
 from metafit.files import sha256, to_json
+from metafit.pipelines.preparing import Preparer
 
 FLOOR = 64  # quantising every layer of the narrow network gives about 60 dB
 
@@ -275,14 +276,17 @@ def test_held_out_pairs_share_no_photo_with_calibration(tmp_path):
     )
     shutil.copy(listed[0].person, listed[1].person)
     crossed = [Pair(a.person, b.garment, b.mask) for a, b in product(listed, listed)]
-    signature = narrow_network().signature(SIZE)
-    photos = divide_photos(crossed, signature, "int8")
+    prepare = Preparer(narrow_network().signature(SIZE))
+    photos = divide_photos(Photos(crossed, prepare), "int8")
     assert (len(photos.calibrating), len(photos.held_out)) == (5, 6)
     for name in ("person_pixels", "garment_pixels"):
         assert (
             len({p[name].tobytes() for p in [*photos.calibrating, *photos.held_out.values()]}) == 11
         )
-    assert divide_photos(crossed[::-1], signature, "int8").held_out.keys() == photos.held_out.keys()
+    assert (
+        divide_photos(Photos(crossed[::-1], prepare), "int8").held_out.keys()
+        == photos.held_out.keys()
+    )
 
 
 @pytest.mark.parametrize(("seconds", "faster"), [(0.05, True), (0.099, False), (0.2, False)])

@@ -1,11 +1,16 @@
 """`device` is first a fake, then a real GPU, so that the hardware tests' own code runs in CI."""
 
 import gc
+import importlib.util
 
 import pytest
 from support import lacking
 
 from metafit.errors import BackendError
+
+# A GPU machine may have little besides PyTorch, and these build and run whole bundles.
+if not all(map(importlib.util.find_spec, ("cv2", "msgspec", "onnxscript", "PIL"))):
+    collect_ignore = ["test_gpu_executors.py", "test_gpu_tryon.py"]
 
 
 def _driver():

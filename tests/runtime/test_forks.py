@@ -28,7 +28,7 @@ def check():
     assert np.array_equal(cache.batch([pair]), [expected])
 
 def serve():
-    assert np.array_equal(batcher.submit(*pair).result().result, expected)
+    assert np.array_equal(batcher.submit(*pair).result().result(), expected)
 
 def load_again():
     with TryOn.load(bundle, backend=backend, threads=3) as other:

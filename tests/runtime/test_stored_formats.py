@@ -14,12 +14,13 @@ from metafit.batch.pairs import Pair
 from metafit.building.build import check_replaceable
 from metafit.bundle import Bundle
 from metafit.calibration.cache import Origin, read_ranges
-from metafit.calibration.photos import divide_photos
+from metafit.calibration.photos import Photos, divide_photos
 from metafit.calibration.ranges import Range
 from metafit.calibration.report import Sidecars
 from metafit.cli.export import main
 from metafit.models.checkpoint import load_checkpoint
 from metafit.models.warping import WarpingNetwork
+from metafit.pipelines.preparing import Preparer
 
 BUNDLE_1 = Path(__file__).with_name("format_1")
 """A `pfafn-lite` two channels wide, with random weights, built for ONNX Runtime."""
@@ -105,9 +106,9 @@ def test_the_photos_hash_is_the_one_in_stored_ranges(tmp_path):
     for number, file in enumerate(files):
         Image.new("L", (48, 64), 200 + number).save(file)
     pairs = [Pair(*files[at : at + 3]) for at in range(0, 30, 3)]
+    prepare = Preparer(WarpingNetwork.signature((64, 64)))
     assert (
-        divide_photos(pairs, WarpingNetwork.signature((64, 64)), "int8").calibrating_sha256[:16]
-        == "bf9dea8a7857aeaf"
+        divide_photos(Photos(pairs, prepare), "int8").calibrating_sha256[:16] == "bf9dea8a7857aeaf"
     )
 
 

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
@@ -31,6 +31,8 @@ class Outputs:
     other_inputs: Sequence[Path] = ()
     """Files besides the photos, and folders whose photos are listed."""
     single: bool = False
+    suffix: str = ".png"
+    """Of a folder's results."""
 
     @cached_property
     def names(self) -> PlainNames:
@@ -96,7 +98,7 @@ class Outputs:
             yield from filter(self._is_written_page, _entries(self.sheet.parent))
         if not self.single:
             yield from (
-                p for p in _entries(self.output) if p.suffix == ".png" and self._wants(p.stem)
+                p for p in _entries(self.output) if p.suffix == self.suffix and self._wants(p.stem)
             )
             for folder in _entries(self.stages) if self.stages else []:
                 yield from stage_files(folder) if self._wants(folder.name) else []
@@ -128,8 +130,8 @@ def stage_files(folder: Path | None) -> list[Path]:
     return [folder / f"{name}.png" for name in STAGES] if folder else []
 
 
-def pictures_in(folder: Path) -> Iterator[Path]:
-    return (path for path in _entries(folder) if path.suffix == ".png" and path.is_file())
+def pictures_in(folder: Path, suffixes: Collection[str] = FORMATS) -> Iterator[Path]:
+    return (path for path in _entries(folder) if path.suffix in suffixes and path.is_file())
 
 
 def _entries(folder: Path) -> Iterator[Path]:

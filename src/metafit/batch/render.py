@@ -1,6 +1,5 @@
 """Jobs through one model, with decoding and writing on threads beside the inference."""
 
-import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -18,6 +17,8 @@ from metafit.batch.pairs import Pair
 from metafit.batch.sources import Place
 from metafit.batch.stamps import Source, Stamp, content_of, digest, read_stamp, save_picture
 from metafit.errors import AccuracyError, InputError
+from metafit.images.decode import Pixels
+from metafit.machine import usable_cores
 from metafit.pipelines.cache import EncodingCache
 from metafit.pipelines.tryon import TryOn
 from metafit.runtime.photos import Photo
@@ -27,7 +28,8 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _LOOK_AHEAD = 64  # pairs whose photos are being decoded, and again pairs waiting to be written
-_HELPERS = min(8, os.cpu_count() or 1)
+_HELPERS = min(8, usable_cores())
+_MOST_KEPT = 16  # photos that an order of pairs keeps coming back to
 _READINGS = 3  # of a photo that keeps changing
 
 
@@ -71,8 +73,8 @@ class _Decoding(NamedTuple):
 
 class _Drawn(NamedTuple):
     outcome: Outcome
-    pictures: list[Image.Image]
-    """One for each of the job's files, or none after an error."""
+    pictures: list[Callable[[], Image.Image]]
+    """What finishes one for each of the job's files, or none after an error."""
 
 
 def render(
@@ -89,7 +91,13 @@ def render(
         for pool in pools:
             stack.callback(pool.shutdown, cancel_futures=True)
 
-        @lru_cache(2 * _LOOK_AHEAD)
+        ahead, remembered = _LOOK_AHEAD, 2 * _LOOK_AHEAD
+        if model.fit == "auto":  # Each photo and each picture then takes some ten megabytes.
+            smaller = min(map(model.bundle.network.encoding_bytes, ("person", "garment")))
+            ahead = max(_HELPERS, model.max_batch)
+            remembered = min(_MOST_KEPT, cache.max_bytes // smaller) + 4
+
+        @lru_cache(remembered)
         def decoded(role: str, *paths: Path) -> Future[_Decoded | str]:
             prepare = model.prepare_person if role == "person" else model.prepare_garment
             return decoders.submit(_decode, prepare, role, paths)
@@ -103,9 +111,9 @@ def render(
             for job in jobs
         )
         batches = iter(lambda: list(islice(decoding, model.max_batch)), [])
-        depth = model.concurrency + _LOOK_AHEAD // model.max_batch
+        depth = model.concurrency + ahead // model.max_batch
         drawn = _ahead(device, partial(_draw, cache), batches, depth)
-        yield from _ahead(writers, _write, chain.from_iterable(drawn), _LOOK_AHEAD)
+        yield from _ahead(writers, _write, chain.from_iterable(drawn), ahead)
 
 
 def _ahead(
@@ -164,7 +172,7 @@ def _draw(cache: EncodingCache, batch: Sequence[_Decoding]) -> list[_Drawn]:
         if ready[0].job.stages:
             pictures = [_with_stages(cache, *pair) for pair in photos]
         else:
-            pictures = [[Image.fromarray(pixels)] for pixels in cache.batch(photos)]
+            pictures = [[partial(_picture, finish)] for finish in cache.dress(photos)]
     except (InputError, AccuracyError) as error:
         if len(batch) > 1:  # one pair's fault must not be its neighbours'
             return [drawn for alone in batch for drawn in _draw(cache, [alone])]
@@ -172,10 +180,16 @@ def _draw(cache: EncodingCache, batch: Sequence[_Decoding]) -> list[_Drawn]:
     return failed + [_Drawn(*each) for each in zip(ready, pictures, strict=True)]
 
 
-def _with_stages(cache: EncodingCache, person: Photo, garment: Photo) -> list[Image.Image]:
+def _picture(finish: Callable[[], Pixels]) -> Image.Image:
+    return Image.fromarray(finish())
+
+
+def _with_stages(
+    cache: EncodingCache, person: Photo, garment: Photo
+) -> list[Callable[[], Image.Image]]:
     trace = cache.trace(person, garment)
-    stages = stage_pictures(trace, garment.tensors["mask_pixels"]).values()
-    return [*stages, Image.fromarray(trace.picture)]
+    stages = stage_pictures(trace, person, garment).values()
+    return [*(stage.copy for stage in stages), partial(Image.fromarray, trace.picture)]
 
 
 def _write(drawn: _Drawn) -> Outcome:
@@ -191,5 +205,5 @@ def _write(drawn: _Drawn) -> Outcome:
     ):
         return Outcome(job, "another run took its result's name meanwhile; run this one again")
     for picture, path in zip(drawn.pictures, job.files, strict=True):
-        save_picture(picture, path, stamp)
+        save_picture(picture(), path, stamp)
     return drawn.outcome

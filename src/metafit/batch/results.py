@@ -31,9 +31,10 @@ _FIRST_RELEASE = "0.1.0"
 
 
 class Results:
-    def __init__(self, outputs: Outputs, bundle: Bundle, fit: Fit) -> None:
+    def __init__(self, outputs: Outputs, bundle: Bundle, fit: Fit, max_side: int) -> None:
         self._outputs, self._folder, self._bundle = outputs, outputs.output, bundle
         self._recipe = f"{__version__} {bundle.fingerprint} {fit}"
+        self._recipe += f" {max_side}" if fit == "auto" else ""
         self._sources = Sources(self._folder, outputs.pairs.photos)
         self._masks = defaultdict(set)
         for garment, mask in outputs.pairs.outfits:
@@ -45,14 +46,16 @@ class Results:
         # A tag says nothing once the photos have moved, so these are looked up by their stamps.
         self._families: dict[str, list[Path]] = defaultdict(list)
         self._unclaimed: dict[Hashable, dict[Path, Stamp]] = defaultdict(dict)
-        for path in progress(pictures_in(self._folder), "looking at earlier results"):
+        for path in progress(
+            pictures_in(self._folder, [outputs.suffix]), "looking at earlier results"
+        ):
             if (stem := untagged(path.stem)) != path.stem and (stamp := read_stamp(path)):
                 self._families[family(stem)].append(path)
                 self._unclaimed[family(stem), self._key(stamp)][path] = stamp
 
     def claim(self, pair: Pair) -> Job:
         """Settle where the pair's result belongs, and bring any earlier one there."""
-        plain = self._folder / f"{plain_stem(pair)}.png"
+        plain = self._named(plain_stem(pair))
         own = self._earlier_result(pair, plain)
         unshared = self._outputs.names.is_free_for(pair)
         if unshared and (own == plain or self._make_way(plain, pair, own)):
@@ -68,7 +71,7 @@ class Results:
 
     def picture(self, pair: Pair) -> Path:
         """Of a pair that has been claimed."""
-        return self._tags.get(pair) or self._folder / f"{plain_stem(pair)}.png"
+        return self._tags.get(pair) or self._named(plain_stem(pair))
 
     def keep(self, job: Job) -> bool:
         """Whether its files are whole and up to date."""
@@ -79,6 +82,8 @@ class Results:
         self._changed |= earlier.digest != wanted.digest
         if not all(stamp and stamp.digest == wanted.digest for stamp in found.values()):
             return False
+        if earlier != wanted and job.picture.suffix != ".png":
+            return False  # A new stamp would mean a second lossy encoding.
         for path, stamp in found.items():
             if stamp != wanted:  # its photos have moved
                 restamp(path, wanted)
@@ -190,14 +195,15 @@ class Results:
         if own and untagged(own.stem) == untagged(next(tagged_stems(pair))):
             return own
         names: Iterator[Path] = (
-            self._folder / f"{stem}.png"
-            for stem in tagged_stems(pair)
-            if not self._outputs.names.uses(stem)
+            self._named(stem) for stem in tagged_stems(pair) if not self._outputs.names.uses(stem)
         )
         path = next(name for name in names if not ((s := read_stamp(name)) and s.sources))
         if os.path.lexists(path):
             self.set_aside(path)
         return path
+
+    def _named(self, stem: str) -> Path:
+        return self._folder / f"{stem}{self._outputs.suffix}"
 
     def _contents(self, pair: Pair) -> list[str]:
         return [self._sources.content(photo) for photo in pair if photo]

@@ -29,6 +29,7 @@ from metafit.sheets import sheet
 class Renderer:
     bundle: Bundle
     fit: Fit
+    max_side: int
     render: Callable[[Iterator[Job], int], Generator[Outcome, None, None]]
     """Takes the jobs and the bytes that their order needs for encodings."""
 
@@ -45,7 +46,7 @@ def local_renderer(model: TryOn) -> Renderer:
     def render_here(jobs: Iterator[Job], cache_bytes: int) -> Generator[Outcome, None, None]:
         return render(model, EncodingCache(model, cache_bytes), jobs)
 
-    return Renderer(model.bundle, model.fit, render_here)
+    return Renderer(model.bundle, model.fit, model.max_side, render_here)
 
 
 def run_single(renderer: Renderer, outputs: Outputs) -> None:
@@ -65,7 +66,10 @@ def run_batch(
     cache_bytes: int = DEFAULT_CACHE_BYTES,
 ) -> BatchOutcome:
     """Each pair is looked at only shortly before its turn, so the first picture comes at once."""
-    pairs, results = outputs.pairs, Results(outputs, renderer.bundle, renderer.fit)
+    pairs, results = (
+        outputs.pairs,
+        Results(outputs, renderer.bundle, renderer.fit, renderer.max_side),
+    )
     plan = schedule(pairs, renderer.bundle.network, cache_bytes)
     written, errors = 0, dict[Pair, str]()
     with counting("trying on", len(pairs)) as advance:

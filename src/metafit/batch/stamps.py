@@ -6,19 +6,26 @@ It is written with the picture, in one step, so no crash leaves the two at odds.
 import hashlib
 import io
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from PIL import Image
+from PIL import ExifTags, Image
+from PIL.JpegImagePlugin import JpegImageFile
 from PIL.PngImagePlugin import PngImageFile, PngInfo
+from PIL.WebPImagePlugin import WebPImageFile
 
 from metafit.files import sha256, write_atomically
 
 FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
 
+_READERS: dict[str, Callable[[Path], Image.Image]] = {
+    "PNG": PngImageFile,
+    "JPEG": JpegImageFile,
+    "WEBP": WebPImageFile,
+}
 _DIGEST, _SOURCES = "metafit", "metafit-photos"
-_DAMAGE = (OSError, SyntaxError, ValueError, IndexError, TypeError)
+_DAMAGE = (OSError, SyntaxError, ValueError, LookupError, TypeError, AttributeError)
 _LARGEST_HASHED = 2 * 10**9  # bytes; more than any photo that can be decoded
 
 
@@ -55,21 +62,31 @@ def content_of(path: Path) -> str:
 
 
 def save_picture(picture: Image.Image, path: Path, stamp: Stamp | None = None) -> None:
-    notes, file = PngInfo(), io.BytesIO()
-    if stamp:
-        notes.add_text(_DIGEST, stamp.digest)
-        notes.add_text(_SOURCES, json.dumps(stamp.sources))
-    picture.save(file, FORMATS[path.suffix.lower()], pnginfo=notes, compress_level=3, quality=95)
+    """A PNG has its stamp as text, and the other formats as an Exif description."""
+    image_format, file = FORMATS[path.suffix.lower()], io.BytesIO()
+    notes = {_DIGEST: stamp.digest, _SOURCES: json.dumps(stamp.sources)} if stamp else {}
+    text, exif = PngInfo(), Image.Exif()
+    for key, value in notes.items():
+        text.add_text(key, value)
+    if notes and image_format != "PNG":
+        exif[ExifTags.Base.ImageDescription] = json.dumps(notes)
+    options = {"pnginfo": text, "compress_level": 1, "quality": 95, "method": 2}
+    picture.save(file, image_format, exif=exif.tobytes() if exif else b"", **options)
     write_atomically(path, file.getvalue())
 
 
 def read_stamp(path: Path, *, if_whole: bool = False) -> Stamp | None:
     try:
-        with PngImageFile(path) as picture:
+        with _READERS[FORMATS[path.suffix.lower()]](path) as picture:
+            notes = picture.info
+            if picture.format != "PNG":
+                notes = json.loads(picture.getexif()[ExifTags.Base.ImageDescription])
             if if_whole:
-                picture.verify()
-            sources = tuple(Source(*each) for each in json.loads(picture.info.get(_SOURCES, "[]")))
-            return Stamp(picture.info[_DIGEST], sources) if _DIGEST in picture.info else None
+                picture.verify()  # WebP's reader has seen any cut, and JPEG's sees none
+                if picture.format == "JPEG" and not path.read_bytes().endswith(b"\xff\xd9"):
+                    return None
+            sources = tuple(Source(*each) for each in json.loads(notes.get(_SOURCES, "[]")))
+            return Stamp(notes[_DIGEST], sources)
     except _DAMAGE:
         return None
 

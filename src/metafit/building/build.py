@@ -6,17 +6,18 @@ import importlib.metadata
 import json
 import logging
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
 
 from metafit import __version__
-from metafit.backends import BACKENDS, QUANTISED, Precision
-from metafit.batch.pairs import Pair
-from metafit.building.builder import HalfTrial, NetworkBuilder
+from metafit.backends import BACKENDS, QUANTISED, BackendName, Precision
+from metafit.building.builder import NOTICE_FILE, HalfTrial, NetworkBuilder
 from metafit.building.options import DEFAULT_RANGE_METHOD, BuildOptions
 from metafit.building.parity import Score, compare_stages, require_floor, stage_samples
 from metafit.bundle import MANIFEST_FILE, PROBE_FILE, Bundle
@@ -24,7 +25,7 @@ from metafit.bundle.manifest import FORMAT_VERSION, BundledNetwork, Manifest
 from metafit.bundle.measures import PSNR, measure_of, probed
 from metafit.bundle.signature import Size
 from metafit.calibration.half import fit_into_half
-from metafit.calibration.photos import given_pairs
+from metafit.calibration.photos import Photos, given_pairs
 from metafit.calibration.quantiser import Quantiser
 from metafit.calibration.report import QuantisationReport, Sidecars, write_report
 from metafit.engines.targets import Compiler, choose_backend, open_compiler
@@ -32,8 +33,11 @@ from metafit.errors import CheckpointError, InputError
 from metafit.export.pipeline import optimised
 from metafit.export.trace import trace
 from metafit.files import replacing_folder, to_json, write_atomically
-from metafit.models.checkpoint import Checkpoint, load_for_export
+from metafit.models.checkpoint import Checkpoint, load_for_export, pose_checkpoints
 from metafit.models.network import Network
+from metafit.pipelines.pose import PoseFinder
+from metafit.pipelines.preparing import Preparer
+from metafit.pipelines.tryon import JOB
 from metafit.progress import progress
 from metafit.runtime.backend import Backend
 
@@ -53,65 +57,65 @@ class Built:
 def build_bundle(options: BuildOptions, companions: Sequence[Checkpoint] = ()) -> Built:
     """Build a bundle and compare it with PyTorch. Only one that passes takes the output's place.
 
-    `companions` are further networks for its pipeline. They stay in floating point.
+    `companions` are further networks for its pipeline, as the pose networks are. They are built in
+    FP32, for one item at a time.
     """
     backend = choose_backend(options.target, options.backend, options.precision)
-    usual = BACKENDS[backend].float_precision
-    precision = options.precision or usual
-    if (precision, usual) == ("fp16", "fp32"):
+    precision = options.precision or BACKENDS[backend].float_precision
+    if precision == "fp16" and not BACKENDS[backend].on_gpu:
         log.warning("a CPU only emulates FP16: this bundle shows its rounding, but is no faster")
-    pairs = given_pairs(options.dataroot, options.pairs)
-    with open_compiler(
+    pairs, sidecars = given_pairs(options.dataroot, options.pairs), Sidecars.beside(options.output)
+    compiler_for = partial(
+        open_compiler,
         backend,
         gpu=options.gpu,
         device=options.device,
-        precision=precision,
-        max_batch=options.max_batch,
         native_plugins=options.native_plugins,
-    ) as compiler:
-        checkpoint, size = load_for_export(options.checkpoint, options.corners, options.size)
-        stages = [cut.stage for cut in checkpoint.network.signature(size).cuts]
-        check_replaceable(options.output, stages)
-        versions = {name: importlib.metadata.version(name) for name in ("torch", "onnx")}
-        manifest = Manifest(
-            format_version=FORMAT_VERSION,
-            backend=backend,
-            gpu=compiler.gpu if compiler else None,
-            native_plugins=options.native_plugins is not None,
-            executed_at_build=True,
-            rebuild_command=options.command(backend, precision),
-            libraries={"metafit": __version__, **versions}
-            | (compiler.libraries if compiler else {}),
-            files={},
-            networks={},
-        )
-        with replacing_folder(options.output) as draft:
-            built = []
-            in_float = dataclasses.replace(options, min_psnr=None)
-            for each, its_size, its_precision, its_options, photos in (
-                (checkpoint, size, precision, options, pairs),
-                *((c, c.training.size, usual, in_float, []) for c in companions),
-            ):
-                builder = _builder(its_options, manifest, compiler, each, its_size, its_precision)
-                built.append(_add_network(its_options, builder, each.network, photos, draft))
-                manifest = built[-1].bundle.manifest
-            write_atomically(draft / MANIFEST_FILE, to_json(manifest))
-            check_replaceable(options.output, stages)  # again: minutes may have passed
-    bundle, sidecars = (
-        Bundle(options.output, manifest, built[0].bundle.job),
-        Sidecars.beside(options.output),
     )
-    if built[0].review:
-        report, sheet = built[0].review
-        write_report(
-            sidecars, dataclasses.replace(report, bundle_fingerprint=bundle.fingerprint), sheet
+    with ExitStack() as stack:
+        compiler = stack.enter_context(
+            compiler_for(precision=precision, max_batch=options.max_batch)
         )
+        checkpoint, size = load_for_export(options.checkpoint, options.corners, options.size)
+        network, finder = checkpoint.network, None
+        if network.job == JOB and options.pose != "none":
+            pose = pose_checkpoints(options.pose)
+            companions, finder = [*companions, *pose], PoseFinder(*(c.network.answer for c in pose))
+        signature = network.signature(size)
+        stems = [cut.stage for cut in signature.cuts]
+        check_replaceable(options.output, stems, [c.network.job for c in companions])
+        draft = stack.enter_context(replacing_folder(options.output))
+
+        manifest = _empty_manifest(options, backend, precision, compiler)
+        builder = _builder(options, manifest, compiler, checkpoint, size, precision)
+        photos = Photos(pairs, Preparer(signature, finder=finder))
+        built = _add_network(options, builder, network, photos, draft)
+        manifest, plainly = (
+            built.bundle.manifest,
+            dataclasses.replace(options, min_psnr=None, max_batch=1),
+        )
+        if companions:
+            compiler = stack.enter_context(compiler_for(precision="fp32", max_batch=1))
+        for each in companions:
+            builder = _builder(plainly, manifest, compiler, each, each.training.size, "fp32")
+            no_photos = Photos([], Preparer(builder.described.signature))
+            manifest = _add_network(
+                plainly, builder, each.network, no_photos, draft
+            ).bundle.manifest
+        write_atomically(draft / MANIFEST_FILE, to_json(manifest))
+        # Again, since minutes may have passed.
+        check_replaceable(options.output, stems, [c.network.job for c in companions])
+
+    bundle = Bundle(options.output, manifest, network.job)
+    if built.review:
+        report = dataclasses.replace(built.review[0], bundle_fingerprint=bundle.fingerprint)
+        write_report(sidecars, report, built.review[1])
     else:
         sidecars.remove_report()
-    return dataclasses.replace(built[0], bundle=bundle)
+    return dataclasses.replace(built, bundle=bundle)
 
 
-def check_replaceable(folder: Path, stages: Sequence[str]) -> None:
+def check_replaceable(folder: Path, stages: Sequence[str], jobs: Sequence[str] = ()) -> None:
     """A build replaces its output whole, so that must be nothing, empty, or just a bundle."""
     if not folder.exists():
         return
@@ -120,11 +124,9 @@ def check_replaceable(folder: Path, stages: Sequence[str]) -> None:
     names, own = {entry.name for entry in folder.iterdir()}, {".DS_Store"}
     manifest = (folder / MANIFEST_FILE).read_bytes() if MANIFEST_FILE in names else b""
     if PROBE_FILE in names or b'"checkpoint_sha256"' in manifest:
-        own |= {
-            MANIFEST_FILE,
-            PROBE_FILE,
-            *(s + end for s in stages for end in (".onnx", ".engine")),
-        }
+        stems = [*stages, *(f"{job}_whole" for job in jobs)]
+        own |= {MANIFEST_FILE, PROBE_FILE, *map("".join, product(stems, (".onnx", ".engine")))}
+        own |= {f"{job}_{name}" for job in jobs for name in (PROBE_FILE, NOTICE_FILE)}
         with suppress(ValueError, LookupError, TypeError):  # a damaged bundle is rebuilt too
             own |= set(json.loads(manifest)["files"])
     if foreign := names - own:
@@ -132,6 +134,23 @@ def check_replaceable(folder: Path, stages: Sequence[str]) -> None:
             f"{folder} holds {min(foreign)}, which is not part of a bundle and would be lost; "
             "move it, or choose another -o"
         )
+
+
+def _empty_manifest(
+    options: BuildOptions, backend: BackendName, precision: Precision, compiler: Compiler | None
+) -> Manifest:
+    versions = {name: importlib.metadata.version(name) for name in ("torch", "onnx")}
+    return Manifest(
+        format_version=FORMAT_VERSION,
+        backend=backend,
+        gpu=compiler.gpu if compiler else None,
+        native_plugins=options.native_plugins is not None,
+        executed_at_build=True,
+        rebuild_command=options.command(backend, precision),
+        libraries={"metafit": __version__, **versions, **(compiler.libraries if compiler else {})},
+        files={},
+        networks={},
+    )
 
 
 def _builder(
@@ -162,24 +181,26 @@ def _builder(
     )
     probe = {**pixels, **{name: answer[name] for name in probed(signature)}}
     devices = options.device, options.threads
-    return NetworkBuilder(manifest, network.job, described, probe, compiler, *devices)
+    return NetworkBuilder(
+        manifest, network.job, described, probe, compiler, *devices, network.notice
+    )
 
 
 def _add_network(
     options: BuildOptions,
     builder: NetworkBuilder,
     network: Network,
-    pairs: Sequence[Pair],
+    photos: Photos,
     draft: Path,
 ) -> Built:
     described, backend = builder.described, builder.manifest.backend
-    samples, quantiser = stage_samples(network, described, pairs), None
+    samples, quantiser = stage_samples(network, described, photos), None
     if described.precision in QUANTISED:
         quantiser = Quantiser(
             network,
             described,
             backend,
-            pairs,
+            photos,
             output=options.output,
             ranges=options.ranges,
             method=options.range_method or DEFAULT_RANGE_METHOD,

@@ -33,6 +33,8 @@ from metafit.runtime.session import open_backend
 
 log = logging.getLogger(__name__)
 
+NOTICE_FILE = "NOTICE.txt"
+
 PROBE_MARGIN_DB = 6
 """Twice the error. Another processor rounds some values the other way, which costs far less."""
 
@@ -49,6 +51,7 @@ class NetworkBuilder:
     compiler: Compiler | None
     device: int
     threads: int | None
+    notice: str = ""
 
     def write(self, folder: Path, model: ir.Model) -> Bundle:
         dynamic = self.described.max_batch > 1
@@ -68,6 +71,9 @@ class NetworkBuilder:
             stages.append(Stage(graph.name, file, graph.inputs, graph.outputs))
         np.savez_compressed(folder / self.described.probe, allow_pickle=False, **self.probe)
         names = [*(stage.file for stage in stages), self.described.probe]
+        if self.notice:
+            names.append(f"{prefix}{NOTICE_FILE}")
+            write_atomically(folder / names[-1], self.notice.encode())
         files = self.manifest.files | {name: sha256(folder / name) for name in names}
         bundle = Bundle(folder, dataclasses.replace(self.manifest, files=files), self.job)
         return bundle.with_network(dataclasses.replace(self.described, stages=tuple(stages)))

@@ -38,6 +38,8 @@ class BuildOptions:
     range_method: RangeMethod | None = None
     ranges: Path | None = None
     """Where activation ranges are kept, if not beside the bundle."""
+    pose: Path | Literal["none"] | None = "none"
+    """Google's wheel with the pose networks, or None to download it."""
 
     def __post_init__(self) -> None:
         check_size(self.size)
@@ -68,6 +70,7 @@ class BuildOptions:
             "--min-psnr": self.min_psnr,
             "--range-method": self.range_method,
             "--ranges": self.ranges,
+            "--pose": self.pose,
             "-o": self.output,
         }
         words += [word for pair in flags.items() if pair[1] is not None for word in pair]

@@ -1,17 +1,16 @@
 """Comparing a bundle with PyTorch: stage by stage, and for `metafit-export verify` pair by pair."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 
 import numpy as np
 
 from metafit.backends import QUANTISED
-from metafit.batch.pairs import Pair
 from metafit.bundle.manifest import BundledNetwork
 from metafit.bundle.measures import PSNR, Arrays, Measure, measure_of, psnr
 from metafit.calibration.fidelity import Compared, Fidelity, compared_outputs
-from metafit.calibration.photos import usable_pairs
+from metafit.calibration.photos import Photos
 from metafit.errors import AccuracyError
 from metafit.models.network import Network
 from metafit.progress import progress
@@ -32,13 +31,11 @@ class Score:
     unit: str
 
 
-def stage_samples(
-    network: Network, described: BundledNetwork, pairs: Sequence[Pair]
-) -> list[Arrays]:
+def stage_samples(network: Network, described: BundledNetwork, photos: Photos) -> list[Arrays]:
     """The probe and the first pairs. In 8 bits one touchy pair proves no fault, so none is used."""
     count = 0 if described.precision in QUANTISED else PAIRS_COMPARED
-    photos = islice(usable_pairs(pairs, described.signature), count)
-    return [network.probe(described.signature.size), *(pixels for _, pixels in photos)]
+    first = islice(photos.usable(), count)
+    return [network.probe(described.signature.size), *(pixels for _, pixels in first)]
 
 
 def compare_stages(
@@ -77,19 +74,19 @@ def require_floor(scores: Iterable[Score], precision: str) -> None:
 
 
 def verify_bundle(
-    session: Session, network: Network, pairs: Sequence[Pair]
+    session: Session, network: Network, photos: Photos
 ) -> tuple[list[Score], Fidelity | None]:
-    """Each stage's worst score against `network`, and the figures of all usable `pairs`."""
+    """Each stage's worst score against `network`, and the figures of all usable pairs."""
     signature, usable = session.signature, []
 
     def compared() -> Iterator[Compared]:
-        for pair, pixels in usable_pairs(progress(pairs, "comparing", len(pairs)), signature):
+        for pair, pixels in photos.usable(progress(photos.pairs, "comparing", len(photos.pairs))):
             usable.append(pair)
             [made] = session.backend.run([pixels], compared_outputs(signature))
             yield pair, made, network.answer(pixels)
 
-    fidelity = Fidelity.of(signature, compared()) if pairs else None
-    samples = stage_samples(network, session.network, usable)
+    fidelity = Fidelity.of(signature, compared()) if photos.pairs else None
+    samples = stage_samples(network, session.network, Photos(usable, photos.prepare))
     counted = progress(samples, "comparing stages", len(samples))
     return compare_stages(session.backend, session.network, network, counted), fidelity
 

@@ -13,10 +13,9 @@ from pathlib import Path
 from metafit.backends import Precision
 from metafit.batch.pairs import Pair, dataroot_pairs
 from metafit.bundle.measures import Arrays
-from metafit.bundle.signature import Signature
 from metafit.errors import InputError
 from metafit.files import sha256
-from metafit.images import photo_pixels
+from metafit.pipelines.preparing import Preparer
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +28,36 @@ _HOPELESS = 20  # unusable pairs from the very first: the folder is at fault, an
 
 @dataclass(frozen=True)
 class Photos:
+    """A user's pairs, framed as running the bundle will frame them."""
+
+    pairs: Sequence[Pair]
+    prepare: Preparer
+
+    def pixels(self, pair: Pair) -> Arrays:
+        photos = (
+            self.prepare(role, getattr(pair, role), pair.mask)
+            for role in self.prepare.signature.photos
+        )
+        return {name: pixels for photo in photos for name, pixels in photo.tensors.items()}
+
+    def usable(self, pairs: Iterable[Pair] | None = None) -> Iterator[tuple[Pair, Arrays]]:
+        """Each of these or of all, with its pixels. One that cannot be used is left out aloud."""
+        errors: list[str] = []
+        count = 0
+        for count, pair in enumerate(self.pairs if pairs is None else pairs, 1):
+            try:
+                yield pair, self.pixels(pair)
+            except InputError as error:
+                errors.append(str(error))
+                if len(errors) == count == _HOPELESS:
+                    break
+                log.warning("leaving out a pair: %s", error)
+        if errors and len(errors) == count:
+            raise InputError(f"none of the {count} pairs tried can be used: {errors[0]}")
+
+
+@dataclass(frozen=True)
+class Division:
     calibrating: list[Arrays]
     held_out: dict[Pair, Arrays]
     calibrating_sha256: str
@@ -43,39 +72,14 @@ def given_pairs(dataroot: Path | None, pairs_file: Path | None) -> list[Pair]:
     return dataroot_pairs(dataroot, pairs_file)
 
 
-def pair_pixels(pair: Pair, signature: Signature) -> Arrays:
-    found = (
-        photo_pixels(x, getattr(pair, role), pair.mask) for role, x in signature.photos.items()
-    )
-    return {name: pixels for photo in found for name, pixels in photo.items()}
-
-
-def usable_pairs(pairs: Iterable[Pair], signature: Signature) -> Iterator[tuple[Pair, Arrays]]:
-    """Each pair with its pixels. One whose photos cannot be used is left out aloud."""
-    errors: list[str] = []
-    count = 0
-    for count, pair in enumerate(pairs, 1):
-        try:
-            yield pair, pair_pixels(pair, signature)
-        except InputError as error:
-            errors.append(str(error))
-            if len(errors) == count == _HOPELESS:
-                break
-            log.warning("leaving out a pair: %s", error)
-    if errors and len(errors) == count:
-        raise InputError(f"none of the {count} pairs tried can be used: {errors[0]}")
-
-
-def divide_photos(pairs: Sequence[Pair], signature: Signature, precision: Precision) -> Photos:
+def divide_photos(photos: Photos, precision: Precision) -> Division:
     """No photo is used twice, so the held-out pairs are unseen and each is evidence of its own."""
-    if not pairs:
+    if not (pairs := photos.pairs):
         raise InputError(
             f"{precision} is calibrated on your photos: give --dataroot DIR and --pairs FILE, "
             "with a few dozen pairs"
         )
-    pixels = dict(
-        islice(usable_pairs(_unrelated(pairs), signature), MOST_CALIBRATING + MOST_HELD_OUT)
-    )
+    pixels = dict(islice(photos.usable(_unrelated(pairs)), MOST_CALIBRATING + MOST_HELD_OUT))
     chosen = list(pixels)
     if len(chosen) < FEWEST_PAIRS:
         raise InputError(
@@ -86,7 +90,7 @@ def divide_photos(pairs: Sequence[Pair], signature: Signature, precision: Precis
     log.info(
         "of %d pairs, %d calibrate and %d are held out", len(pairs), split, len(chosen) - split
     )
-    return Photos(
+    return Division(
         [pixels[pair] for pair in chosen[:split]],
         {pair: pixels[pair] for pair in chosen[split:]},
         _digest(chosen[:split]),

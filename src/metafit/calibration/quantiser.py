@@ -11,7 +11,6 @@ from pathlib import Path
 import onnx_ir as ir
 
 from metafit.backends import BACKENDS, BackendName, Precision
-from metafit.batch.pairs import Pair
 from metafit.bundle import Bundle
 from metafit.bundle.manifest import BundledNetwork
 from metafit.bundle.measures import Arrays, measure_of
@@ -20,7 +19,7 @@ from metafit.calibration.dialects import choose_dialect
 from metafit.calibration.executor import Inputs
 from metafit.calibration.fidelity import Compared, Fidelity, HeldOut
 from metafit.calibration.layers import find_layers, tensors_around
-from metafit.calibration.photos import divide_photos
+from metafit.calibration.photos import Photos, divide_photos
 from metafit.calibration.plan import plan_layers
 from metafit.calibration.ranges import Range, collect_ranges
 from metafit.calibration.ranking import Ranking, rank
@@ -66,7 +65,7 @@ class Quantiser:
         network: Network,
         described: BundledNetwork,
         backend: BackendName,
-        pairs: Sequence[Pair],
+        photos: Photos,
         *,
         output: Path,
         ranges: Path | None,
@@ -82,9 +81,9 @@ class Quantiser:
         sidecars = Sidecars.beside(output)
         self._file = ranges or sidecars.ranges
         dataclasses.replace(sidecars, ranges=self._file).check_replaceable()
-        self._photos = divide_photos(pairs, self._signature, self._precision)
-        weights, photos = described.checkpoint_sha256, self._photos.calibrating_sha256
-        self._origin = Origin(weights, self._signature.size, photos, described.corners)
+        self._photos = divide_photos(photos, self._precision)
+        weights, digest = described.checkpoint_sha256, self._photos.calibrating_sha256
+        self._origin = Origin(weights, self._signature.size, digest, described.corners)
         try:
             self._known = read_ranges(self._file, self._origin) if self._file.exists() else {}
         except StaleRangesError as error:

@@ -10,6 +10,8 @@ from metafit.cli.common import (
     Parser,
     add_common_options,
     add_engine_options,
+    add_fit_option,
+    load_model,
     open_session,
     positive,
     run_command,
@@ -21,6 +23,7 @@ from metafit.files import to_json, write_atomically
 if TYPE_CHECKING:
     from metafit.bench.benchmark import Benchmark
     from metafit.bench.compare import Comparison
+    from metafit.bench.photos import PhotoBenchmark
     from metafit.bench.timing import Latency
     from metafit.bundle.measures import Measure
     from metafit.runtime.session import Session
@@ -46,6 +49,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         help="time PyTorch and plain exports too: a folder, or the warp and generator files",
     )
     parser.add_argument("--chart", type=Path, metavar="FILE", help="with --compare: .png or .svg")
+    parser.add_argument(
+        "--photos",
+        nargs=2,
+        type=Path,
+        metavar=("PERSON", "GARMENT"),
+        help="time each step from these files to a JPEG",
+    )
+    add_fit_option(parser)
     add_common_options(parser)
     return run_command(_bench, parser.parse_args(argv))
 
@@ -57,10 +68,18 @@ def _bench(args: argparse.Namespace) -> int:
         raise InputError("--compare takes one checkpoint, and times with and without --reuse")
     from metafit.bundle.measures import measure_of
 
-    with closing(open_session(args, args.engine)) as session:
-        measure = measure_of(session.signature.result)
-        result, table = (_alone if args.compare is None else _beside_peers)(args, session, measure)
-    figures = to_json(result).replace(b'"score":', f'"{measure.key}":'.encode())
+    result: Benchmark | Comparison | PhotoBenchmark
+    if args.photos:
+        result, table = _from_photos(args)
+        figures = to_json(result)
+    else:
+        with closing(open_session(args, args.engine)) as session:
+            measure, timed = (
+                measure_of(session.signature.result),
+                _alone if args.compare is None else _beside_peers,
+            )
+            result, table = timed(args, session, measure)
+        figures = to_json(result).replace(b'"score":', f'"{measure.key}":'.encode())
     if args.json == "-":
         print(figures.decode(), end="")
         return 0
@@ -69,6 +88,20 @@ def _bench(args: argparse.Namespace) -> int:
     if args.json:
         write_atomically(Path(args.json), figures)
     return 0
+
+
+def _from_photos(args: argparse.Namespace) -> "tuple[PhotoBenchmark, list[str]]":
+    from metafit.bench.photos import NETWORK, benchmark_photos
+
+    if args.compare is not None or args.batch > 1 or args.reuse != "none":
+        raise InputError("--photos times one new pair, and takes no --compare, --batch or --reuse")
+    with load_model(args) as model:
+        result = benchmark_photos(model, args.photos[0], args.photos[1], args.runs)
+    table = [f"{'':<34}{'p50 ms':>10}{'p90 ms':>10}{'× network':>11}"]
+    for name, latency in result.steps.items():
+        ratio = latency.p50_ms / result.steps[NETWORK].p50_ms
+        table.append(f"{name:<34}{latency.p50_ms:>10.1f}{latency.p90_ms:>10.1f}{ratio:>11.2f}")
+    return result, [*table, "", f"peak memory {(result.peak_host_bytes or 0) / 1e6:.0f} MB"]
 
 
 def _alone(

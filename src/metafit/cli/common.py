@@ -79,9 +79,17 @@ def add_engine_options(parser: argparse.ArgumentParser) -> None:
 def add_fit_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--fit",
-        choices=["pad", "crop", "stretch"],
-        default="pad",
-        help="how photos of another shape meet the network's (default: pad)",
+        choices=["auto", "pad", "crop", "stretch"],
+        default="auto",
+        help="auto (default) finds the person, and gives their own photo back; the others give "
+        "the network's small picture",
+    )
+    parser.add_argument(
+        "--max-side",
+        type=positive,
+        default=2048,
+        metavar="PIXELS",
+        help="of a result (default: 2048)",
     )
 
 
@@ -96,7 +104,12 @@ def load_model(args: argparse.Namespace) -> "TryOn":
     from metafit.pipelines.tryon import TryOn
 
     return TryOn.load(
-        args.engine, backend=args.backend, device=args.device, threads=args.threads, fit=args.fit
+        args.engine,
+        backend=args.backend,
+        device=args.device,
+        threads=args.threads,
+        fit=args.fit,
+        max_side=args.max_side,
     )
 
 

@@ -57,6 +57,13 @@ def _build(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--native-plugins", type=Path, metavar="FILE", help="embed the library made by `plugins`"
     )
+    parser.add_argument(
+        "--pose",
+        type=lambda text: text if text == "none" else Path(text),
+        default=os.environ.get("METAFIT_POSE") or None,
+        metavar="FILE|none",
+        help="mediapipe's wheel, for the networks that find a person (default: download it once)",
+    )
     _add_photos(parser, "photos to calibrate and verify on")
     parser.add_argument(
         "--min-psnr",

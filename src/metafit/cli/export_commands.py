@@ -4,7 +4,7 @@ import argparse
 import io
 import shlex
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, nullcontext, redirect_stdout
+from contextlib import ExitStack, closing, contextmanager, nullcontext, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -111,13 +111,16 @@ def _verify(args: argparse.Namespace, verdict: Verdict) -> None:
     check_floor(args.min_psnr)
     if args.min_psnr and not args.pairs:
         raise InputError("--min-psnr is a mean over photos: give --dataroot and --pairs")
-    with closing(open_session(args, args.bundle)) as session:
+    with ExitStack() as stack:
+        session = stack.enter_context(closing(open_session(args, args.bundle)))
         bundled, measure = session.network, measure_of(session.signature.result)
         verdict.measure, verdict.probe_floor = measure.key, bundled.probe_floor
         verdict.probe = session.probe_score
+        others = {}
         for job in list(session.bundle.manifest.networks)[1:]:
             other = session.bundle.for_job(job)
-            Session.open(other, args.backend, device=args.device, threads=args.threads).close()
+            opened = Session.open(other, args.backend, device=args.device, threads=args.threads)
+            others[job] = stack.enter_context(closing(opened))
         score, floor = map(measure.show, (session.probe_score, bundled.probe_floor))
         print(f"files intact; probe {score} against PyTorch (floor {floor})")
         if args.corners not in (None, bundled.corners):
@@ -129,12 +132,17 @@ def _verify(args: argparse.Namespace, verdict: Verdict) -> None:
             return
         with _exporting(args):
             from metafit.building.parity import mean_floor, require_floor, verify_bundle
-            from metafit.calibration.photos import given_pairs
+            from metafit.calibration.photos import Photos, given_pairs
             from metafit.cli.figures import print_fidelity, print_scores
             from metafit.models.checkpoint import network_behind
-        pairs = given_pairs(args.dataroot, args.pairs)
+            from metafit.pipelines.pose import JOBS, PoseFinder
+            from metafit.pipelines.preparing import Preparer
+        finder = PoseFinder(*map(others.__getitem__, JOBS)) if set(JOBS) <= set(others) else None
+        photos = Photos(
+            given_pairs(args.dataroot, args.pairs), Preparer(session.signature, finder=finder)
+        )
         network = network_behind(session.bundle, weights, "--checkpoint")
-        verdict.stages, verdict.photos = verify_bundle(session, network, pairs)
+        verdict.stages, verdict.photos = verify_bundle(session, network, photos)
     print_scores(verdict.stages)
     if verdict.photos:
         print_fidelity(verdict.photos)

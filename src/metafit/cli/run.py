@@ -32,6 +32,7 @@ _EXAMPLES = """examples:
   metafit-run --engine bundle --person people/ --garment shirts/ -o results/ --sheet
   metafit-run --engine bundle --dataroot dataset/ --pairs pairs.txt -o results/"""
 _CAUSES_SHOWN = 20
+_SUFFIXES = {"png": ".png", "jpeg": ".jpg", "jpg": ".jpg", "webp": ".webp"}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -88,8 +89,9 @@ def _parser() -> Parser:
         "--save-stages",
         type=Path,
         metavar="DIR",
-        help="also write the mask, warped garment, blend mask and flow",
+        help="also write the frame, mask, warped garment, blend mask and flow",
     )
+    add("--format", choices=list(_SUFFIXES), help="of a folder's pictures (default: png)")
     add("--force", action="store_true", help="render again what is already up to date")
 
     add = parser.add_argument_group("large runs").add_argument
@@ -163,12 +165,16 @@ def _outputs(args: argparse.Namespace) -> "Outputs":
     many = args.pairs or args.person.is_dir() or args.garment.is_dir()
     is_folder = output.is_dir() or args.output.endswith(("/", os.sep)) or not output.suffix
     if not many and not is_folder:
+        if args.format and FORMATS.get(output.suffix.lower()) != FORMATS[_SUFFIXES[args.format]]:
+            raise InputError(f"--format {args.format} is not what the name {output} says")
         sheet = output.with_name(f"{output.stem}_sheet.png") if args.sheet is True else args.sheet
         return Outputs(pairs, output, sheet, args.save_stages, inputs, single=True)
     if not is_folder and output.suffix.lower() in FORMATS:
         raise InputError(f"a batch writes a picture for each pair; give -o a folder, not {output}")
     sheet = output / "sheet.png" if args.sheet is True else args.sheet
-    return Outputs(pairs, output, sheet, args.save_stages, inputs)
+    return Outputs(
+        pairs, output, sheet, args.save_stages, inputs, suffix=_SUFFIXES[args.format or "png"]
+    )
 
 
 def _renderer(args: argparse.Namespace, stack: ExitStack) -> "Renderer":
@@ -185,6 +191,7 @@ def _renderer(args: argparse.Namespace, stack: ExitStack) -> "Renderer":
         backend=args.backend,
         threads=args.threads,
         fit=args.fit,
+        max_side=args.max_side,
         workers=args.workers,
     )
 

@@ -148,7 +148,7 @@ def with_dynamic_batch(model: ir.Model) -> None:
     """Name the first axis `batch`, and mend the nodes into which tracing wrote its size of 1.
 
     The batch is taken to stay in each tensor's first axis, alone or merged with the next ones. A
-    network that moves it elsewhere fails the build's comparison of a full batch.
+    network that moves it elsewhere fails when a GPU's build or `onnx --dynamic-batch` runs a batch.
     """
     graph, editor = model.graph, Editor(model.graph)
     for node in nodes_of(graph, "Reshape"):

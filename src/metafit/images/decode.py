@@ -59,10 +59,16 @@ class Decoded:
 
 
 def decode(
-    source: ImageSource, detail: int, use: Callable[[Decoded], Result], *, as_mask: bool = False
+    source: ImageSource,
+    detail: int,
+    use: Callable[[Decoded], Result],
+    *,
+    as_mask: bool = False,
+    longest: bool = False,
 ) -> Result:
     """Read `source`, keeping at least `detail` pixels on each side that has so many, and `use` it.
 
+    With `longest`, `detail` is of the longer side.
     That takes a share of the memory budget, which ends with the call: `use` must return
     nothing of full size, and decode nothing else.
     """
@@ -70,7 +76,7 @@ def decode(
         needed = footprint.opening_bytes(content)
         while True:
             with budget.share(needed) as resize, _leaving_nothing():
-                picture = _Picture(content, detail, as_mask)
+                picture = _Picture(content, detail, as_mask, longest)
                 try:
                     needed = picture.peak_bytes
                     if resize(needed):
@@ -106,14 +112,16 @@ def _leaving_nothing() -> Iterator[None]:
 class _Picture:
     """One whose header has been read, and what loading and using it will take."""
 
-    def __init__(self, content: Content, detail: int, as_mask: bool) -> None:
-        self._detail = detail
+    def __init__(self, content: Content, detail: int, as_mask: bool, longest: bool) -> None:
         self._file = file = None if isinstance(content, Image.Image | np.ndarray) else content
         self._lock = lock_of(content) if isinstance(content, Image.Image) else nullcontext()
         with _explaining(), self._lock:
             self._image, self._heif = image, heif = _open(content)
             self._size = image.size
             _check_size(*image.size)
+            if longest:
+                detail = max(1, detail * min(image.size) // max(image.size))
+            self._detail = detail
             # A JPEG decodes straight to as little as 1/8 scale; a HEIC may have a large thumbnail.
             drafted = file and image.draft(None, (detail, detail))
             plain_heic = (image.format, image.mode) == ("HEIF", "RGB")

@@ -10,7 +10,8 @@ from metafit.errors import InputError
 from metafit.images.boxes import Box
 from metafit.images.decode import Pixels
 
-Fit = Literal["pad", "crop", "stretch"]
+Fit = Literal["auto", "pad", "crop", "stretch"]
+"""`auto` needs a bundle's pose networks. Without them, as here, it pads."""
 
 _LEAST_SPAN = 0.7  # of the frame; a smaller garment is warped badly
 _MARGIN = 0.035  # as in the photos that the network was trained on
@@ -33,7 +34,7 @@ class Framing:
             raise InputError(f"fit must be one of {', '.join(get_args(Fit))}, not {fit!r}")
         wider = (photo[0] * frame[1]) / (photo[1] * frame[0])
         across, down = min(1, wider), min(1, 1 / wider)
-        if fit == "pad":
+        if fit in ("auto", "pad"):
             filled = max(1, round(frame[0] * across)), max(1, round(frame[1] * down))
             return cls(frame, filled, Box())
         middle = Box((1 - down) / 2, (1 - across) / 2, (1 + down) / 2, (1 + across) / 2)

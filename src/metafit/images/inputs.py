@@ -18,7 +18,7 @@ from metafit.images.sources import ImageSource, blaming
 _MASK_DETAIL = 1024
 
 
-class _Photo(NamedTuple):
+class ReadPhoto(NamedTuple):
     """What outlives decoding."""
 
     image: Image.Image
@@ -26,11 +26,11 @@ class _Photo(NamedTuple):
     orientation: int
 
 
-def _photo(decoded: Decoded) -> _Photo:
-    return _Photo(colour.srgb(decoded), decoded.size, decoded.orientation)
+def _photo(decoded: Decoded) -> ReadPhoto:
+    return ReadPhoto(colour.srgb(decoded), decoded.size, decoded.orientation)
 
 
-def _with_own_mask(decoded: Decoded) -> tuple[_Photo, Image.Image]:
+def _with_own_mask(decoded: Decoded) -> tuple[ReadPhoto, Image.Image]:
     photo = _photo(decoded)
     return photo, own_mask(decoded, photo.image)
 
@@ -56,19 +56,9 @@ def garment_pixels(
     source: ImageSource, mask: ImageSource | None, size: tuple[int, int], fit: Fit = "pad"
 ) -> tuple[Pixels, Pixels]:
     """The photo as H×W×3 sRGB and its mask as H×W×1 of 0 and 255, found if none is given."""
-    if mask is None:
-        with blaming("garment photo", source):
-            garment, grey = decode(source, _detail(size), _with_own_mask)
-    else:
-        with blaming("garment photo", source):
-            garment = decode(source, _detail(size), _photo)
-        with blaming("mask", mask):
-            grey = decode(
-                mask, _detail(size), lambda read: given_mask(read, *garment), as_mask=True
-            )
-
+    garment, grey = read_garment(source, mask, _detail(size))
     with blaming("garment photo", source):
-        if fit == "pad" and garment.size != size[::-1]:
+        if fit in ("auto", "pad") and garment.size != size[::-1]:
             framing = Framing.of_garment(garment.size, size[::-1], grey)
         else:
             framing = Framing.of(garment.size, size[::-1], fit)
@@ -76,6 +66,25 @@ def garment_pixels(
         if not silhouette.any():
             raise InputError(f"nothing of the garment is left at this size with fit={fit}")
         return framing.photo(garment.image), silhouette
+
+
+def read_photo(source: ImageSource, longest: int) -> ReadPhoto:
+    """With at least `longest` pixels on its longer side, if it has so many."""
+    return decode(source, longest, _photo, longest=True)
+
+
+def read_garment(
+    source: ImageSource, mask: ImageSource | None, detail: int, *, longest: bool = False
+) -> tuple[ReadPhoto, Image.Image]:
+    """The photo and its grey mask, each at a resolution of its own."""
+    with blaming("garment photo", source):
+        if mask is None:
+            return decode(source, detail, _with_own_mask, longest=longest)
+        garment = decode(source, detail, _photo, longest=longest)
+    with blaming("mask", mask):
+        return garment, decode(
+            mask, detail, lambda read: given_mask(read, *garment), as_mask=True, longest=longest
+        )
 
 
 def garment_mask(source: ImageSource) -> Image.Image:

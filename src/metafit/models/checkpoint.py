@@ -80,6 +80,16 @@ def load_for_export(
     return checkpoint, size or training.size
 
 
+def pose_checkpoints(wheel: Path | None) -> list[Checkpoint]:
+    """BlazePose's two networks, from Google's wheel or else by the one download that we make."""
+    from metafit.models.blazepose import load_pose_networks
+
+    return [
+        Checkpoint(net, net.sha256, net.member, Training("aligned", (net.side, net.side), "fixed"))
+        for net in load_pose_networks(wheel)
+    ]
+
+
 def network_behind(bundle: Bundle, paths: Sequence[Path], option: str) -> Network:
     """Load the checkpoint that `option` named, provided that `bundle` was built from it."""
     loaded = load_checkpoint(*paths, corners=bundle.network.corners if paths else None)

@@ -35,7 +35,7 @@ class TwoFileNetwork(WarpingNetwork):
             other = "warp" if half_of(files[0]) == "generator" else "gen"
             raise CheckpointError(
                 f"{files[0].path} is one half of a checkpoint, its {half_of(files[0])}, with no "
-                f"{other}_model_final.pth; give a folder of both, or --warp and --gen"
+                f"{other}_model_final.pth or the like; give a folder of both, or --warp and --gen"
             )
         for file, half in zip(files, ("warp network", "generator"), strict=True):
             if (found := half_of(file)) is None:

@@ -57,6 +57,9 @@ class Network(nn.Module):
     fp32_modules: ClassVar[tuple[str, ...]] = ()
     """They stay in FP32, as does whatever lies between the last convolutions and an output."""
 
+    notice = ""
+    """What its licence asks a bundle to carry."""
+
     # Benchmarks put other implementations here, to time the network with and without our kernels.
     correlate: Correlate = correlation
     sampler: Sampler = Sampler()

@@ -2,11 +2,11 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from metafit.pipelines.tryon import TRACED, Trace, TryOn
+from metafit.pipelines.tryon import TRACED, Trace, TryOn, with_originals
 from metafit.runtime import forks
 from metafit.runtime.photos import Encoding, Photo
 
@@ -29,26 +29,28 @@ class EncodingCache:
 
     def batch(self, pairs: Sequence[tuple[Photo, Photo]]) -> list[Any]:
         """`TryOn.batch`, which skips the encoder of each photo that was seen before."""
-        pictures = []
+        return [finish() for finish in self.dress(pairs)]
+
+    def dress(self, pairs: Sequence[tuple[Photo, Photo]]) -> list[Callable[[], Any]]:
+        """The same, as far as the network goes. Each function finishes one picture."""
+        finishers = []
         for at in range(0, len(pairs), self._model.max_batch):
-            photos = [photo for pair in pairs[at : at + self._model.max_batch] for photo in pair]
-            with self._looked_up(photos) as (sides, made):
-                chunk = list(zip(sides[::2], sides[1::2], strict=True))
-                first = at if len(pairs) > 1 else None
-                results = self._model.session.run(chunk, ["picture"], encodings=made, first=first)
-            pictures += [result["picture"] for result in results]
-        return pictures
+            chunk, first = pairs[at : at + self._model.max_batch], at if len(pairs) > 1 else None
+            with self._looked_up([photo for pair in chunk for photo in pair]) as (sides, made):
+                known = list(zip(sides[::2], sides[1::2], strict=True))
+                finishers += self._model.dress(chunk, known, encodings=made, first=first)
+        return finishers
 
     def trace(self, person: Photo, garment: Photo) -> Trace:
         with self._looked_up([person, garment]) as (sides, made):
-            [result] = self._model.session.run([(sides[0], sides[1])], TRACED, encodings=made)
-        return Trace(**result)
+            [result] = self._model.session.run([sides], TRACED, encodings=made)
+        return self._model.traced((person, garment), result)
 
     def encode(self, photos: Sequence[Photo]) -> list[Encoding]:
         with self._looked_up(photos) as (sides, made):
             new = [side for side in sides if isinstance(side, Photo)]
-            made.update(zip(new, self._model.encode(new), strict=True))
-        return [made[side] if isinstance(side, Photo) else side for side in sides]
+            made.update(zip(new, self._model.session.encode(new), strict=True))
+        return with_originals((made[s] if isinstance(s, Photo) else s for s in sides), photos)
 
     def forked(self) -> None:
         self._being_encoded.clear()

@@ -1,8 +1,11 @@
 """`TryOn`, the pipeline of the networks that warp a garment: photos in, picture out."""
 
+import dataclasses
 import logging
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from functools import partial
 from itertools import count, islice
 from os import PathLike
 from typing import Any, Self, get_args
@@ -14,8 +17,12 @@ from PIL import Image
 from metafit.backends import BackendName
 from metafit.bundle import Bundle
 from metafit.errors import InputError
-from metafit.images import Fit, ImageSource, photo_pixels
-from metafit.runtime.backend import CudaArray, on_gpu
+from metafit.images import Fit, ImageSource
+from metafit.pipelines.composite import NEEDED, composite
+from metafit.pipelines.pose import JOBS as POSE_JOBS
+from metafit.pipelines.pose import PoseFinder
+from metafit.pipelines.preparing import DEFAULT_MAX_SIDE, Preparer, check_max_side, within
+from metafit.runtime.backend import CudaArray, Tensors, on_gpu
 from metafit.runtime.photos import Encoding, Photo, Prepared
 from metafit.runtime.session import Session, naming_pair
 
@@ -26,6 +33,7 @@ JOB = "tryon"
 Source = ImageSource | CudaArray
 Side = Source | Prepared
 """A person or a garment, at any point on its way into the network."""
+Pair = tuple[Prepared, Prepared]
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,20 +47,34 @@ class Trace:
     warped_mask: NDArray[np.float32]
     blend_mask: NDArray[np.float32]
     picture: NDArray[np.uint8]
-    """`tryon` as H × W × 3 pixels."""
+    """The finished picture, H × W × 3."""
+    frame: tuple[int, int, int, int]
+    """Left, top, width and height, in `picture`, of what the network saw and the others show."""
 
 
-TRACED = tuple(result.name for result in fields(Trace))
+TRACED = ("tryon", "flow", "warped_garment", "warped_mask", "blend_mask", "picture")
 
 
 class TryOn:
     """A loaded bundle. It may be called from several threads at once."""
 
-    def __init__(self, session: Session, fit: Fit = "pad") -> None:
-        self.session, self.bundle, self.fit = session, session.bundle, fit
+    def __init__(
+        self,
+        session: Session,
+        fit: Fit = "auto",
+        pose: Sequence[Session] = (),
+        max_side: int = DEFAULT_MAX_SIDE,
+    ) -> None:
+        """`pose` has the sessions of the detector and of the landmark network, or is empty."""
+        self.session, self.bundle, self.max_side = session, session.bundle, max_side
+        self.fit: Fit = "pad" if fit == "auto" and not pose else fit
         self.size = session.signature.size
         self.max_batch = session.network.max_batch
         self.concurrency = session.backend.concurrency
+        self._sessions = [session, *pose]
+        self.prepare = Preparer(
+            session.signature, self.fit, PoseFinder(*pose) if pose else None, max_side
+        )
 
     @classmethod
     def load(
@@ -62,22 +84,28 @@ class TryOn:
         backend: BackendName | None = None,
         device: int = 0,
         threads: int | None = None,
-        fit: Fit = "pad",
+        fit: Fit = "auto",
+        max_side: int = DEFAULT_MAX_SIDE,
     ) -> Self:
-        """Open a bundle and run its probe, which both proves it here and warms it up."""
+        """Open a bundle and run its probes, which both prove it here and warm it up."""
         if fit not in get_args(Fit):
             raise InputError(f"fit must be one of {', '.join(get_args(Fit))}, not {fit!r}")
-        opened = Bundle.open(bundle).for_job(JOB)
-        session = Session.open(opened, backend, device=device, threads=threads)
+        check_max_side(max_side)
+        opened = Bundle.open(bundle)
+        with ExitStack() as stack:
+            sessions = []
+            for job in (JOB, *(POSE_JOBS if fit_in_effect(opened, fit) == "auto" else ())):
+                session = Session.open(opened.for_job(job), backend, device=device, threads=threads)
+                sessions.append(stack.enter_context(closing(session)))
+            stack.pop_all()
         if not opened.manifest.executed_at_build:
-            log.info(
-                "built where it could not run; here its probe gives %.1f dB", session.probe_score
-            )
-        return cls(session, fit)
+            score = sessions[0].probe_score
+            log.info("built where it could not run; here its probe gives %.1f dB", score)
+        return cls(sessions[0], fit, sessions[1:], max_side)
 
     def __call__(self, person: Side, garment: Side, mask: Source | None = None) -> Image.Image:
-        [result] = self.session.run([self._prepared(person, garment, mask)], ["picture"])
-        return Image.fromarray(result["picture"])
+        [finish] = self.dress([self._prepared(person, garment, mask)])
+        return Image.fromarray(finish())
 
     def batch(
         self,
@@ -92,13 +120,38 @@ class TryOn:
         prepared = map(self._prepared_pair, pairs, count())
         pictures: list[Any] = []
         while chunk := list(islice(prepared, self.max_batch)):
-            results = self.session.run(chunk, ["picture"], on_device=on_device, first=len(pictures))
-            pictures += [result["picture"] for result in results]
+            pictures += [f() for f in self.dress(chunk, on_device=on_device, first=len(pictures))]
         return pictures
 
     def trace(self, person: Side, garment: Side, mask: Source | None = None) -> Trace:
-        [result] = self.session.run([self._prepared(person, garment, mask)], TRACED)
-        return Trace(**result)
+        pair = self._prepared(person, garment, mask)
+        return self.traced(pair, self.session.run([pair], TRACED)[0])
+
+    def dress(
+        self, pairs: Sequence[Pair], sides: Sequence[Pair] | None = None, **options: Any
+    ) -> list[Callable[[], Any]]:
+        """Run the network. Each function that it gives finishes one picture, on any thread.
+
+        `sides` stand in for `pairs` in the network. The options are those of `Session.run`.
+        """
+        at_full_size = any(person.original for person, _ in pairs)
+        if at_full_size and options.get("on_device"):
+            raise InputError('a picture at its photo\'s size is made on the host; use fit="pad"')
+        if any(person.original and not garment.original for person, garment in pairs):
+            raise InputError("this garment was prepared with another fit than the person")
+        results = self.session.run(
+            sides or pairs, NEEDED if at_full_size else ["picture"], **options
+        )
+        return [partial(self._finished, *each) for each in zip(pairs, results, strict=True)]
+
+    def traced(self, pair: Pair, made: Tensors) -> Trace:
+        scene = pair[0].original
+        frame = scene.frame if scene else (0, 0, *self.size[::-1])
+        shrinking = min(1, self.max_side / max(scene.photo.shape)) if scene else 1
+        left, top, width, height = (round(n * shrinking) for n in frame)
+        return Trace(
+            **{**made, "picture": self._finished(pair, made)}, frame=(left, top, width, height)
+        )
 
     def prepare_person(self, person: Source) -> Photo:
         """Decode and fit a photo; the network is not involved."""
@@ -118,14 +171,15 @@ class TryOn:
 
     def encode(self, photos: Sequence[Photo]) -> list[Encoding]:
         """Run each photo's encoder, in batches."""
-        return self.session.encode(photos)
+        return with_originals(self.session.encode(photos), photos)
 
     def warm_up(self) -> None:
         """Set a GPU up for batches of every size, which the first of each would otherwise do."""
         self.session.backend.warm_up()
 
     def close(self) -> None:
-        self.session.close()
+        for session in self._sessions:
+            session.close()
 
     def __enter__(self) -> Self:
         return self
@@ -134,9 +188,16 @@ class TryOn:
         self.close()
 
     def _photo(self, role: str, source: Source, mask: Source | None = None) -> Photo:
-        inputs = self.session.signature.photos[role]
-        host_mask = None if mask is None else self._on_host(mask)
-        return Photo(role, photo_pixels(inputs, self._on_host(source), host_mask, self.fit))
+        return self.prepare(
+            role, self._on_host(source), None if mask is None else self._on_host(mask)
+        )
+
+    def _finished(self, pair: Pair, made: Tensors) -> Any:
+        scene, cloth = (side.original for side in pair)
+        if scene is None:
+            return made["picture"]
+        picture = composite(scene, cloth, made, self.session.network.corners)
+        return within(picture, picture.shape[1::-1], self.max_side)
 
     def _prepared_pair(self, pair: Any, number: int) -> tuple[Prepared, Prepared]:
         with naming_pair(number):
@@ -170,3 +231,16 @@ class TryOn:
 
     def _on_host(self, source: Source) -> ImageSource:
         return self.session.backend.to_host(source) if on_gpu(source) else source
+
+
+def fit_in_effect(bundle: Bundle, fit: Fit) -> Fit:
+    can_find_people = set(POSE_JOBS) <= bundle.manifest.networks.keys()
+    return "pad" if fit == "auto" and not can_find_people else fit
+
+
+def with_originals(encodings: Iterable[Encoding], photos: Iterable[Photo]) -> list[Encoding]:
+    """A cache keeps encodings bare, since two photos can have the same frame."""
+    return [
+        dataclasses.replace(encoding, original=photo.original) if photo.original else encoding
+        for encoding, photo in zip(encodings, photos, strict=True)
+    ]

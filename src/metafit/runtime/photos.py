@@ -2,6 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass, field
+from typing import Any
 
 from metafit.runtime.backend import Tensors, on_gpu
 
@@ -13,6 +14,8 @@ class Photo:
     role: str
     """Which of the signature's photos it is."""
     tensors: Tensors = field(repr=False)
+    original: Any = field(default=None, repr=False)
+    """What its pipeline keeps of the photo at full size, for finishing a result."""
     _key: bytes | None = field(default=None, init=False, repr=False)
 
     @property  # Up to Python 3.11, `cached_property` has one lock for all photos and threads.
@@ -33,6 +36,7 @@ class Encoding:
     role: str
     tensors: Tensors = field(repr=False)
     owner: object = field(repr=False)
+    original: Any = field(default=None, repr=False)
 
 
 Prepared = Photo | Encoding

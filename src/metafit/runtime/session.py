@@ -64,6 +64,10 @@ class Session:
             for role, inputs in self.signature.photos.items()
         ]
 
+    def __call__(self, pixels: Tensors) -> Tensors:
+        """Every output, for one item."""
+        return self.run([self.photos(pixels)], self.signature.results)[0]
+
     def run(
         self,
         items: Sequence[Sequence[Prepared]],

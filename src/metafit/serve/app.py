@@ -6,6 +6,7 @@ import signal
 import socket
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 from urllib.parse import quote
@@ -63,8 +64,9 @@ def create_app(model: TryOn, catalog: Path | None = None, limits: Limits | None 
     async def try_on(request: Request) -> Response:
         """The person wearing the garment: PNG, unless `format` or Accept asks for another."""
         rendering = await service.dress(request)
-        picture = Image.fromarray(rendering.answer.result)
-        body = await asyncio.to_thread(encode, picture, rendering.image_format)
+        body = await service.decoding(
+            lambda: encode(Image.fromarray(rendering.answer.result()), rendering.image_format)
+        )
         return Response(body, 200, _headers(rendering), MEDIA_TYPES[rendering.image_format])
 
     @app.post("/trace", openapi_extra=OPENAPI_BODY, responses=_REFUSALS)
@@ -85,9 +87,10 @@ def create_app(model: TryOn, catalog: Path | None = None, limits: Limits | None 
 
     @app.get("/garments/{garment_id}", response_class=Response)
     async def garment_picture(garment_id: str) -> Response:
-        """A catalogue garment as the network sees it."""
-        photo = await service.decoding(lambda: service.listed(garment_id))
-        body = encode(Image.fromarray(photo.tensors["garment_pixels"]), "jpeg")
+        """A catalogue garment, small."""
+        body = await service.decoding(
+            partial(service.catalog.thumbnail, service.listed(garment_id))
+        )
         return Response(body, media_type=MEDIA_TYPES["jpeg"])
 
     @app.get("/healthz")
@@ -116,10 +119,11 @@ def _headers(rendering: Rendering) -> dict[str, str]:
 
 def _traced(rendering: Rendering) -> dict[str, Any]:
     trace, image_format = rendering.answer.result, rendering.image_format
-    stages = stage_pictures(trace, rendering.garment.tensors["mask_pixels"])
+    stages = stage_pictures(trace, rendering.person, rendering.garment)
     return {
         "picture": data_url(Image.fromarray(trace.picture), image_format),
         "stages": {name: data_url(picture, image_format) for name, picture in stages.items()},
+        "frame": trace.frame,
         "network_ms": rendering.answer.seconds * 1000,
     }
 

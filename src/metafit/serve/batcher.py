@@ -16,7 +16,7 @@ from metafit.runtime.photos import Photo
 @dataclass(frozen=True)
 class Answer:
     result: Any
-    """The picture's pixels, or a `Trace`."""
+    """A function that finishes the picture's pixels, or a `Trace`."""
     seconds: float
 
 
@@ -79,4 +79,4 @@ class Batcher:
 
     def _run(self, jobs: list[_Job]) -> list[Any]:
         pairs = [(job.person, job.garment) for job in jobs]
-        return [self._cache.trace(*pairs[0])] if jobs[0].traced else self._cache.batch(pairs)
+        return [self._cache.trace(*pairs[0])] if jobs[0].traced else self._cache.dress(pairs)

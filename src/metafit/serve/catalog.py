@@ -3,15 +3,22 @@
 import functools
 import os
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
+
+from PIL import Image
 
 from metafit.batch.layouts import layouts_directly_in
 from metafit.batch.pairs import garments_with_masks
 from metafit.errors import InputError
+from metafit.images import garment_pixels
 from metafit.pipelines.tryon import TryOn
-from metafit.runtime.photos import Photo
+from metafit.serve.pictures import encode
 
-_DECODED_GARMENTS = 256  # 50 MB at 256 × 192
+Result = TypeVar("Result")
+
+_SMALL_GARMENTS, _LARGE_GARMENTS = 256, 16  # 50 MB at 256 × 192; 150 MB in full detail
 
 
 class Catalog:
@@ -20,7 +27,11 @@ class Catalog:
     def __init__(self, model: TryOn, folder: Path | None) -> None:
         self._model = model
         self._files = _listing(folder) if folder else {}
-        self.photo = functools.lru_cache(_DECODED_GARMENTS)(self._decode)
+        kept = _LARGE_GARMENTS if model.fit == "auto" else _SMALL_GARMENTS
+        self.photo = functools.lru_cache(kept)(functools.partial(self._read, model.prepare_garment))
+        self.thumbnail = functools.lru_cache(4 * _SMALL_GARMENTS)(
+            functools.partial(self._read, self._thumbnail)
+        )
 
     @property
     def ids(self) -> list[str]:
@@ -29,11 +40,16 @@ class Catalog:
     def __contains__(self, garment_id: str) -> bool:
         return garment_id in self._files
 
-    def _decode(self, garment_id: str) -> Photo:
+    def _thumbnail(self, garment: bytes, mask: bytes | None) -> bytes:
+        """A JPEG. It is not placed as `auto` would, which stretches it."""
+        pixels, _ = garment_pixels(garment, mask, self._model.size, self._model.fit)
+        return encode(Image.fromarray(pixels), "jpeg")
+
+    def _read(self, use: Callable[[bytes, bytes | None], Result], garment_id: str) -> Result:
         garment, mask = self._files[garment_id]
         try:
             # As bytes, so that a complaint names no path of the server's.
-            return self._model.prepare_garment(garment.read_bytes(), mask and mask.read_bytes())
+            return use(garment.read_bytes(), mask.read_bytes() if mask else None)
         except OSError as error:
             raise InputError(f"catalogue garment {garment_id}: {error.strerror}") from error
         except InputError as error:

@@ -42,6 +42,7 @@ class Limits:
 @dataclass(frozen=True)
 class Rendering:
     answer: Answer
+    person: Photo
     garment: Photo
     image_format: str
 
@@ -69,7 +70,7 @@ class Service:
                 raise HTTPException(_CLIENT_LEFT, "the client left")
             answer = self._batcher.submit(person, garment, traced=traced)
             try:
-                return Rendering(await asyncio.wrap_future(answer), garment, image_format)
+                return Rendering(await asyncio.wrap_future(answer), person, garment, image_format)
             except AccuracyError as error:
                 raise HTTPException(500, str(error)) from error
 
@@ -88,10 +89,10 @@ class Service:
             raise HTTPException(422, outcome)
         return outcome[0]
 
-    def listed(self, garment_id: str) -> Photo:
+    def listed(self, garment_id: str) -> str:
         if garment_id not in self.catalog:
             raise HTTPException(404, f"the catalogue has no garment {garment_id[:80]!r}")
-        return self.catalog.photo(garment_id)
+        return garment_id
 
     def close(self) -> None:
         self._decoders.shutdown()
@@ -99,7 +100,7 @@ class Service:
 
     def _prepare(self, upload: Upload) -> tuple[Photo, Photo]:
         if isinstance(upload.garment, str):
-            garment = self.listed(upload.garment)
+            garment = self.catalog.photo(self.listed(upload.garment))
         else:
             garment = self._model.prepare_garment(upload.garment, upload.mask)
         return self._model.prepare_person(upload.person), garment

@@ -1,0 +1,147 @@
+"""Laying a result back into the person's own photo, at that photo's size.
+
+There are three layers. Lowest is the photo. Over it, enlarged, goes what the network had to paint
+anew, such as an arm where a sleeve was. On top is the garment's large photo, read through the flow.
+"""
+
+import math
+from typing import Any
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+from metafit.bundle.measures import Arrays
+from metafit.bundle.signature import Corners
+from metafit.images.decode import Pixels
+from metafit.pipelines.placing import Cloth, Scene, disc, extended
+from metafit.pipelines.pose import Floats
+
+NEEDED = ("picture", "flow", "warped_mask", "blend_mask")
+
+_UNCHANGED, _CHANGED = 14, 30  # levels of difference between the photo and the network's picture
+
+
+def composite(scene: Scene, cloth: Cloth, made: Arrays, corners: Corners) -> Pixels:
+    picture, places = made["picture"].astype(np.float32), _garment_places(made["flow"], corners)
+    on_mask = made["warped_mask"][0] > 0.5
+    inner = cv2.erode(on_mask.astype(np.uint8), disc(1.5)) > 0
+    # The blend mask hides the cloth behind hair and hands. Its edge is the garment's own.
+    shown = extended(_ramp(made["blend_mask"][0], 0.3, 0.7), inner) * (1 - scene.face)
+    covered = on_mask & (shown > 0.5)
+    shown *= cv2.dilate(on_mask.astype(np.uint8), disc(2))
+
+    plain = cv2.remap(cloth.framed, places, None, cv2.INTER_LINEAR, None, cv2.BORDER_REPLICATE)
+    shading = cv2.blur(extended(picture - plain, inner & (shown > 0.9)), (3, 3))
+    painted, repaint = _painted(scene, picture, covered)
+
+    result = scene.photo.copy()
+    view = _View(scene, (shown + repaint) > 0)
+    if view.is_empty:
+        return result
+    part = result[view.in_photo]
+    part[...] = _blend(part, view.enlarged(_bytes(painted)), view.enlarged(_bytes(255 * repaint)))
+    warped = _warped_cloth(cloth, places, covered, view)
+    lit = cv2.addWeighted(
+        cv2.cvtColor(warped, cv2.COLOR_RGBA2RGB), 1, view.enlarged(_bytes(shading + 128)), 1, -128
+    )
+    opacity = cv2.multiply(
+        cv2.extractChannel(warped, 3), view.enlarged(_bytes(255 * shown)), scale=1 / 255
+    )
+    part[...] = _blend(part, lit, opacity)
+    return result
+
+
+def _painted(scene: Scene, picture: Floats, covered: NDArray[np.bool_]) -> tuple[Floats, Floats]:
+    """What lies under and beside the garment, and how much of it must replace the photo."""
+    person = scene.framed.astype(np.float32)
+    clear = cv2.dilate(covered.astype(np.uint8), disc(1.5)) == 0  # of the garment's blurred edge
+    # A generator tints all that it touches. The tint shows where it was meant to change nothing.
+    meant_alike = clear & (_largest(person - picture) < _CHANGED) & (scene.figure == 0)
+    tint = cv2.blur(extended((person - picture) * meant_alike[..., None], meant_alike), (9, 9))
+    painted = extended(picture + tint, clear)
+
+    # The network puts the new hem where the old one was, so what it changes below is an error.
+    rows = covered.sum(1)
+    hem = np.flatnonzero(rows >= 0.3 * rows.max())[-1] + len(rows) // 64
+    changeable = scene.figure * np.maximum(scene.arms, np.arange(len(rows))[:, np.newaxis] <= hem)
+    differs = _ramp(_largest(cv2.blur(painted - person, (3, 3))), _UNCHANGED, _CHANGED)
+    changed = cv2.morphologyEx(differs * changeable, cv2.MORPH_CLOSE, disc(3))
+    _, pieces = cv2.connectedComponents(((changed > 0.2) | ~clear).astype(np.uint8))
+    beside_garment = np.isin(pieces, np.unique(pieces[covered]))
+    repaint = cv2.blur(cv2.dilate(changed * beside_garment, disc(1)), (3, 3))
+    rows, columns = (np.minimum(np.arange(n), np.arange(n)[::-1]) / 6 for n in repaint.shape)
+    inside_frame = np.minimum.outer(rows, columns).clip(0, 1).astype(np.float32)
+    return painted, repaint * inside_frame * (1 - scene.face)
+
+
+class _View:
+    """The part of the frame that changes, as far as it lies in the photo."""
+
+    def __init__(self, scene: Scene, changes: NDArray[np.bool_]) -> None:
+        left, top, width, height = scene.frame
+        self.zoom = height / len(changes)
+        x, y, across, down = cv2.boundingRect(cv2.dilate(changes.astype(np.uint8), disc(2)))
+        self._in_frame = slice(y, y + down), slice(x, x + across)
+        first = np.rint([top + y * self.zoom, left + x * width / changes.shape[1]]).astype(int)
+        last = np.rint(
+            [top + (y + down) * self.zoom, left + (x + across) * width / changes.shape[1]]
+        ).astype(int)
+        self._size = (last - first)[::-1].tolist()
+        start, stop = first.clip(0), np.minimum(last, scene.photo.shape[:2])
+        self.is_empty = bool((stop <= start).any())
+        self.in_photo = tuple(map(slice, start, stop))
+        self._in_view = tuple(map(slice, start - first, stop - first))
+
+    def enlarged(self, small: NDArray[Any]) -> NDArray[Any]:
+        return cv2.resize(small[self._in_frame], self._size)[self._in_view]
+
+
+def _garment_places(flow: Floats, corners: Corners) -> Floats:
+    """H × W × 2: the garment's pixel that each reads, counted from the first one's centre."""
+    sides = np.array(flow.shape[:0:-1], np.float32)
+    shares = (cv2.merge(list(flow)) + 1) / 2
+    return np.asarray(shares * (sides - 1) if corners == "aligned" else shares * sides - 0.5)
+
+
+def _warped_cloth(cloth: Cloth, places: Floats, covered: NDArray[np.bool_], view: _View) -> Pixels:
+    """From the two levels that suit the flow, so that a print is sharp and does not shimmer."""
+    steps = (
+        cv2.magnitude(*cv2.split(cv2.Sobel(places, -1, dx, 1 - dx, scale=1 / 8))) for dx in (0, 1)
+    )
+    detail = len(cloth.levels[0]) / len(places)
+    wanted = np.log2(np.maximum(np.maximum(*steps) * detail / view.zoom, 1))
+    usual = float(np.percentile(wanted[covered], 25)) if covered.any() else 0
+    finer = min(math.floor(usual + 0.4), len(cloth.levels) - 1)
+
+    def read(level: Pixels) -> Pixels:
+        factors = np.divide(level.shape[1::-1], places.shape[1::-1]).astype(np.float32)
+        at = view.enlarged((places + 0.5) * factors - 0.5)
+        return np.asarray(cv2.remap(level, at, None, cv2.INTER_LINEAR), np.uint8)
+
+    warped, squeezed = read(cloth.levels[finer]), _ramp(wanted - finer, 0.6, 1.3)
+    if finer + 1 < len(cloth.levels) and squeezed[covered].any():
+        warped = _blend(
+            warped, read(cloth.levels[finer + 1]), view.enlarged(_bytes(255 * squeezed))
+        )
+    return warped
+
+
+def _blend(under: NDArray[Any], over: NDArray[Any], opacity: NDArray[Any]) -> Pixels:
+    """Where `opacity` is 0, the result is `under` exactly."""
+    weight = cv2.merge([opacity] * under.shape[2])
+    kept = cv2.multiply(under, cv2.bitwise_not(weight), scale=1 / 255)
+    return np.asarray(cv2.add(kept, cv2.multiply(over, weight, scale=1 / 255)), np.uint8)
+
+
+def _ramp(values: NDArray[Any], low: float, high: float) -> Floats:
+    return np.asarray(((values - low) / (high - low)).clip(0, 1), np.float32)
+
+
+def _largest(difference: NDArray[Any]) -> Floats:
+    red, green, blue = cv2.split(np.abs(difference))
+    return np.asarray(np.maximum(np.maximum(red, green), blue), np.float32)
+
+
+def _bytes(values: NDArray[Any]) -> Pixels:
+    return np.asarray(np.rint(values).clip(0, 255), np.uint8)

@@ -1,0 +1,155 @@
+"""The real pose networks. These tests download them once, as a build does."""
+
+import importlib.util
+import json
+import zipfile
+
+import numpy as np
+import pytest
+from PIL import Image
+from support import lacking
+
+from metafit import TryOn
+from metafit.bundle import Bundle
+from metafit.cli.export import main
+from metafit.errors import CheckpointError, InputError
+from metafit.models import blazepose
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick_traces")]
+
+
+@pytest.fixture(scope="module")
+def files():
+    try:
+        return blazepose.pose_files()
+    except CheckpointError:
+        lacking("a package index with mediapipe")
+
+
+def wheel_of(files, path):
+    with zipfile.ZipFile(path, "w") as wheel:
+        for name, content in files.items():
+            wheel.writestr(name, content)
+    return path
+
+
+@pytest.fixture(scope="module")
+def model(files, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("posed")
+    wheel = wheel_of(files, folder / "a.whl")
+    assert main(["build", "--target=cpu", f"--pose={wheel}", f"-o{folder / 'bundle'}"]) == 0
+    with TryOn.load(folder / "bundle") as model:
+        yield model
+
+
+def test_they_compute_what_their_own_interpreter_does(files):
+    from ai_edge_litert.interpreter import Interpreter, OpResolverType
+
+    for network in blazepose.load_pose_networks():
+        [square] = network.inputs(network.probe((network.side,) * 2)).values()
+        # Its fast kernels differ from these by a thousandth of the body mask's largest logit.
+        plain = OpResolverType.BUILTIN_REF
+        theirs = Interpreter(
+            model_content=files[network.member], experimental_op_resolver_type=plain
+        )
+        theirs.allocate_tensors()
+        theirs.set_tensor(
+            theirs.get_input_details()[0]["index"], square.permute(0, 2, 3, 1).numpy()
+        )
+        theirs.invoke()
+        for ours, output in zip(network.network(square), theirs.get_output_details(), strict=True):
+            expected = theirs.get_tensor(output["index"])
+            made = ours.permute(0, 2, 3, 1) if ours.ndim == 4 else ours
+            assert np.abs(made.numpy() - expected).max() <= 5e-4 * max(1, np.abs(expected).max())
+
+
+def test_they_are_downloaded_once_and_held_to_their_hashes(files, tmp_path, monkeypatch):
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    assert blazepose.pose_files() == files
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    with pytest.raises(CheckpointError, match=r"could not download.*\nGive --pose FILE"):
+        blazepose.pose_files()
+    changed = files | {blazepose.PoseDetector.member: b"another"}
+    with pytest.raises(CheckpointError, match="its hash differs"):
+        blazepose.pose_files(wheel_of(changed, tmp_path / "a.whl"))
+    with pytest.raises(CheckpointError, match="not a whole wheel"):
+        blazepose.pose_files(wheel_of({}, tmp_path / "a.whl"))
+
+
+def test_the_bundle_carries_googles_notice(model):
+    assert "Apache License" in (model.bundle.folder / "detector_NOTICE.txt").read_text()
+    assert main(["verify", str(model.bundle.folder)]) == 0
+
+
+def test_their_engines_build(files, checkpoint_of, tmp_path, monkeypatch):
+    if not importlib.util.find_spec("tensorrt_rtx"):
+        lacking("tensorrt-rtx")
+    monkeypatch.delenv("METAFIT_POSE")
+    options = ["--backend=tensorrt-rtx", "--gpu=sm_89", "--max-batch=2", "--size=64x64"]
+    assert main(["build", str(checkpoint_of("pfafn-lite")), *options, f"-o{tmp_path / 'b'}"]) == 0
+    assert (
+        Bundle.open(tmp_path / "b").for_job("landmarks").network.stages[0].file.endswith(".engine")
+    )
+
+
+def test_shoulders_and_hips_are_near_mediapipes(model, reference_data):
+    errors = []
+    for name, joints in json.loads((reference_data / "pose/expected.json").read_text()).items():
+        [body] = model.prepare.finder.find(
+            np.asarray(Image.open(reference_data / "viton/test_img" / name))
+        )
+        apart = body.joints[[11, 12, 23, 24]] - np.array(joints)[[11, 12, 23, 24], :2]
+        errors += [*np.hypot(*apart.T) / body.torso]
+    assert np.median(errors) < 0.03
+    assert np.percentile(errors, 90) < 0.07
+
+
+def people(reference_data):
+    found = [*reference_data.glob("photos/people/*"), *reference_data.glob("pasta/demo/image/*")]
+    assert len(found) == 14
+    return [Image.open(file).convert("RGB") for file in sorted(found)]
+
+
+def off_centre_in_16_by_9(photo):
+    wide = Image.new("RGB", (photo.height * 16 // 9, photo.height), photo.getpixel((2, 2)))
+    wide.paste(photo, (photo.width // 5, 0))
+    return wide
+
+
+def enlarged(photo):
+    return photo.resize((photo.width * 2, photo.height * 2))
+
+
+@pytest.mark.parametrize("shown", [Image.Image.copy, enlarged, off_centre_in_16_by_9])
+def test_real_people_come_back_as_they_were_but_for_the_top(shown, model, reference_data):
+    top = model.encode_garment(reference_data / "photos/garments/00126_00.jpg")
+    for photo in map(shown, people(reference_data)):
+        me = model.prepare_person(photo)
+        trace, face = model.trace(me, top), me.original.face
+        changed = (trace.picture != np.asarray(photo)).any(2)
+        left, upper, width, height = trace.frame
+        in_frame = Image.fromarray(changed).crop((left, upper, left + width, upper + height))
+        assert np.count_nonzero(in_frame) == changed.sum()
+        small = np.asarray(in_frame.resize((192, 256)))
+        assert small[95:150, 70:120].mean() > 0.95
+        assert not small[:40][face[:40] > 0].any()
+        assert trace.warped_mask[0, 88:100, [62, 130]].mean() > 0.7  # the shoulders
+
+
+def test_real_photos_the_wrong_way_round_are_refused(model, reference_data):
+    for photo in people(reference_data):
+        with pytest.raises(InputError):
+            model.prepare_garment(photo)
+    for file in reference_data.glob("photos/garments/*"):
+        with pytest.raises(InputError, match="person photo"):
+            model.prepare_person(file)
+    one, other = people(reference_data)[:2]
+    with pytest.raises(InputError, match="more than one person"):
+        model.prepare_person(np.hstack([one, other]))
+
+
+def test_people_in_larger_frames_are_dressed_as_well_as_in_their_own(model, reference_data):
+    from benchmarks.framing import overlaps
+
+    own, pasted, _ = overlaps(model, reference_data / "viton", 24).T
+    assert pasted.mean() > own.mean() - 0.03
