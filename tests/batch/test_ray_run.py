@@ -58,6 +58,7 @@ def check_private(cluster):
         assert ipaddress.ip_address(each.laddr.ip.removeprefix("::ffff:")).is_loopback, each
 
 
+@pytest.mark.slow
 def test_two_workers_match_a_local_run_though_one_is_killed(bundle, tmp_path, monkeypatch):
     stock(tmp_path, people=12, garments=8)
     monkeypatch.chdir(tmp_path)

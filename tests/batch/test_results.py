@@ -44,6 +44,7 @@ def model():
     return SimpleNamespace(
         bundle=Bundle.open(FIRST_BUNDLE),
         fit="pad",
+        max_side=2048,
         max_batch=2,
         concurrency=1,
         prepare_person=lambda file: Photo("person", {"shade": shade(file)}),
@@ -65,7 +66,8 @@ def run(model, tmp_path, monkeypatch):
     (tmp_path / "project").mkdir()
     monkeypatch.chdir(tmp_path / "project")
     monkeypatch.setattr("metafit.cli.run.load_model", lambda _: nullcontext(model))
-    monkeypatch.setattr("metafit.batch.run.EncodingCache", lambda *_: SimpleNamespace(batch=batch))
+    cache = SimpleNamespace(dress=lambda pairs: [picture.copy for picture in batch(pairs)])
+    monkeypatch.setattr("metafit.batch.run.EncodingCache", lambda *_: cache)
     monkeypatch.setattr(os, "fsync", lambda _: None)
     return run
 

@@ -153,6 +153,7 @@ def test_build_probe_run_verify_and_benchmark(
 
 
 @pytest.mark.parametrize("precision", ["fp16", "int8"])
+@pytest.mark.slow
 def test_its_engines_build(precision, weights, photos, tmp_path):
     if not importlib.util.find_spec("tensorrt_rtx"):
         lacking("tensorrt-rtx")

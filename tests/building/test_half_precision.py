@@ -50,6 +50,7 @@ def test_in_one_onnx_file_too(overflowing, tmp_path, capsys):
     assert "2 layers returned to fp32" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_the_one_touchy_layer_is_found(tmp_path):
     network = narrow_network()
     block = network.generator.up[3].blocks[1]
@@ -64,6 +65,7 @@ def test_the_one_touchy_layer_is_found(tmp_path):
     assert len(layers) < 12
 
 
+@pytest.mark.slow
 def test_engines_hold_their_floor_even_with_sums_in_fp16(checkpoint_of, tmp_path, capsys):
     if not importlib.util.find_spec("tensorrt_rtx"):
         lacking("tensorrt-rtx")

@@ -74,6 +74,7 @@ def test_the_refusal_has_the_line_to_paste(command, given, resaved, tmp_path, ca
     assert (args.corners, args.size) == ("aligned", (256, 192))
 
 
+@pytest.mark.slow
 def test_an_unaligned_bundle_remembers_it(resaved, tmp_path, capsys):
     bundle = str(tmp_path / "bundle")
     assert main(["build", str(resaved), "--corners=unaligned", SIZE_FLAG, "-o", bundle]) == 0

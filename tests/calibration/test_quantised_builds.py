@@ -157,6 +157,7 @@ def test_the_probe_passes_other_kernels_and_catches_a_wrong_scale(built, tmp_pat
         ("tensorrt-rtx", "fp8", "pfafn", 45),
     ],
 )
+@pytest.mark.slow
 def test_other_targets(
     export, built, checkpoint_of, tmp_path, capsys, backend, precision, architecture, floor
 ):

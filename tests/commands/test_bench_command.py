@@ -60,6 +60,7 @@ def test_a_wrong_picture_is_not_timed(bundle, monkeypatch):
             work.check()
 
 
+@pytest.mark.slow
 def test_compare_runs_every_cpu_peer(build, checkpoint_of, tmp_path, capsys):
     engine, chart, report = f"--engine={build('pfafn')}", tmp_path / "a.svg", tmp_path / "a.json"
     assert main([engine, "--compare", str(checkpoint_of("pfafn-lite"))]) == 1

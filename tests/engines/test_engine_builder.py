@@ -28,6 +28,7 @@ pytestmark = pytest.mark.usefixtures("trt")
     ("architecture", "max_batch", "plugins"),
     [("pfafn", 1, 16), ("pfafn", 3, 16), ("pfafn-lite", 1, 11), ("pfafn-lite", 3, 11)],
 )
+@pytest.mark.slow
 def test_every_stage_builds_in_fp16(build, caplog, architecture, max_batch, plugins):
     with built_layers(caplog):
         options = {"backend": "tensorrt-rtx", "gpu": "sm_120", "max_batch": max_batch}

@@ -201,6 +201,7 @@ def test_bilinear_sampling_becomes_a_warp(draft, attributes, warps):
 
 
 @pytest.mark.parametrize("corners", ["aligned", "unaligned"])
+@pytest.mark.slow
 def test_the_network_gets_every_custom_node(corners):
     model = traced(narrow_network(corners=corners))
     assert op_counts(model)["Correlation"] == 5

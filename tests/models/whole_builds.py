@@ -14,7 +14,7 @@ from metafit.export.pipeline import matches, optimised
 
 BUILDS = [
     ("openvino", "fp32"),
-    ("tensorrt-rtx", "fp16"),
+    pytest.param("tensorrt-rtx", "fp16", marks=pytest.mark.slow),
     *(
         pytest.param(*build, marks=pytest.mark.slow)
         for build in [("openvino", "int8"), ("onnxruntime", "int8"), ("tensorrt-rtx", "int8")]

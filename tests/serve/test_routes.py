@@ -174,7 +174,7 @@ def test_waiting_jobs_form_batches_and_a_failing_one_fails_alone(model):
     batcher.close()
     assert sizes == [1, 3, 1, 1]
     assert [index for index, future in enumerate(futures) if future.exception()] == [5]
-    assert np.array_equal(futures[6].result().result, model(people[6], garment))
+    assert np.array_equal(futures[6].result().result(), model(people[6], garment))
 
 
 def test_a_pair_that_overflows_is_told_so_and_the_next_is_served(bundle, tmp_path):
