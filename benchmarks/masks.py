@@ -75,15 +75,19 @@ def cases(
         yield restaged(photo, truth, backdrop, seed), truth
 
 
-def measure(photo: Image.Image, truth: Mask) -> tuple[float, list[Image.Image]]:
-    """The IoU, and the photo beside its errors: red was missed and cyan is too much."""
+def measure(photo: Image.Image, truth: Mask) -> tuple[float, float, list[Image.Image]]:
+    """The IoU, the share of cloth lost, and the photo beside its errors: red missed, cyan extra."""
     try:
         found = np.asarray(garment_mask(photo)) > 0
     except InputError:
         found = np.zeros_like(truth)
     errors = Image.fromarray(np.dstack([truth, found, found]).astype(np.uint8) * 255)
     pictures = [ImageOps.pad(picture, (192, 256)) for picture in (photo, errors)]
-    return (found & truth).sum() / (found | truth).sum(), pictures
+    return (
+        (found & truth).sum() / (found | truth).sum(),
+        (truth & ~found).sum() / truth.sum(),
+        pictures,
+    )
 
 
 def main() -> None:
@@ -93,15 +97,16 @@ def main() -> None:
     parser.add_argument("--margins", action="store_true", help="make each garment small")
     options = parser.parse_args()
 
-    print("| Backdrop | Tuning half | Other half | All | Lowest | Refused |\n" + "|---" * 6 + "|")
+    print("| Backdrop | Tuning half | Other half | All | Lowest | Most lost | Refused |")
+    print("|---" * 7 + "|")
     rows = []
     for backdrop in BACKDROPS:
         results = [measure(*case) for case in cases(options.dataroot, backdrop, options.margins)]
-        scores = np.array([score for score, _ in results])
-        figures = scores[::2].mean(), scores[1::2].mean(), scores.mean(), scores.min()
+        scores, losses = np.array([result[:2] for result in results]).T
+        figures = scores[::2].mean(), scores[1::2].mean(), scores.mean(), scores.min(), losses.max()
         cells = backdrop, *(f"{figure:.3f}" for figure in figures), str((scores == 0).sum())
         print(f"| {' | '.join(cells)} |")
-        rows.append([picture for index in scores.argsort()[:5] for picture in results[index][1]])
+        rows.append([picture for index in scores.argsort()[:5] for picture in results[index][2]])
     if options.worst:
         sheet(rows).save(options.worst)
 

@@ -169,6 +169,63 @@ def test_a_large_photo_gets_a_mask_of_its_size_that_the_model_would_use():
     )
 
 
+def lost(found, inside):
+    return (inside & (np.asarray(found) == 0)).sum() / inside.sum()
+
+
+@pytest.mark.parametrize("body", [(205, 205, 205), (30, 30, 35), (200, 120, 60)])
+@pytest.mark.parametrize("sleeves", [150, 205, 240])
+def test_grey_sleeves_are_not_taken_for_shadows(body, sleeves):
+    inside, photo = long_sleeved(), np.full((*SIZE, 3), 255, np.uint8)
+    photo[inside] = sleeves
+    photo[:, 46:146][inside[:, 46:146]] = body
+    soft = Image.fromarray(photo).filter(ImageFilter.GaussianBlur(0.8))
+    assert lost(garment_mask(encoded(soft, "JPEG")), inside) < 0.02
+
+
+def test_a_shoulder_that_fades_into_the_backdrop_is_drawn_from_the_other():
+    y, x = np.indices(SIZE)
+    photo = np.dstack([246 - INSIDE * np.clip((x + y - 150) / 8, 0, 12)] * 3).astype(np.uint8)
+    photo[52:57, 82:110] = photo[110:150, 80:112] = 30, 90, 190
+    found = garment_mask(photo)
+    assert lost(found, INSIDE) < 0.04
+    assert overlap(found, MASK) > 0.93
+
+
+def test_a_band_of_light_on_the_backdrop_is_left_out():
+    y, x = np.indices(SIZE)
+    sweep = 215 - abs(x - 96) / 8 + 22 * np.exp(-(((y - 185) / 12) ** 4)) * (x < 96)
+    assert overlap(garment_mask(np.where(INSIDE, 240, sweep).astype(np.uint8)), MASK) > 0.98
+
+
+@pytest.mark.parametrize("strip", [(0, 251, 192, 256), (0, 0, 192, 2), (186, 0, 192, 256)])
+def test_a_thin_strip_along_the_frame_is_ignored(strip):
+    photo = shirt((245, 245, 245), backdrop=(232, 222, 214))
+    photo.paste("white", strip)
+    assert overlap(garment_mask(photo), MASK) > 0.99
+
+
+def test_a_rail_of_clothes_is_refused():
+    photo = Image.new("RGB", MASK.size, "gainsboro")
+    for index, colour in enumerate(["navy", "olive", "maroon", "teal", "black"]):
+        photo.paste("black", (18 + 39 * index, 10, 21 + 39 * index, 70))
+        photo.paste(colour, (39 * index, 70, 39 * index + 39, 200 + 5 * index))
+    with pytest.raises(InputError, match="several things"):
+        garment_mask(photo)
+
+
+def full_length(head):
+    photo = Image.new("RGB", MASK.size, "white")
+    photo.paste("navy", (66, 44, 126, 130))
+    photo.paste("grey", (74, 130, 118, 245))
+    ImageDraw.Draw(photo).ellipse((82, 8, 110, 48), head)
+    return photo
+
+
+def test_a_long_hooded_coat_is_not_taken_for_a_person():
+    assert garment_mask(full_length("navy")).getbbox() == (66, 8, 126, 245)
+
+
 def wall_and_floor():
     room = Image.new("RGB", MASK.size, "silver")
     room.paste("sienna", (0, 200, 192, 256))
@@ -210,6 +267,7 @@ UNUSABLE = {
     "only a print": printed(0, 2),
     "barely more than a print": printed(2, 4),
     "a pale person": topped((235, 190, 165)),
+    "a full-length person": full_length((225, 175, 145)),
     "a dark person": topped((85, 55, 40)),
     **{f"busy {seed}": Image.composite(shirt(), scene(seed), MASK) for seed in range(3)},
 }
@@ -231,3 +289,32 @@ def test_real_people_are_not_taken_for_garments(reference_data):
     for path in sorted((reference_data / "viton/test_img").iterdir())[::16]:
         with pytest.raises(InputError, match="a person"):
             garment_mask(path)
+
+
+def test_no_real_garment_loses_its_cloth(reference_data):
+    for photo, truth in cases(reference_data / "viton", "original"):
+        assert lost(garment_mask(photo), truth) < 0.04
+    for path in (reference_data / "cases/masks").glob("viton_*_true.jpg"):
+        truth = np.asarray(Image.open(path).convert("L")) >= 128
+        assert lost(garment_mask(path.with_name(path.name.replace("_true", ""))), truth) < 0.04
+
+
+@pytest.mark.parametrize("name", ["white_on_off_white", "studio_sweep", "white_strip"])
+def test_pale_cloth_in_a_studio(reference_data, name):
+    folder = reference_data / "cases/masks"
+    truth = Image.open(folder / "true_mask.png").convert("L")
+    assert overlap(garment_mask(folder / f"{name}.png"), truth) > 0.96
+
+
+@pytest.mark.parametrize("name", ["clothes_rail", "full_length_person"])
+def test_what_is_no_garment_is_refused(reference_data, name):
+    with pytest.raises(InputError, match=r"several things|a person"):
+        garment_mask(reference_data / f"cases/masks/{name}.png")
+
+
+def test_shop_photos_get_whole_masks(reference_data):
+    # They have no true masks, but a lost sleeve or a patch of backdrop is on one side only.
+    for path in (reference_data / "photos/garments").iterdir():
+        mask = garment_mask(path)
+        mask = mask.crop(mask.getbbox())
+        assert overlap(mask, np.fliplr(mask)) > 0.9, path.name

@@ -5,12 +5,11 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
-from scipy import ndimage
 
 from metafit.errors import InputError
 from metafit.images import colour
-from metafit.images.backdrop import Floats, length
 from metafit.images.decode import Decoded, Pixels
+from metafit.images.planes import Floats, blurred, length
 from metafit.images.silhouette import find_silhouette
 from metafit.images.turns import turned, turned_back, turned_size
 
@@ -99,7 +98,7 @@ def _same_shape(one: tuple[int, int], other: tuple[int, int]) -> bool:
 def _edges_along(grey: Image.Image, photo: Image.Image) -> float:
     """How much of the mask's outline has an edge of the photo running along it, however faint."""
     outline, edges = (
-        np.gradient(ndimage.gaussian_filter(picture, (1, 1, 0)), axis=(0, 1))
+        np.gradient(np.atleast_3d(blurred(picture, 1)), axis=(0, 1))
         for picture in (_thumbnail(grey), _thumbnail(photo))
     )
     along = length(outline[0] * edges[0] + outline[1] * edges[1])
@@ -107,7 +106,7 @@ def _edges_along(grey: Image.Image, photo: Image.Image) -> float:
 
 
 def _thumbnail(image: Image.Image) -> Floats:
-    return np.atleast_3d(np.asarray(image.resize((192, 192)), np.float32))
+    return np.asarray(image.resize((192, 192)), np.float32)
 
 
 def _lines_up(grey: Image.Image, photo: Image.Image, size: tuple[int, int]) -> bool:

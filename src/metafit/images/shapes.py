@@ -1,9 +1,10 @@
 """What a silhouette's shape says about whether it is a garment's."""
 
+import cv2
 import numpy as np
-from scipy import ndimage
+from numpy.typing import NDArray
 
-from metafit.images.backdrop import Floats, Region, length
+from metafit.images.planes import Floats, Region, length, opened
 
 
 def runs_off_the_frame(garment: Region) -> bool:
@@ -54,7 +55,7 @@ def is_see_through(pixels: Floats, region: Region) -> bool:
     bare = contrast[_box(region)] < 0.05 * np.percentile(contrast[region], 75)
     height, width = bare.shape
     chest = bare[height // 4 : height * 3 // 4, width * 2 // 5 : width * 3 // 5]
-    return bool(ndimage.binary_opening(chest, np.ones((3, 3))).mean() > 0.1)
+    return bool(opened(chest, 3, 3).mean() > 0.1)
 
 
 def symmetry(region: Region) -> float:
@@ -64,5 +65,45 @@ def symmetry(region: Region) -> float:
 
 
 def _box(region: Region) -> tuple[slice, slice]:
-    box: tuple[slice, slice] = ndimage.find_objects(region.view(np.uint8))[0]
-    return box
+    left, top, width, height = cv2.boundingRect(region.astype(np.uint8))
+    return slice(top, top + height), slice(left, left + width)
+
+
+def is_a_rail(region: Region) -> bool:
+    """Clothes in a row run off both sides of the frame, under several hooks."""
+    if min(region[:, 1].mean(), region[:, -2].mean()) < 0.25:
+        return False
+    rows = region[region.any(axis=1)]
+    starts = np.diff(rows[: len(rows) // 4].view(np.int8), axis=1, prepend=0) == 1
+    return bool(np.percentile(starts.sum(axis=1), 75) >= 3)
+
+
+def is_a_person(pixels: Floats, figure: Region) -> bool:
+    """Three of four signs, since a hood, tan cloth, a yoke or a tight crop each gives one."""
+    rows = np.flatnonzero(figure.any(axis=1))
+    if _signs_of_a_person(pixels, figure, rows) >= 3:
+        return True
+    slim = len(rows) > 2.5 * np.percentile(figure[rows].sum(axis=1), 75)  # perhaps full-length
+    return bool(
+        slim and _signs_of_a_person(pixels, figure, rows[: len(rows) * 2 // 5], cut_off=True) == 4
+    )
+
+
+def _signs_of_a_person(
+    pixels: Floats, figure: Region, rows: NDArray[np.intp], cut_off: bool = False
+) -> int:
+    pixels, body = pixels[rows], figure[rows]
+    tenth = max(1, len(body) // 10)
+    head, chest = slice(tenth // 2, 2 * tenth), slice(3 * tenth, 6 * tenth)
+    widths = body.sum(axis=1)
+    spans = body.shape[1] - body.argmax(axis=1) - body[:, ::-1].argmax(axis=1)
+    head_width = np.median(widths[head]) / spans.max()
+    if head_width < 0.2 or np.median(widths[head] / spans[head]) < 0.8:  # a hook, or straps
+        return 0
+
+    face, cloth = pixels[head][body[head]], pixels[chest][body[chest]]
+    red, green, blue = face.T
+    skin = (red > 1.12 * green) & (red < 1.9 * green) & (green > blue) & (red > 50)
+    unlike_the_cloth = length(np.median(face, axis=0) - np.median(cloth, axis=0)) > 20
+    cut_off = cut_off or figure[-2].sum() > 0.3 * widths.max()
+    return int(sum([head_width < 0.65, skin.mean() > 0.2, unlike_the_cloth, cut_off]))

@@ -4,47 +4,47 @@ import math
 
 import numpy as np
 from PIL import Image
-from scipy import ndimage
 
 from metafit.errors import InputError
-from metafit.images import shapes
-from metafit.images.backdrop import Floats, Region, fit_backdrop, length
+from metafit.images import cloth, planes, shapes
+from metafit.images.backdrop import Contrast
 from metafit.images.boxes import Box
-from metafit.images.evidence import Evidence, weigh
-from metafit.images.faint import weigh_outlines
-from metafit.images.gaps import sleeve_gaps
-from metafit.images.mincut import best_region
-from metafit.images.pale import with_pale_cloth
-from metafit.images.wearer import is_a_person
+from metafit.images.planes import Floats, Region
 
 _WORKING_PIXELS = 256 * 192
-_FRINGE = 12  # pixels around a garment in which its shadow and JPEG's ripples make edges
+_FRINGE = 17  # the band along an outline in which JPEG's ripples make edges
 _NO_BACKDROP = "there is no plain backdrop around the garment"
+_SEVERAL = "several things stand out from the backdrop, not one garment"
 _NO_GARMENT = "no garment stands out from the backdrop"
 
 
 def find_silhouette(photo: Image.Image, size: tuple[int, int]) -> Image.Image:
     """An "L" image of the whole frame, no larger than `photo`. `size` has its true proportions."""
     pixels = _working_copy(photo, size)
-    garment = _find(pixels)
-    if shapes.is_a_panel(garment):
-        raise _refusal(_NO_BACKDROP)
-    silhouette = Image.fromarray(garment).convert("L")
-    small = shapes.is_small(garment)
-
-    near = Box.around(silhouette, margin=0.25)
-    if math.prod(near.size(size)) < 0.6 * math.prod(size):  # wide margins: look again, closer
+    contrast, inner = _against_the_backdrop(pixels)
+    near = _surroundings(contrast, inner, pixels.shape)
+    close = math.prod(near.size(size)) < 0.6 * math.prod(size)
+    if close:  # wide margins would leave the garment few pixels
         left, top, right, bottom = (round(edge) for edge in near.pixels(photo.size))
         close_up = photo.crop((left, top, right, bottom))
         pixels = _working_copy(close_up, near.size(size))
-        garment = _find(pixels)
-        part = Image.fromarray(garment).convert("L")
-        silhouette = Image.new("L", photo.size)
-        silhouette.paste(part.resize(close_up.size, Image.Resampling.BILINEAR), (left, top))
+        contrast, inner = _against_the_backdrop(pixels)
 
+    garment = np.zeros(pixels.shape[:2], np.bool_)
+    garment[inner] = _garment(contrast)
+    in_frame, silhouette = garment, Image.fromarray(garment).convert("L")
+    if close:
+        part = silhouette.resize(close_up.size, Image.Resampling.BILINEAR)
+        silhouette = Image.new("L", photo.size)
+        silhouette.paste(part, (left, top))
+        in_frame = np.asarray(silhouette) >= 128
+
+    if shapes.is_a_panel(in_frame):
+        raise _refusal(_NO_BACKDROP)
+    small = shapes.is_small(in_frame)
     if small and (not shapes.is_a_top(garment) or shapes.is_see_through(pixels, garment)):
         raise _refusal("what stands out is small and not shaped like a top, so may be only a print")
-    if is_a_person(pixels, garment):
+    if shapes.is_a_person(pixels, garment):
         raise _refusal("it seems to show a person, not a garment alone")
     return silhouette
 
@@ -57,83 +57,83 @@ def _working_copy(photo: Image.Image, size: tuple[float, float]) -> Floats:
     return np.asarray(photo.resize(working, Image.Resampling.BOX), np.float32)
 
 
-def _find(pixels: Floats) -> Region:
-    """By its colours or, if they leave out much that faint edges enclose, by those edges."""
-    backdrop = fit_backdrop(pixels)
-    if backdrop.noise > 8:
+def _against_the_backdrop(pixels: Floats) -> tuple[Contrast, tuple[slice, slice]]:
+    """Of the part within any strips along the frame, and where that part lies."""
+    inner = _inside_strips(pixels), _inside_strips(pixels.swapaxes(0, 1))
+    contrast = Contrast(np.ascontiguousarray(pixels[inner]))
+    if contrast.noise > 8:
         raise _refusal(_NO_BACKDROP)
-    difference = pixels - backdrop.colours
-    contrast, evidence = length(difference), weigh(pixels, backdrop)
-    region = with_pale_cloth(_cut(evidence), difference, backdrop.noise)
+    return contrast, inner
+
+
+def _surroundings(contrast: Contrast, inner: tuple[slice, slice], shape: tuple[int, ...]) -> Box:
+    """All that might be the garment, with some backdrop around it."""
+    marks = contrast.total > 20 + 3 * contrast.noise
+    if marks.mean() > 0.3:
+        return Box()
+    labels, areas = planes.pieces(planes.closed(marks | cloth.faint_edges(contrast, marks), 5, 5))
+    found = np.zeros(shape[:2], np.bool_)
+    found[inner] = (areas > 0.05 * areas.max()).take(labels)
+    return Box.around(Image.fromarray(found).convert("L"), margin=0.12)
+
+
+def _inside_strips(pixels: Floats) -> slice:
+    """The rows that are left without thin, flat strips along the top and the bottom."""
+    depths = []
+    for rows in (pixels[: len(pixels) // 16 + 1], pixels[: -len(pixels) // 16 - 1 : -1]):
+        unlike = (planes.length(rows - rows[0, 0]) > 3).mean(axis=1)
+        depth = int((unlike > 0.02).argmax())
+        depths.append(depth + 1 if depth and unlike[depth : depth + 2].max() > 0.9 else 0)
+    return slice(depths[0], len(pixels) - depths[1])
+
+
+def _garment(contrast: Contrast) -> Region:
+    """By its colours or, if they leave out much that faint edges enclose, by those edges."""
+    region, shadowed = cloth.cloth_by_colour(contrast)
+    if shapes.is_a_rail(region):
+        raise _refusal(_SEVERAL)
     if shapes.runs_off_the_frame(region):
         raise _refusal(_NO_BACKDROP)
+    edges = cloth.faint_edges(contrast, region)
 
     # Around much bold cloth, faint edges are the backdrop's own.
-    if (region & (contrast > 25)).mean() < 0.25:
-        outlines = weigh_outlines(difference, region)
-        if _left_out(region, outlines) > 0.05 * region.sum():
-            garment = _main_pieces(_cut(outlines), contrast)
-            if not _is_whole(garment, outlines):
+    pale = (region & (contrast.total > 25)).mean() < 0.25
+    beyond = edges & ~planes.grown(region, _FRINGE, _FRINGE)
+    if pale and not shadowed and (beyond.sum() > 0.1 * edges.sum() or _edged(region, edges) < 0.85):
+        whole = cloth.within_edges(region, edges)
+        if (whole & ~planes.grown(region, 9, 9)).sum() > 0.03 * region.sum():
+            garment = _main_pieces(whole, contrast.total)
+            trusted = _edged(garment, edges) > 0.55 and shapes.symmetry(garment) > 0.8
+            if trusted and not shapes.runs_off_the_frame(garment):
+                return garment
+            if whole.sum() > 1.25 * region.sum():
                 raise _refusal("part of the garment cannot be told from the backdrop")
-            return garment
 
-    garment = _main_pieces(region, contrast)
-    if _outline_cost(garment, evidence) > 0.7 or _fades_out(garment, contrast):
+    garment = _main_pieces(region, contrast.total)
+    if _edged(garment, edges) < 0.3:
         raise _refusal(_NO_GARMENT)
-    return garment & ~sleeve_gaps(pixels, backdrop, garment)
-
-
-def _cut(evidence: Evidence) -> Region:
-    region = best_region(evidence.garment, evidence.below, evidence.beside)
-    solid = ndimage.binary_opening(region, np.ones((1, 3)))
-    seams = ndimage.binary_closing(solid, np.ones((7, 1)))  # between dark and pale cloth
-    filled: Region = ndimage.binary_fill_holes(region | seams)
-    return filled
-
-
-def _left_out(region: Region, outlines: Evidence) -> int:
-    """How many pixels that edges enclose lie well outside the region."""
-    beyond = ndimage.distance_transform_edt(~region) > _FRINGE
-    return int((beyond & (outlines.garment > 0)).sum())
-
-
-def _is_whole(garment: Region, outlines: Evidence) -> bool:
-    """Faint cloth is trusted only in one piece that follows its edges and mirrors itself."""
-    if shapes.runs_off_the_frame(garment) or ndimage.label(garment)[1] > 1:
-        return False
-    return bool(
-        shapes.symmetry(garment) > 0.85
-        and _outline_cost(garment, outlines) < 0.3
-        and _left_out(garment, outlines) < 0.04 * garment.sum()
-    )
+    if not shadowed:
+        garment = planes.filled(garment | cloth.pale_shoulders(contrast, garment))
+    return garment & ~cloth.sleeve_gaps(contrast, garment, shadowed)
 
 
 def _main_pieces(region: Region, contrast: Floats) -> Region:
     """Without specks, logos, tags and patches of light."""
-    labels, _ = ndimage.label(region, np.ones((3, 3)))
-    areas = np.bincount(labels.ravel())
-    areas[0] = 0
+    labels, areas = planes.pieces(region)
     if areas.max() < 0.01 * region.size:
         raise _refusal(_NO_GARMENT)
     if areas.max() < 0.4 * areas.sum():
-        raise _refusal("several things stand out from the backdrop, not one garment")
-    weights = np.bincount(labels.ravel(), (contrast * region).ravel())
+        raise _refusal(_SEVERAL)
+    weights = np.bincount(labels[region], contrast[region])
     main = areas.argmax()
-    kept: Region = ((areas > 0.05 * areas[main]) & (weights >= 0.05 * weights[main]))[labels]
+    kept: Region = ((areas > 0.05 * areas[main]) & (weights >= 0.05 * weights[main])).take(labels)
     return kept
 
 
-def _outline_cost(garment: Region, evidence: Evidence) -> float:
-    """From 0, if the outline follows an edge all the way, to 1."""
-    below = evidence.below[garment[1:] != garment[:-1]]
-    beside = evidence.beside[garment[:, 1:] != garment[:, :-1]]
-    return float(np.concatenate([below, beside]).mean())
-
-
-def _fades_out(garment: Region, contrast: Floats) -> bool:
-    """As a patch of light or shade does."""
-    hem = garment & ~ndimage.binary_erosion(garment, iterations=3)
-    return bool(contrast[hem].mean() < 0.1 * np.median(contrast[garment]))
+def _edged(garment: Region, edges: Region) -> float:
+    """The share of its outline that follows an edge."""
+    outline = planes.outline(garment)
+    return float((outline & planes.grown(edges, 5, 5)).sum() / max(1, outline.sum()))
 
 
 def _refusal(cause: str) -> InputError:
