@@ -40,8 +40,8 @@ def _fit_backdrop(pixels: Floats) -> tuple[Floats, float]:
     terms = powers[:, None, i] * powers[:, j]
     seen = edge = rim(samples.shape)
     for degree in (2, 2, 4, 4):
-        used = terms[..., i + j <= degree]
-        surface, noise = _fit(used, (i + j)[i + j <= degree], samples, seen)
+        used = i + j <= degree
+        surface, noise = _fit(terms[..., used], (i + j)[used].astype(float), samples, seen)
         seen = edge | reached(edge, length(samples - surface) < 1 + 2 * noise)
     # The samples lie on the frame's corners, not in the middles of cells.
     spread = np.array([[39 / (width - 1), 0, 0], [0, 39 / (height - 1), 0]])

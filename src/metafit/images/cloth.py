@@ -1,8 +1,8 @@
 """Which pixels are cloth.
 
 A soft shadow and grey cloth have the same colours, but cloth ends in a step and a shadow in a ramp.
-Doubt goes to the cloth: a kept shadow is a blemish, a lost sleeve a wrong product. The constants were
-chosen with benchmarks/masks.py.
+Doubt goes to the cloth: a kept shadow is a blemish, a lost sleeve a wrong product.
+The constants were chosen with benchmarks/masks.py.
 """
 
 import cv2
@@ -31,7 +31,7 @@ def cloth_by_colour(contrast: Contrast) -> tuple[Region, bool]:
     faint = 2.2 * contrast.noise + 0.018 * contrast.ripples
     bold = _bold_cloth(contrast, steps, [0.005 + 1 / (1 + (step / faint) ** 2) for step in steps])
     cloth, shadowed = _with_pale_cloth(contrast, bold, np.maximum(*steps) > 5 * faint + 1)
-    blur = contrast.total < 0.2 * planes.highest(contrast.total, 3)
+    blur = contrast.total < (0.2 if shadowed else 0.3) * planes.highest(contrast.total, 3)
     cloth &= ~(planes.outline(cloth) & blur)
     seams = closed(opened(cloth, 1, 3), 7, 1)  # between dark and pale cloth
     return filled(cloth | seams | _stripes(cloth) | _folds(cloth)), shadowed
@@ -51,7 +51,8 @@ def _bold_cloth(contrast: Contrast, steps: list[Floats], costs: list[Floats]) ->
 
     # Of what could be either, shadows hug foreign colours, and are never far from the backdrop.
     hugging = np.minimum(averaged(foreign, 15) / 0.15, 1)
-    depth = planes.distance_to(bare | (rim & (foreign < 1)))
+    outside = bare | (rim & (foreign < 1))
+    depth = planes.distance_to(outside)
     inland = _beyond(depth, _WIDEST_SHADOW / 2) * (1 - hugging)
     evidence = 0.3 * foreign + 0.1 * textured + 0.03 * (inland - hugging) + 0.0075
     evidence -= 0.06 * _ramps(contrast.lighter, depth) * (1 - foreign)
@@ -60,7 +61,7 @@ def _bold_cloth(contrast: Contrast, steps: list[Floats], costs: list[Floats]) ->
 
     sure = ~grown(foreign < 1, 3, 3) | (depth > _WIDEST_SHADOW)
     brighter = contrast.lighter > averaged(contrast.lighter, 5)
-    kinds = np.where(bare, 0, 1 + brighter + 2 * (foreign > 0.5))
+    kinds = np.where(outside, 0, 1 + brighter + 2 * (foreign > 0.5))
     return planes.best_region(evidence, costs, kinds, sure, ~grown(~bare, 3, 3))
 
 

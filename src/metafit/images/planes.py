@@ -14,7 +14,8 @@ Region = NDArray[np.bool_]
 
 def length(colours: Floats) -> Floats:
     """Of differences in colour, scaled so that a step of one grey level is 1."""
-    return np.sqrt(np.square(colours) @ np.full(colours.shape[-1], 1 / 3, np.float32))
+    squares: Floats = np.square(colours) @ np.full(3, 1 / 3, np.float32)
+    return np.sqrt(squares)
 
 
 def blurred(levels: Floats, sigma: float) -> Floats:
@@ -128,6 +129,6 @@ def best_region(
     whole = np.array([room * 200 + 0.5, starts, ends], np.int32)  # the solver takes nothing else
     graph = sparse.csr_array((whole[0], (whole[1], whole[2])), shape=(count, count))
     spare = graph - csgraph.maximum_flow(graph, 0, 1).flow
-    kept = np.zeros(count, np.bool_)
+    kept: Region = np.zeros(count, np.bool_)
     kept[csgraph.breadth_first_order(spare > 0, 0, return_predecessors=False)] = True
-    return kept.take(cells)
+    return np.asarray(kept.take(cells))

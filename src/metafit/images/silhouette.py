@@ -80,7 +80,7 @@ def _surroundings(contrast: Contrast, inner: tuple[slice, slice], shape: tuple[i
 def _inside_strips(pixels: Floats) -> slice:
     """The rows that are left without thin, flat strips along the top and the bottom."""
     depths = []
-    for rows in (pixels[: len(pixels) // 16 + 1], pixels[: -len(pixels) // 16 - 1 : -1]):
+    for rows in (pixels[: len(pixels) // 24 + 1], pixels[: -len(pixels) // 24 - 1 : -1]):
         unlike = (planes.length(rows - rows[0, 0]) > 3).mean(axis=1)
         depth = int((unlike > 0.02).argmax())
         depths.append(depth + 1 if depth and unlike[depth : depth + 2].max() > 0.9 else 0)
