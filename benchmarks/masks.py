@@ -2,8 +2,8 @@
 
     python benchmarks/masks.py DATAROOT [--margins] [--worst worst.png]
 
-DATAROOT holds test_clothes/ and test_edge/. Every other garment, from the first, is the half that
-the finder's constants were tuned on. A refusal counts as an IoU of 0.
+DATAROOT holds test_clothes/ and test_edge/. The halves take every other garment, and show how
+much a mean owes to chance. A refusal counts as an IoU of 0.
 """
 
 import argparse
@@ -97,7 +97,7 @@ def main() -> None:
     parser.add_argument("--margins", action="store_true", help="make each garment small")
     options = parser.parse_args()
 
-    print("| Backdrop | Tuning half | Other half | All | Lowest | Most lost | Refused |")
+    print("| Backdrop | One half | Other half | All | Lowest | Most lost | Refused |")
     print("|---" * 7 + "|")
     rows = []
     for backdrop in BACKDROPS:

@@ -104,8 +104,6 @@ def _signs_of_a_person(
     face, cloth = pixels[head][body[head]], pixels[chest][body[chest]]
     red, green, blue = face.T
     skin = (red > 1.12 * green) & (red < 1.9 * green) & (green > blue) & (red > 50)
-    if skin.mean() > 0.2:  # hair may be of the cloth's colour
-        face = face[skin]
     unlike_the_cloth = length(np.median(face, axis=0) - np.median(cloth, axis=0)) > 20
     cut_off = cut_off or figure[-2].sum() > 0.3 * widths.max()
-    return int(sum([head_width < 0.65, skin.mean() > 0.2, unlike_the_cloth, cut_off]))
+    return int(sum([head_width < 0.7, skin.mean() > 0.2, unlike_the_cloth, cut_off]))
