@@ -255,6 +255,7 @@ HEART = [(96, 95), (78, 80), (58, 92), (62, 116), (96, 156), (130, 116), (134, 9
 UNUSABLE = {
     "a disc": badge(lambda page: page.circle((96, 110), 35, "navy")),
     "a heart": badge(lambda page: page.polygon(HEART, "red")),
+    "a thread": badge(lambda page: page.rectangle((97, 4, 98, 251), "navy")),
     "a pentagon": badge(lambda page: page.regular_polygon((96, 110, 40), 5, fill="red")),
     "a number": badge(lambda page: page.text((60, 50), "8", "navy", font_size=110, stroke_width=3)),
     "blank": Image.new("RGB", MASK.size, "white"),

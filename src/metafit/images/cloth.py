@@ -177,7 +177,8 @@ def pale_shoulders(contrast: Contrast, garment: Region) -> Region:
 def sleeve_gaps(contrast: Contrast, garment: Region, shadowed: bool) -> Region:
     """Tall, slim patches of backdrop, shaded or not, between a long sleeve and the body."""
     pixels = contrast.pixels
-    colour = np.median(pixels[::3, ::3][garment[::3, ::3]], axis=0)
+    sample = np.flatnonzero(garment)[::7]
+    colour = np.median(pixels.reshape(-1, 3)[sample], axis=0)
     weights = np.full((1, 3), 1 / 3)
     shade = (cv2.transform(pixels, weights) / (colour.mean() + 1)).clip(0.7, 1)
     from_cloth = planes.length(pixels - cv2.merge([shade * level for level in colour]))
@@ -187,7 +188,7 @@ def sleeve_gaps(contrast: Contrast, garment: Region, shadowed: bool) -> Region:
     left, top, width, height = cv2.boundingRect(garment.view(np.uint8))
     middle = left + width / 2
     for distance in (contrast.total, contrast.unexplained)[: 1 + shadowed]:
-        alike = distance < 0.25 * np.percentile(distance[::3, ::3][garment[::3, ::3]], 60)
+        alike = distance < 0.25 * np.percentile(distance.take(sample), 60)
         patches = opened(garment & unlike_cloth & alike, 13, 1)  # taller than a stripe is thick
         patches &= closed(opened(garment & ~patches, 1, 5), 1, 31)
         _, labels, boxes, _ = cv2.connectedComponentsWithStats(patches.view(np.uint8))

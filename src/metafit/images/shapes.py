@@ -102,6 +102,8 @@ def _signs_of_a_person(
         return 0
 
     face, cloth = pixels[head][body[head]], pixels[chest][body[chest]]
+    if not len(cloth):
+        return 0
     red, green, blue = face.T
     skin = (red > 1.12 * green) & (red < 1.9 * green) & (green > blue) & (red > 50)
     unlike_the_cloth = length(np.median(face, axis=0) - np.median(cloth, axis=0)) > 20
