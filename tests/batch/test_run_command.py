@@ -209,7 +209,7 @@ def test_batches_give_each_pair_its_own_picture_around_a_failure(run, build):
 
 
 def test_a_pair_that_the_network_fails_on_fails_alone(run, build, load, monkeypatch):
-    engine, batch = build(max_batch=4), EncodingCache.batch
+    engine, batch = build(max_batch=4), EncodingCache.dress
     spoiled = load(engine, "pad").prepare_person("test_img/p1.jpg").key
 
     def failing(cache, pairs):
@@ -217,7 +217,7 @@ def test_a_pair_that_the_network_fails_on_fails_alone(run, build, load, monkeypa
             raise AccuracyError("the result is not a number")
         return batch(cache, pairs)
 
-    monkeypatch.setattr(EncodingCache, "batch", failing)
+    monkeypatch.setattr(EncodingCache, "dress", failing)
     assert run(*FOLDERS, "-o", "out", "--engine", str(engine)) == 1
     assert set(pictures(OUT)) == {f"p{p}__g{g}.png" for p in (0, 2) for g in (0, 1)}
     assert (OUT / "metafit-failures.csv").read_text().count("not a number") == 2

@@ -73,7 +73,7 @@ def test_by_keyboard_alone_at_phone_width(page, bundle):
     with TryOn.load(bundle) as model:
         assert np.array_equal(result(page), model(scene(), shirt((20, 60, 160)), shirt_mask()))
     expect(page.get_by_role("status")).to_contain_text("ms in the network")
-    expect(page.get_by_role("figure")).to_have_count(4)
+    expect(page.get_by_role("figure")).to_have_count(5)
     assert page.evaluate("document.documentElement.scrollWidth") <= 360
 
 

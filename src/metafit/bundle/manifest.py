@@ -5,12 +5,12 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Literal
 
-import numpy as np
-
 from metafit.backends import BackendName, Precision
 from metafit.bundle.signature import Corners, Signature
 
 FORMAT_VERSION = 2
+
+_ITEM_BYTES = {"float16": 2, "float32": 4, "int32": 4, "int64": 8}  # `--help` must not load NumPy
 
 CHECKSUM = "checksum"
 """A few sums that a network's last stage makes. They show a NaN that its pixels would hide."""
@@ -27,7 +27,7 @@ class TensorSpec:
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+        return math.prod(self.shape) * _ITEM_BYTES.get(self.dtype, 1)
 
 
 @dataclass(frozen=True)
