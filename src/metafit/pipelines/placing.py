@@ -148,20 +148,25 @@ def _zones(body: Body, to_photo: NDArray[np.float64], size: Size) -> tuple[Float
     return figure.astype(np.float32), arms.astype(np.float32), face.astype(np.float32)
 
 
-def place_garment(photo: Pixels, mask: Pixels, size: Size) -> tuple[Pixels, Pixels, Cloth]:
-    """The network's garment and mask, and the cloth. `mask` may be of any resolution.
+def garment_box(extent: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Where the corner of a garment this wide and high goes, and its zoom across and down.
 
     Shops often spread the sleeves. Fitted whole, such a top would land on the chest, so its box is
     stretched to the usual height; the flow undoes that.
     """
+    zoom_x = min(_GARMENT_WIDTH / extent[0], _GARMENT_HEIGHT / extent[1])
+    zoom = np.array([zoom_x, min(_GARMENT_HEIGHT / extent[1], _MOST_STRETCH * zoom_x)])
+    return np.array([(_USUAL_FRAME[0] - zoom[0] * extent[0]) / 2, _GARMENT_TOP]), zoom
+
+
+def place_garment(photo: Pixels, mask: Pixels, size: Size) -> tuple[Pixels, Pixels, Cloth]:
+    """The network's garment and mask, and the cloth. `mask` may be of any resolution."""
     left, top, across, down = cv2.boundingRect((mask >= 128).astype(np.uint8))
     if not across:
         raise InputError("nothing of the garment is left at this size")
     ratio = np.divide(photo.shape[1::-1], mask.shape[::-1])
     corner, extent = np.array([left, top]) * ratio, np.array([across, down]) * ratio
-    zoom_x = min(_GARMENT_WIDTH / extent[0], _GARMENT_HEIGHT / extent[1])
-    zoom = np.array([zoom_x, min(_GARMENT_HEIGHT / extent[1], _MOST_STRETCH * zoom_x)])
-    box = np.array([(_USUAL_FRAME[0] - zoom[0] * extent[0]) / 2, _GARMENT_TOP])
+    box, zoom = garment_box(extent)
     unit = np.divide(size[::-1], _USUAL_FRAME)
     detail = int(np.clip(np.ceil(1 / (zoom * unit)[0]), 1, _MOST_CLOTH_DETAIL))
 
