@@ -48,7 +48,7 @@ def export_onnx(
     check_size(size)
     if precision in QUANTISED:
         raise InputError(f"{precision} needs calibration: use metafit-export build")
-    if output.is_dir() or output.suffix.lower() in SUFFIXES:
+    if output.is_dir() or output.suffix.lower() in {*SUFFIXES, ".pkl"}:
         raise InputError(f"-o {output}: name an .onnx file to write")
     loaded, size = load_for_export(checkpoint, corners, size)
     network, half = loaded.network, precision == "fp16"

@@ -83,8 +83,7 @@ def check_floor(decibels: float | None) -> None:
 
 
 def check_size(size: tuple[int, int] | None) -> None:
-    if size and any(side % 32 or not 64 <= side <= LONGEST_SIDE for side in size):
+    if size and not all(64 <= side <= LONGEST_SIDE for side in size):
         raise InputError(
-            f"--size {size[0]}x{size[1]}: height and width must be multiples of 32, "
-            f"from 64 to {LONGEST_SIDE}"
+            f"--size {size[0]}x{size[1]}: height and width must be from 64 to {LONGEST_SIDE}"
         )

@@ -65,9 +65,11 @@ class BundledNetwork:
         return next(stage for stage in self.stages if stage.name == name)
 
     def encoding_bytes(self, photo: str) -> int:
-        """What one encoding takes of the device's memory."""
-        encoder = next(cut.stage for cut in self.signature.cuts if cut.photo == photo)
-        return sum(spec.nbytes for spec in self.stage(encoder).outputs)
+        """What one encoding takes of the device's memory; without an encoder, what its pixels do."""
+        for cut in self.signature.cuts:
+            if cut.photo == photo:
+                return sum(spec.nbytes for spec in self.stage(cut.stage).outputs)
+        return sum(self.tensors[x.pixels].nbytes for x in self.signature.photos[photo])
 
     def plan(self, given: Collection[str], wanted: Collection[str]) -> tuple[Stage, ...]:
         """The stages that must run, in order, to get `wanted` from `given`."""

@@ -11,19 +11,21 @@ Corners = Literal["aligned", "unaligned"]
 
 @dataclass(frozen=True)
 class Input:
-    """An RGB picture is scaled as `level / divisor + offset`; a mask is 1 from level 128 up."""
+    """A mask is 1 from level 128 up. Any other kind is scaled as `level / divisor + offset`."""
 
     name: str
     photo: str
     """Which of the user's photos it comes from."""
     size: Size
-    kind: Literal["picture", "mask"] = "picture"
+    kind: Literal["picture", "mask", "planes"] = "picture"
+    """A picture is RGB. Planes are whatever else a pipeline works out from the photos."""
     divisor: float = 127.5
     offset: float = -1.0
+    planes: int = 1
 
     @property
     def channels(self) -> int:
-        return 1 if self.kind == "mask" else 3
+        return 3 if self.kind == "picture" else self.planes
 
     @property
     def pixels(self) -> str:
@@ -62,6 +64,8 @@ class Signature:
     inputs: tuple[Input, ...]
     outputs: tuple[Output, ...]
     cuts: tuple[Cut, ...]
+    frame: Size | None = None
+    """The size that photos are fitted to, where that is not the first input's."""
 
     @property
     def result(self) -> Output:
@@ -75,7 +79,7 @@ class Signature:
 
     @property
     def size(self) -> Size:
-        return self.inputs[0].size
+        return self.frame or self.inputs[0].size
 
     @property
     def photos(self) -> dict[str, list[Input]]:

@@ -124,8 +124,9 @@ def _describe_inputs(model: ir.Model) -> None:
     meanings = {}
     for x in signature_of(model.graph).inputs:
         is_mask, photo = x.kind == "mask", f"of the {x.photo} photo"
-        meanings[x.pixels] = f"{'mask, set from 128 up,' if is_mask else 'RGB'} {photo}; NHWC"
-        values = "mask, 0 or 1," if is_mask else f"RGB, as level / {x.divisor:g} {x.offset:+g},"
+        kind = "RGB" if x.kind == "picture" else x.kind
+        meanings[x.pixels] = f"{'mask, set from 128 up,' if is_mask else kind} {photo}; NHWC"
+        values = "mask, 0 or 1," if is_mask else f"{kind}, as level / {x.divisor:g} {x.offset:+g},"
         meanings[x.name] = f"{values} {photo}; NCHW"
     for value in model.graph.inputs:
         if value.name in meanings:

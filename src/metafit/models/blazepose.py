@@ -37,6 +37,7 @@ class _PoseNetwork(Network):
     member: ClassVar[str]
     sha256: ClassVar[str]
     side: ClassVar[int]
+    precisions = ("fp32",)
 
     def __init__(self, content: bytes, licence: str) -> None:
         super().__init__()

@@ -12,15 +12,21 @@ from metafit.bundle.signature import Corners, Size
 from metafit.errors import CheckpointError, InputError, UnknownTrainingError
 from metafit.models.dmvton import DmVton
 from metafit.models.flowstyle import FlowStyle
+from metafit.models.graphonomy.network import Graphonomy
 from metafit.models.halves import is_teacher
 from metafit.models.lite import BUILT_IN, PfafnLite
 from metafit.models.network import Network, Training
+from metafit.models.openpose import OpenPose
+from metafit.models.pasta.network import PastaGan
 from metafit.models.pfafn import Pfafn
 from metafit.models.weight_files import find_weight_files, read_weight_file
 
 log = logging.getLogger(__name__)
 
-ARCHITECTURES: list[type[Network]] = [DmVton, FlowStyle, Pfafn, PfafnLite]
+ARCHITECTURES: list[type[Network]] = [
+    *(DmVton, FlowStyle, Pfafn, PfafnLite),
+    *(OpenPose, Graphonomy, PastaGan),
+]
 """The first that recognises one of a checkpoint's files loads it."""
 
 _WHICH_CORNERS = (
@@ -61,6 +67,9 @@ def load_for_export(
     other = "{}x{}".format(*size) if size and size != training.size else None
     if other and training.size_is == "fixed":
         raise InputError(f"the shapes of these weights fix the size at {usual}; leave --size out")
+    if size and any(side % checkpoint.network.size_step for side in size):
+        step = checkpoint.network.size_step
+        raise InputError(f"--size {other}: height and width must be multiples of {step}")
     ask_size = training.size_is == "unknown"
     if not (corners or training.corners) or (ask_size and not size):
         asked = "--size HxW, the size that it was trained at, and " if ask_size else ""
@@ -109,7 +118,8 @@ def _read(paths: Sequence[Path], corners: Corners | None) -> Checkpoint:
         log.warning("no checkpoint given: using the built-in demonstration model (pfafn-lite)")
         paths = (BUILT_IN,)
     found = find_weight_files(paths[0]) if len(paths) == 1 and paths[0].is_dir() else paths
-    files = list(map(read_weight_file, found))
+    unused = {key for kind in ARCHITECTURES for key in kind.unused_keys}
+    files = [read_weight_file(path, unused) for path in found]
     for file in filter(is_teacher, files):
         raise CheckpointError(
             f"{file.path} is a teacher network (PBAFN), which needs human parsing and pose; "

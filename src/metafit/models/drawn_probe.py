@@ -1,4 +1,4 @@
-"""The probe of the try-on networks: a drawn figure and a striped shirt."""
+"""What probes are made of: a drawn figure and a striped shirt."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -39,3 +39,10 @@ def figure_and_shirt(size: Size) -> dict[str, NDArray[np.uint8]]:
         "garment_pixels": fitted(garment),
         "mask_pixels": np.uint8(255) * (fitted(mask)[..., np.newaxis] >= 128),
     }
+
+
+def textured_figure(size: Size) -> NDArray[np.uint8]:
+    """For the networks that label a photo. On a flat colour, a near tie would tip all at once."""
+    rows, columns = np.mgrid[0 : 1 : size[0] * 1j, 0 : 1 : size[1] * 1j][..., np.newaxis]
+    weave = np.sin(rows * [23, 37, 61] + 3 * np.cos(columns * [29, 17, 11]))
+    return np.asarray(0.8 * figure_and_shirt(size)["person_pixels"] + 25 * (1 + weave), np.uint8)

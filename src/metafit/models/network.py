@@ -1,18 +1,20 @@
 """What the build knows of a network."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self, get_args
 
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from metafit.backends import Precision
 from metafit.bundle.measures import Arrays
 from metafit.bundle.signature import Corners, Signature, Size
 from metafit.errors import CheckpointError
 from metafit.models.sampling import Sampler
+from metafit.models.snapshots import PickledModule
 from metafit.plugins.torch_ops import correlation
 
 State = Mapping[str, Tensor]
@@ -25,6 +27,8 @@ class WeightFile:
     state: State
     predates_zip: bool
     """It has the container that `torch.save` wrote until PyTorch 1.6."""
+    modules: Mapping[str, PickledModule] = field(default_factory=dict)
+    """By path, for a snapshot, which stores whole modules."""
 
     def has(self, *prefixes: str) -> bool:
         return any(key.startswith(prefixes) for key in self.state)
@@ -54,8 +58,13 @@ class Network(nn.Module):
     architecture: ClassVar[str]
     job: ClassVar[str]
     """Its name in a bundle, by which a pipeline finds it."""
-    fp32_modules: ClassVar[tuple[str, ...]] = ()
+    fp32_modules: tuple[str, ...] = ()
     """They stay in FP32, as does whatever lies between the last convolutions and an output."""
+    precisions: ClassVar[tuple[Precision, ...]] = get_args(Precision)
+    size_step: ClassVar[int] = 32
+    """A size's sides are multiples of it."""
+    unused_keys: ClassVar[tuple[str, ...]] = ()
+    """Its checkpoints have them, and they may hold anything."""
 
     notice = ""
     """What its licence asks a bundle to carry."""
@@ -88,9 +97,13 @@ class Network(nn.Module):
     @classmethod
     def load(cls, files: Sequence[WeightFile]) -> Self:
         """Unless a network says otherwise, its checkpoint is one file with its own keys."""
+        return cls.filled(cls.only(files).state, str(files[0].path))
+
+    @classmethod
+    def only(cls, files: Sequence[WeightFile]) -> WeightFile:
         if len(files) > 1:
             raise CheckpointError(f"a {cls.architecture} checkpoint is one file; give only that")
-        return cls.filled(files[0].state, str(files[0].path))
+        return files[0]
 
     @classmethod
     def filled(cls, state: State, source: str, as_in_file: Callable[[str], str] = str) -> Self:
@@ -108,7 +121,7 @@ class Network(nn.Module):
             raise refusal(error.args[0], "is missing") from error
 
         slots = network.state_dict()
-        for key in state.keys() - slots.keys():
+        for key in sorted(state.keys() - slots.keys() - set(cls.unused_keys)):
             raise refusal(key, "does not belong in it")
         for key, slot in slots.items():
             if key.endswith("num_batches_tracked"):

@@ -6,7 +6,7 @@ import pathlib
 import re
 import warnings
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from torch import Tensor
 from metafit.errors import CheckpointError
 from metafit.models.halves import is_teacher
 from metafit.models.network import WeightFile
+from metafit.models.snapshots import read_snapshot
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +44,8 @@ def find_weight_files(folder: Path) -> list[Path]:
     files = sorted(
         file
         for file in folder.iterdir()
-        if file.suffix.lower() in SUFFIXES and not file.name.startswith(".")
+        if (file.suffix.lower() in SUFFIXES or file.match("network-snapshot*.pkl"))
+        and not file.name.startswith(".")
     )
     # Training leaves the teacher beside the student; alone, it is read and refused by name.
     files = [file for file in files if not _TEACHER_NAME.search(file.name)] or files
@@ -56,7 +58,8 @@ def find_weight_files(folder: Path) -> list[Path]:
     for found, expected in ((warps, "warp_model_final.pth"), (generators, "gen_model_final.pth")):
         if not found:
             raise CheckpointError(
-                f"{folder} has no {expected} or file named like it; give both with --warp and --gen"
+                f"{folder} has no {expected} or file named like it; give both with --warp and "
+                "--gen, or for a network of one file, that file"
             )
     if len(warps) == len(generators) == 1 and not (_epoch(warps[0]) and _epoch(generators[0])):
         return [warps[0], generators[0]]
@@ -109,9 +112,12 @@ def _epoch(file: Path) -> int:
     return int(found[1]) + 1 if found else 0
 
 
-def read_weight_file(path: Path) -> WeightFile:
-    """The file's state dict, unwrapped, on the CPU and in FP32."""
-    content = _deserialise(path)
+def read_weight_file(path: Path, unused: Collection[str] = ()) -> WeightFile:
+    """The file's state dict, unwrapped, on the CPU and in FP32. `unused` keys may hold anything."""
+    _refuse_other_files(path)
+    predates_zip = _OLD_MAGIC in _head(path)[:32]
+    is_snapshot = re.match(rb"\x80[\3-\5][}\x95]", _head(path)) and _head(path)[8:9] != b"{"
+    content, modules = read_snapshot(path) if is_snapshot and not predates_zip else (_load(path), {})
     while isinstance(content, Mapping):
         inner = [content[key] for key in WRAPPERS if isinstance(content.get(key), Mapping)]
         if not inner:
@@ -125,11 +131,11 @@ def read_weight_file(path: Path) -> WeightFile:
         if isinstance(value, Tensor) and value.is_floating_point():
             name = re.sub(r"^((module|_orig_mod)\.)+", "", str(key))
             tensors[name] = value.detach().float().contiguous()
-            if not tensors[name].isfinite().all():
+            if name not in unused and not tensors[name].isfinite().all():
                 raise CheckpointError(f"{path}: {name} has NaN or infinite weights")
             if name.endswith("running_var") and (value < 0).any():
                 raise CheckpointError(f"{path}: {name} has a negative variance")
-    return WeightFile(path, tensors, _OLD_MAGIC in _head(path)[:32])
+    return WeightFile(path, tensors, predates_zip, modules)
 
 
 def _head(path: Path) -> bytes:
@@ -147,7 +153,7 @@ def _refuse_archive(path: Path) -> None:
         raise CheckpointError(f"{path} is an archive; unpack it, and give the folder of weights")
 
 
-def _deserialise(path: Path) -> object:
+def _refuse_other_files(path: Path) -> None:
     if not path.is_file():
         raise CheckpointError(f"{path} is not a file" if path.exists() else f"{path} is missing")
     head = _head(path)
@@ -157,9 +163,14 @@ def _deserialise(path: Path) -> object:
         raise CheckpointError(f"{path} is a Git LFS pointer, not weights; run `git lfs pull`")
     if re.match(rb"\W*<(!doctype|html|head|\?xml)", head, re.IGNORECASE):
         raise CheckpointError(f"{path} is an HTML page, not weights; download it in a browser")
+    if path.suffix.lower() == ".caffemodel":
+        raise CheckpointError(f"{path} is a Caffe model; for OpenPose, give body_pose_model.pth")
     _refuse_archive(path)
+
+
+def _load(path: Path) -> Any:
     try:
-        if head[8:9] == b"{":
+        if _head(path)[8:9] == b"{":
             return safetensors.torch.load_file(path)
         with torch.serialization.safe_globals(_PLAIN_DATA), warnings.catch_warnings():
             warnings.simplefilter("ignore")
