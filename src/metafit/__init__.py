@@ -8,17 +8,34 @@ from metafit.errors import MetafitError
 
 if TYPE_CHECKING:
     from metafit.images import garment_mask
+    from metafit.pipelines.annotators import BodyParser, JointFinder
     from metafit.pipelines.cache import EncodingCache
+    from metafit.pipelines.outfits.annotations import Annotated
     from metafit.pipelines.tryon import TryOn
 
-__all__ = ["EncodingCache", "MetafitError", "TryOn", "garment_mask"]
+__all__ = [
+    "Annotated",
+    "BodyParser",
+    "EncodingCache",
+    "JointFinder",
+    "MetafitError",
+    "TryOn",
+    "garment_mask",
+]
 __version__ = "0.1.0"
 
 # ONNX Runtime reports usage to Microsoft unless it finds this when it is imported.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 # Imported on first use, so that `--help` does not wait for NumPy.
-_HOMES = {"EncodingCache": "pipelines.cache", "TryOn": "pipelines.tryon", "garment_mask": "images"}
+_HOMES = {
+    "Annotated": "pipelines.outfits.annotations",
+    "BodyParser": "pipelines.annotators",
+    "JointFinder": "pipelines.annotators",
+    "EncodingCache": "pipelines.cache",
+    "TryOn": "pipelines.tryon",
+    "garment_mask": "images",
+}
 
 
 def __getattr__(name: str) -> object:

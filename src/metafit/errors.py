@@ -8,6 +8,13 @@ class MetafitError(Exception):
 class InputError(MetafitError, ValueError):
     """A photo, mask, pairs file or option cannot be used."""
 
+    def __init__(self, message: str, code: str = "bad_input", photo: str | None = None) -> None:
+        super().__init__(message)
+        self.code = code
+        """Names the cause for programs, which cannot rely on the words."""
+        self.photo = photo
+        """The one at fault: "person", "garment" or "mask"."""
+
 
 class CheckpointError(MetafitError):
     """A checkpoint is missing, damaged or of a network that metafit does not run."""

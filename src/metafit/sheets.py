@@ -1,20 +1,23 @@
 """Pictures for people to look at: side-by-side sheets and a try-on's stages."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
-if TYPE_CHECKING:
-    from metafit.pipelines.tryon import Trace
-    from metafit.runtime.photos import Photo
+from metafit.pipelines.annotators import coloured
+from metafit.pipelines.outfits.method import OutfitTrace
+from metafit.pipelines.settings import OUTFIT
+from metafit.pipelines.warping import Trace
+from metafit.runtime.photos import Photo
 
 Picture = Image.Image | NDArray[np.uint8]
 
 STAGES = ("frame", "mask", "warped_garment", "blend_mask", "flow")
+OUTFIT_STAGES = ("frame", "skeleton", "upper", "lower", "layout")
 
+_LABEL_OF_CLASS = np.array([0, 5, 9, 12, 6, 10, 14], np.uint8)  # for a layout's colours
 _GAP = 4
 _TITLE_HEIGHT = 22
 
@@ -36,8 +39,19 @@ def sheet(rows: Sequence[Sequence[Picture]], titles: Sequence[str] = ()) -> Imag
     return page
 
 
-def stage_pictures(trace: "Trace", person: "Photo", garment: "Photo") -> dict[str, Image.Image]:
-    """A picture for each of STAGES. The first two are what the network was given."""
+def stage_names(job: str) -> tuple[str, ...]:
+    return OUTFIT_STAGES if job == OUTFIT else STAGES
+
+
+def stage_pictures(
+    trace: Trace | OutfitTrace, person: Photo, garment: Photo
+) -> dict[str, Image.Image]:
+    """A picture for each of `stage_names`, from what the network was given to what it found."""
+    if isinstance(trace, OutfitTrace):
+        given = map(_image, (trace.photo, trace.skeleton, trace.upper, trace.lower))
+        return dict(
+            zip(OUTFIT_STAGES, [*given, coloured(_LABEL_OF_CLASS[trace.layout])], strict=True)
+        )
     pictures = (
         _image(person.tensors["person_pixels"]),
         _image(garment.tensors["mask_pixels"]),

@@ -57,7 +57,8 @@ def test_they_compute_what_their_own_interpreter_does(files):
             theirs.get_input_details()[0]["index"], square.permute(0, 2, 3, 1).numpy()
         )
         theirs.invoke()
-        for ours, output in zip(network.network(square), theirs.get_output_details(), strict=True):
+        exact = network.network.double()(square.double())  # Our FP32 sums vary with the processor.
+        for ours, output in zip(exact, theirs.get_output_details(), strict=True):
             expected = theirs.get_tensor(output["index"])
             made = ours.permute(0, 2, 3, 1) if ours.ndim == 4 else ours
             assert np.abs(made.numpy() - expected).max() <= 5e-4 * max(1, np.abs(expected).max())

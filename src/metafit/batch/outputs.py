@@ -33,6 +33,7 @@ class Outputs:
     single: bool = False
     suffix: str = ".png"
     """Of a folder's results."""
+    stage_names: Sequence[str] = STAGES
 
     @cached_property
     def names(self) -> PlainNames:
@@ -46,6 +47,9 @@ class Outputs:
         assert self.sheet
         return self.sheet.with_stem(f"{self.sheet.stem}-{number}") if number > 1 else self.sheet
 
+    def stage_files(self, folder: Path | None) -> tuple[Path, ...]:
+        return tuple(folder / f"{name}.png" for name in self.stage_names) if folder else ()
+
     def is_page(self, path: Path) -> bool:
         """Whether it is of this run's sheet, under any number."""
         return self.sheet is not None and self._page_number(path) > 0
@@ -55,7 +59,7 @@ class Outputs:
 
     def __post_init__(self) -> None:
         if self.single:
-            stages = stage_files(self.stages)
+            stages = self.stage_files(self.stages)
             files, folders = [self.output, *stages], [self.output.parent, self.stages]
         else:
             files, folders = [self.failure_list], [self.output, self.stages]
@@ -101,7 +105,7 @@ class Outputs:
                 p for p in _entries(self.output) if p.suffix == self.suffix and self._wants(p.stem)
             )
             for folder in _entries(self.stages) if self.stages else []:
-                yield from stage_files(folder) if self._wants(folder.name) else []
+                yield from self.stage_files(folder) if self._wants(folder.name) else []
 
     def _wants(self, stem: str) -> bool:
         return bool(self.names.uses(stem) or self.names.uses(untagged(stem)))
@@ -109,7 +113,7 @@ class Outputs:
     def _is_result(self, path: Path) -> bool:
         folder = path.parent.resolve()
         if self.stages and folder.parent == self.stages.resolve() and self._wants(folder.name):
-            return path.stem in STAGES
+            return path.stem in self.stage_names
         return folder == self.output.resolve() and self._wants(path.stem)
 
     def _is_written_page(self, path: Path) -> bool:
@@ -124,10 +128,6 @@ class Outputs:
             if folded(self.page(number).name) == folded(path.name):
                 return number if path.parent.resolve() == self.sheet.parent.resolve() else 0
         return 0
-
-
-def stage_files(folder: Path | None) -> list[Path]:
-    return [folder / f"{name}.png" for name in STAGES] if folder else []
 
 
 def pictures_in(folder: Path, suffixes: Collection[str] = FORMATS) -> Iterator[Path]:

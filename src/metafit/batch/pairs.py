@@ -97,7 +97,7 @@ def crossed_pairs(person: Path, garment: Path, mask: Path | None = None) -> Pair
     for role, path in (("person photo", person), ("garment photo", garment), ("mask", mask)):
         if path is not None and not path.exists():
             raise InputError(f"{role} {path}: No such file or directory")
-    people, outfits = _photos(person), garments_with_masks(garment, mask)
+    people, outfits = photos_at(person), garments_with_masks(garment, mask)
     if mask is not None and (unmasked := [path for path, found in outfits if not found]):
         if len(unmasked) == len(outfits):
             name, stem = printable(unmasked[0].name), printable(unmasked[0].stem)
@@ -118,7 +118,7 @@ def garments_with_masks(garment: Path, mask: Path | None) -> list[Outfit]:
         return [(garment, mask)]
     if mask is not None and not mask.is_dir():
         raise InputError(f"a folder of garments needs a folder of masks, which {mask} is not")
-    photos = _photos(garment)
+    photos = photos_at(garment)
     stems = {folded(path.stem) for path in photos}
     garments = [
         p for p in photos if masked_stem(p) == p.stem or folded(masked_stem(p)) not in stems
@@ -128,7 +128,7 @@ def garments_with_masks(garment: Path, mask: Path | None) -> list[Outfit]:
     return [(path, find.mask(mask or garment, garment, path)) for path in garments]
 
 
-def _photos(path: Path) -> list[Path]:
+def photos_at(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
     if photos := photos_in(path):

@@ -25,10 +25,9 @@ from metafit.batch.render import Job, Outcome, render
 from metafit.batch.run import Renderer
 from metafit.bundle import Bundle
 from metafit.errors import BackendError, MetafitError
-from metafit.images import Fit
 from metafit.pipelines.cache import EncodingCache
-from metafit.pipelines.preparing import DEFAULT_MAX_SIDE, check_max_side
-from metafit.pipelines.tryon import TryOn, fit_in_effect
+from metafit.pipelines.settings import Settings
+from metafit.pipelines.tryon import TryOn
 
 log = logging.getLogger(__name__)
 
@@ -49,18 +48,16 @@ class _Model:
     fingerprint: str
     backend: BackendName | None
     threads: int | None
-    fit: Fit
-    max_side: int
+    settings: Settings
 
 
 def ray_renderer(
     bundle: Bundle,
+    settings: Settings,
     address: str = "local",
     *,
     backend: BackendName | None = None,
     threads: int | None = None,
-    fit: Fit = "auto",
-    max_side: int = DEFAULT_MAX_SIDE,
     workers: int | None = None,
 ) -> Renderer:
     """Every machine must see the bundle, photos and outputs at the same absolute paths."""
@@ -69,9 +66,7 @@ def ray_renderer(
         on_gpu = BACKENDS[backend or bundle.manifest.backend].on_gpu
         with ray_cluster(address) as machines:
             count, cores = size_pool(machines, on_gpu, workers, threads)
-            model = _Model(
-                bundle.folder.absolute(), bundle.fingerprint, backend, cores, fit, max_side
-            )
+            model = _Model(bundle.folder.absolute(), bundle.fingerprint, backend, cores, settings)
             size = _GPU_SHARD if on_gpu else _CPU_SHARD
             first = list(islice(jobs, _FIRST_ROUND))
             log.info("rendering on %d Ray workers", min(count, len(first)))
@@ -81,8 +76,7 @@ def ray_renderer(
                 yield from _render(shards, model, cache_bytes, min(count, len(shards)), on_gpu)
                 shards = list(islice(_shards(jobs, size), _SHARDS_A_WORKER * count))
 
-    check_max_side(max_side)
-    return Renderer(bundle, fit_in_effect(bundle, fit), max_side, render_there)
+    return Renderer(bundle, settings.in_effect(bundle), render_there)
 
 
 def size_pool(
@@ -156,11 +150,7 @@ class _Worker:
         """On first use, so that a failure reaches the user as itself and not as a dead actor."""
         spec = self._spec
         model = TryOn.load(
-            spec.folder,
-            backend=spec.backend,
-            threads=spec.threads,
-            fit=spec.fit,
-            max_side=spec.max_side,
+            spec.folder, backend=spec.backend, threads=spec.threads, **vars(spec.settings)
         )
         if model.bundle.fingerprint != spec.fingerprint:
             raise BackendError(f"a worker has another bundle at {spec.folder} than this machine")

@@ -12,7 +12,6 @@ from typing import NamedTuple, TypeVar
 
 from PIL import Image
 
-from metafit.batch.outputs import stage_files
 from metafit.batch.pairs import Pair
 from metafit.batch.sources import Place
 from metafit.batch.stamps import Source, Stamp, content_of, digest, read_stamp, save_picture
@@ -37,7 +36,7 @@ _READINGS = 3  # of a photo that keeps changing
 class Job:
     pair: Pair
     picture: Path
-    stages: Path | None
+    stages: tuple[Path, ...]
     recipe: str = ""
     """Without one, the pictures get no stamp."""
     places: tuple[Place, ...] = ()
@@ -46,7 +45,7 @@ class Job:
 
     @property
     def files(self) -> list[Path]:
-        return [*stage_files(self.stages), self.picture]
+        return [*self.stages, self.picture]
 
     def stamp(self, contents: Sequence[str]) -> Stamp:
         sources = (Source(*at, content) for at, content in zip(self.places, contents, strict=True))
@@ -92,7 +91,7 @@ def render(
             stack.callback(pool.shutdown, cancel_futures=True)
 
         ahead, remembered = _LOOK_AHEAD, 2 * _LOOK_AHEAD
-        if model.fit == "auto":  # Each photo and each picture then takes some ten megabytes.
+        if model.method.keeps_photos:  # Each photo and each picture then takes some ten megabytes.
             smaller = min(map(model.bundle.network.encoding_bytes, ("person", "garment")))
             ahead = max(_HELPERS, model.max_batch)
             remembered = min(_MOST_KEPT, cache.max_bytes // smaller) + 4

@@ -14,13 +14,15 @@ from typing import get_args
 
 from metafit import __version__
 from metafit.batch.names import family, plain_stem, tagged_stems, untagged
-from metafit.batch.outputs import Outputs, pictures_in, stage_files
+from metafit.batch.outputs import Outputs, pictures_in
 from metafit.batch.pairs import Pair
 from metafit.batch.render import Job, Outcome
 from metafit.batch.sources import Sources
 from metafit.batch.stamps import Stamp, digest, read_stamp, restamp
 from metafit.bundle import MANIFEST_FILE, Bundle
 from metafit.images import Fit
+from metafit.pipelines.outfits.annotations import annotation_files
+from metafit.pipelines.settings import OUTFIT, Settings
 from metafit.progress import progress
 
 log = logging.getLogger(__name__)
@@ -31,10 +33,14 @@ _FIRST_RELEASE = "0.1.0"
 
 
 class Results:
-    def __init__(self, outputs: Outputs, bundle: Bundle, fit: Fit, max_side: int) -> None:
+    def __init__(self, outputs: Outputs, bundle: Bundle, settings: Settings) -> None:
         self._outputs, self._folder, self._bundle = outputs, outputs.output, bundle
-        self._recipe = f"{__version__} {bundle.fingerprint} {fit}"
-        self._recipe += f" {max_side}" if fit == "auto" else ""
+        self._annotations = settings.annotations
+        self._recipe = f"{__version__} {bundle.fingerprint} {settings.fit}"
+        if bundle.job == OUTFIT:
+            self._recipe += f" {settings.mode}"
+        elif settings.fit == "auto":
+            self._recipe += f" {settings.max_side}"
         self._sources = Sources(self._folder, outputs.pairs.photos)
         self._masks = defaultdict(set)
         for garment, mask in outputs.pairs.outfits:
@@ -65,9 +71,14 @@ class Results:
             self._tags[pair] = picture
         if own and own != picture:
             own.rename(picture)
-        stages = self._outputs.stages and self._outputs.stages / picture.stem
+        stages = self._outputs.stage_files(
+            self._outputs.stages and self._outputs.stages / picture.stem
+        )
         places = tuple(self._sources.place(photo) for photo in pair if photo)
-        return Job(pair, picture, stages, self._recipe, places, is_new=not own)
+        folder = self._annotations
+        notes = (file for photo in pair[:2] if folder for file in annotation_files(folder, photo))
+        recipe = " ".join([self._recipe, *map(self._sources.content, notes)])
+        return Job(pair, picture, stages, recipe, places, is_new=not own)
 
     def picture(self, pair: Pair) -> Path:
         """Of a pair that has been claimed."""
@@ -99,13 +110,13 @@ class Results:
         stamps = {path: stamp for path in job.files if (stamp := read_stamp(path))}
         if stamps and not job.is_new and all(contents := self._contents(job.pair)):
             for path, stamp in stamps.items():
-                if stamp.digest != digest(self._recipe, contents):
+                if stamp.digest != digest(job.recipe, contents):
                     self.set_aside(path)
 
     def sweep(self) -> None:
         """Set aside what no longer shows the photos that it is named after."""
         stages = self._outputs.stages
-        staged = map(stage_files, stages.glob("*/")) if stages else iter([])
+        staged = map(self._outputs.stage_files, stages.glob("*/")) if stages else iter([])
         files, sheets = chain(pictures_in(self._folder), chain.from_iterable(staged)), []
         for path in progress(files, "checking the results"):
             if (stamp := read_stamp(path)) == SHEET:
@@ -119,9 +130,7 @@ class Results:
     def set_aside(self, path: Path) -> None:
         if self._outputs.is_input(path):
             return
-        endings = (f".{number}.stale" if number > 1 else ".stale" for number in count(1))
-        names = (path.with_name(path.name + ending) for ending in endings)
-        path.rename(next(name for name in names if not os.path.lexists(name)))
+        path.rename(stale_name(path))
         self._set_aside += 1
         self._changed = True
 
@@ -207,3 +216,10 @@ class Results:
 
     def _contents(self, pair: Pair) -> list[str]:
         return [self._sources.content(photo) for photo in pair if photo]
+
+
+def stale_name(path: Path) -> Path:
+    """A free one, under which a file is kept that is in the way."""
+    endings = (f".{number}.stale" if number > 1 else ".stale" for number in count(1))
+    names = (path.with_name(path.name + ending) for ending in endings)
+    return next(name for name in names if not os.path.lexists(name))

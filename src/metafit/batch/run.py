@@ -18,8 +18,9 @@ from metafit.batch.stamps import save_picture
 from metafit.bundle import Bundle
 from metafit.errors import InputError
 from metafit.files import write_atomically
-from metafit.images import Fit, person_pixels
+from metafit.images import person_pixels
 from metafit.pipelines.cache import DEFAULT_CACHE_BYTES, EncodingCache
+from metafit.pipelines.settings import Settings
 from metafit.pipelines.tryon import TryOn
 from metafit.progress import counting, printable, progress
 from metafit.sheets import sheet
@@ -28,8 +29,7 @@ from metafit.sheets import sheet
 @dataclass(frozen=True)
 class Renderer:
     bundle: Bundle
-    fit: Fit
-    max_side: int
+    settings: Settings
     render: Callable[[Iterator[Job], int], Generator[Outcome, None, None]]
     """Takes the jobs and the bytes that their order needs for encodings."""
 
@@ -46,12 +46,14 @@ def local_renderer(model: TryOn) -> Renderer:
     def render_here(jobs: Iterator[Job], cache_bytes: int) -> Generator[Outcome, None, None]:
         return render(model, EncodingCache(model, cache_bytes), jobs)
 
-    return Renderer(model.bundle, model.fit, model.max_side, render_here)
+    return Renderer(model.bundle, model.settings, render_here)
 
 
 def run_single(renderer: Renderer, outputs: Outputs) -> None:
     [pair] = outputs.pairs
-    [outcome] = renderer.render(iter([Job(pair, outputs.output, outputs.stages)]), 0)
+    [outcome] = renderer.render(
+        iter([Job(pair, outputs.output, outputs.stage_files(outputs.stages))]), 0
+    )
     if outcome.error is not None:
         raise InputError(printable(outcome.error))
     if outputs.sheet:
@@ -66,10 +68,7 @@ def run_batch(
     cache_bytes: int = DEFAULT_CACHE_BYTES,
 ) -> BatchOutcome:
     """Each pair is looked at only shortly before its turn, so the first picture comes at once."""
-    pairs, results = (
-        outputs.pairs,
-        Results(outputs, renderer.bundle, renderer.fit, renderer.max_side),
-    )
+    pairs, results = outputs.pairs, Results(outputs, renderer.bundle, renderer.settings)
     plan = schedule(pairs, renderer.bundle.network, cache_bytes)
     written, errors = 0, dict[Pair, str]()
     with counting("trying on", len(pairs)) as advance:
@@ -121,7 +120,7 @@ def _write_sheets(
 ) -> int:
     """Return how many pages. They are drawn from the files, so that results of an earlier run or
     of other machines are there too."""
-    size, fit = renderer.bundle.network.signature.size, renderer.fit
+    size, fit = renderer.bundle.network.signature.size, renderer.settings.fit
     framed = lru_cache(4 * PAIRS_ON_A_SHEET)(partial(person_pixels, size=size, fit=fit))
     across, number = 1 if total <= 4 else 3, 0
     remaining = progress(results, "drawing sheets", total)

@@ -62,8 +62,12 @@ def content_of(path: Path) -> str:
 
 
 def save_picture(picture: Image.Image, path: Path, stamp: Stamp | None = None) -> None:
+    write_atomically(path, encoded(picture, FORMATS[path.suffix.lower()], stamp))
+
+
+def encoded(picture: Image.Image, image_format: str, stamp: Stamp | None) -> bytes:
     """A PNG has its stamp as text, and the other formats as an Exif description."""
-    image_format, file = FORMATS[path.suffix.lower()], io.BytesIO()
+    file = io.BytesIO()
     notes = {_DIGEST: stamp.digest, _SOURCES: json.dumps(stamp.sources)} if stamp else {}
     text, exif = PngInfo(), Image.Exif()
     for key, value in notes.items():
@@ -72,7 +76,7 @@ def save_picture(picture: Image.Image, path: Path, stamp: Stamp | None = None) -
         exif[ExifTags.Base.ImageDescription] = json.dumps(notes)
     options = {"pnginfo": text, "compress_level": 1, "quality": 95, "method": 2}
     picture.save(file, image_format, exif=exif.tobytes() if exif else b"", **options)
-    write_atomically(path, file.getvalue())
+    return file.getvalue()
 
 
 def read_stamp(path: Path, *, if_whole: bool = False) -> Stamp | None:

@@ -22,7 +22,7 @@ from metafit.building.options import DEFAULT_RANGE_METHOD, BuildOptions
 from metafit.building.parity import Score, compare_stages, require_floor, stage_samples
 from metafit.bundle import MANIFEST_FILE, PROBE_FILE, Bundle
 from metafit.bundle.manifest import FORMAT_VERSION, BundledNetwork, Manifest
-from metafit.bundle.measures import PSNR, measure_of, probed
+from metafit.bundle.measures import PSNR, measure_of
 from metafit.bundle.signature import Size
 from metafit.calibration.half import fit_into_half
 from metafit.calibration.photos import Photos, given_pairs
@@ -35,9 +35,10 @@ from metafit.export.trace import trace
 from metafit.files import replacing_folder, to_json, write_atomically
 from metafit.models.checkpoint import Checkpoint, load_for_export, pose_checkpoints
 from metafit.models.network import Network
+from metafit.pipelines.annotators import ANNOTATORS
 from metafit.pipelines.pose import PoseFinder
 from metafit.pipelines.preparing import Preparer
-from metafit.pipelines.tryon import JOB
+from metafit.pipelines.settings import OUTFIT, WARPING
 from metafit.progress import progress
 from metafit.runtime.backend import Backend
 
@@ -57,8 +58,8 @@ class Built:
 def build_bundle(options: BuildOptions, companions: Sequence[Checkpoint] = ()) -> Built:
     """Build a bundle and compare it with PyTorch. Only one that passes takes the output's place.
 
-    `companions` are further networks for its pipeline, as the pose networks are. They are built in
-    FP32, for one item at a time.
+    `companions` are further networks for its pipeline, as the pose networks are. They take one item
+    at a time.
     """
     backend = choose_backend(options.target, options.backend, options.precision)
     precision = options.precision or BACKENDS[backend].float_precision
@@ -77,10 +78,12 @@ def build_bundle(options: BuildOptions, companions: Sequence[Checkpoint] = ()) -
             compiler_for(precision=precision, max_batch=options.max_batch)
         )
         checkpoint, size = load_for_export(options.checkpoint, options.corners, options.size)
-        network, finder = checkpoint.network, None
-        if network.job == JOB and options.pose != "none":
-            pose = pose_checkpoints(options.pose)
-            companions, finder = [*companions, *pose], PoseFinder(*(c.network.answer for c in pose))
+        network = checkpoint.network
+        _require_precision(network, precision)
+        helpers, finder = _helpers(network.job, options), None
+        if network.job == WARPING and helpers:
+            finder = PoseFinder(*(helper.network.answer for helper in helpers))
+        companions = [*companions, *helpers]
         signature = network.signature(size)
         stems = [cut.stage for cut in signature.cuts]
         check_replaceable(options.output, stems, [c.network.job for c in companions])
@@ -88,20 +91,22 @@ def build_bundle(options: BuildOptions, companions: Sequence[Checkpoint] = ()) -
 
         manifest = _empty_manifest(options, backend, precision, compiler)
         builder = _builder(options, manifest, compiler, checkpoint, size, precision)
-        photos = Photos(pairs, Preparer(signature, finder=finder))
+        photos = Photos(pairs, Preparer(signature, finder=finder, job=network.job))
         built = _add_network(options, builder, network, photos, draft)
-        manifest, plainly = (
-            built.bundle.manifest,
-            dataclasses.replace(options, min_psnr=None, max_batch=1),
-        )
-        if companions:
-            compiler = stack.enter_context(compiler_for(precision="fp32", max_batch=1))
+        manifest = built.bundle.manifest
+        plainly = dataclasses.replace(options, min_psnr=None, max_batch=1)
         for each in companions:
-            builder = _builder(plainly, manifest, compiler, each, each.training.size, "fp32")
-            no_photos = Photos([], Preparer(builder.described.signature))
-            manifest = _add_network(
-                plainly, builder, each.network, no_photos, draft
-            ).bundle.manifest
+            # An outfit's helpers do as much work as its generator; any others are small.
+            own = precision if network.job == OUTFIT else "fp32"
+            with compiler_for(precision=own, max_batch=1) as compiler:
+                builder = _builder(plainly, manifest, compiler, each, each.training.size, own)
+                no_photos = Photos([], Preparer(builder.described.signature))
+                added = _add_network(plainly, builder, each.network, no_photos, draft)
+            manifest = added.bundle.manifest
+            if network.job == OUTFIT:
+                built.scores.extend(
+                    dataclasses.replace(s, stage=added.bundle.job) for s in added.scores
+                )
         write_atomically(draft / MANIFEST_FILE, to_json(manifest))
         # Again, since minutes may have passed.
         check_replaceable(options.output, stems, [c.network.job for c in companions])
@@ -113,6 +118,39 @@ def build_bundle(options: BuildOptions, companions: Sequence[Checkpoint] = ()) -
     else:
         sidecars.remove_report()
     return dataclasses.replace(built, bundle=bundle)
+
+
+def _require_precision(network: Network, precision: Precision) -> None:
+    if precision not in network.precisions:
+        raise InputError(
+            f"{network.architecture} is not offered in {precision}: calibrating it would take "
+            "more memory than most machines have. "
+            f"Use --precision {' or '.join(network.precisions)}"
+        )
+
+
+def _helpers(job: str, options: BuildOptions) -> list[Checkpoint]:
+    """The networks that this job's pipeline runs before its own."""
+    pose, parser = options.pose, options.parser
+    if job != OUTFIT:
+        if parser:
+            raise InputError("--parser is for PASTA-GAN++")
+        return pose_checkpoints(pose) if job == WARPING and pose != "none" else []
+    # METAFIT_POSE may name mediapipe's wheel for every build.
+    openpose = pose if isinstance(pose, Path) and pose.suffix != ".whl" else None
+    if not (openpose or parser):
+        log.info("without --pose and --parser, the bundle will need --annotations")
+        return []
+    if not (openpose and parser):
+        raise InputError("give both --pose body_pose_model.pth and --parser inference.pth")
+    helpers = [load_for_export([path], None, None)[0] for path in (openpose, parser)]
+    for helper, wanted, option in zip(helpers, ANNOTATORS, ("--pose", "--parser"), strict=True):
+        if helper.network.job != wanted:
+            raise InputError(
+                f"{option} {helper.source} holds {helper.network.architecture}, "
+                f"which finds no {wanted}"
+            )
+    return helpers
 
 
 def check_replaceable(folder: Path, stages: Sequence[str], jobs: Sequence[str] = ()) -> None:
@@ -179,7 +217,7 @@ def _builder(
         probe=f"{network.job}_{PROBE_FILE}" if manifest.networks else PROBE_FILE,
         probe_floor=options.min_psnr or measure.floors[precision],
     )
-    probe = {**pixels, **{name: answer[name] for name in probed(signature)}}
+    probe = {**pixels, **{x.name: answer[x.name] for x in signature.outputs if x.probed}}
     devices = options.device, options.threads
     return NetworkBuilder(
         manifest, network.job, described, probe, compiler, *devices, network.notice

@@ -39,7 +39,8 @@ class BuildOptions:
     ranges: Path | None = None
     """Where activation ranges are kept, if not beside the bundle."""
     pose: Path | Literal["none"] | None = "none"
-    """Google's wheel with the pose networks, or None to download it."""
+    """Google's wheel with the pose networks, or None to download it; for PASTA-GAN++, OpenPose."""
+    parser: Path | None = None
 
     def __post_init__(self) -> None:
         check_size(self.size)
@@ -71,6 +72,7 @@ class BuildOptions:
             "--range-method": self.range_method,
             "--ranges": self.ranges,
             "--pose": self.pose,
+            "--parser": self.parser,
             "-o": self.output,
         }
         words += [word for pair in flags.items() if pair[1] is not None for word in pair]

@@ -25,10 +25,15 @@ class Bundle:
     """Which of its networks `network` is: at first, the first."""
 
     @classmethod
+    def described(cls, path: str | PathLike[str]) -> Self:
+        """From its manifest alone, which is quick: enough to tell what it is for."""
+        manifest = _read_manifest(Path(path))
+        return cls(Path(path), manifest, next(iter(manifest.networks)))
+
+    @classmethod
     def open(cls, path: str | PathLike[str]) -> Self:
         """Read the manifest and hold every file to its hash."""
-        manifest = _read_manifest(Path(path))
-        bundle = cls(Path(path), manifest, next(iter(manifest.networks)))
+        bundle = cls.described(path)
         hashes = bundle.manifest.files
         for network in bundle.manifest.networks.values():
             for name in (network.probe, *(stage.file for stage in network.stages), *hashes):

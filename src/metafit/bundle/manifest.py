@@ -65,7 +65,7 @@ class BundledNetwork:
         return next(stage for stage in self.stages if stage.name == name)
 
     def encoding_bytes(self, photo: str) -> int:
-        """What one encoding takes of the device's memory; without an encoder, what its pixels do."""
+        """What one encoding takes of the device's memory; without an encoder, its pixels."""
         for cut in self.signature.cuts:
             if cut.photo == photo:
                 return sum(spec.nbytes for spec in self.stage(cut.stage).outputs)

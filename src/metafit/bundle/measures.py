@@ -101,7 +101,7 @@ def measure_of(output: Output) -> Measure:
 
 
 def probed(signature: Signature) -> list[str]:
-    """The outputs that the probe holds to the network's floor."""
+    """The outputs that the probe holds to the network's floor. Others have their measure's."""
     measure = measure_of(signature.result)
     return [x.name for x in signature.outputs if x.probed and measure_of(x) is measure]
 

@@ -27,6 +27,7 @@ _NEUTRAL = {"auto_pad": "NOTSET", "keep_aspect_ratio_policy": "stretch", "antial
 _NEUTRAL |= {
     "exclude_outside": 0,
     "noop_with_empty_axes": 0,
+    "select_last_index": 0,
     "storage_order": 0,
     "training_mode": 0,
 }
@@ -204,6 +205,9 @@ _AS_NAMED += " Sub Tanh Where"
 _OPS: dict[str, Callable[..., Tensor]] = {
     **{name: _plain(getattr(torch, name.lower())) for name in _AS_NAMED.split()},
     "Div": lambda a, b: torch.div(a, b, rounding_mode=None if a.is_floating_point() else "trunc"),
+    "Equal": _plain(torch.eq),
+    "Or": _plain(torch.logical_or),
+    "ArgMax": lambda x, *, axis=0, keepdims=1: x.argmax(axis, bool(keepdims)),
     "Max": lambda *all_: reduce(torch.maximum, all_),
     "Min": lambda *all_: reduce(torch.minimum, all_),
     "Clip": lambda x, low=None, high=None: torch.clamp(x, low, high),

@@ -16,6 +16,7 @@ from metafit.bundle.measures import Arrays
 from metafit.errors import InputError
 from metafit.files import sha256
 from metafit.pipelines.preparing import Preparer
+from metafit.pipelines.settings import OUTFIT
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +33,10 @@ class Photos:
 
     pairs: Sequence[Pair]
     prepare: Preparer
+
+    def __post_init__(self) -> None:
+        if self.pairs and self.prepare.job == OUTFIT:
+            raise InputError("PASTA-GAN++ is compared on its probe alone; leave --dataroot out")
 
     def pixels(self, pair: Pair) -> Arrays:
         photos = (

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from metafit.cli.common import (
     Parser,
+    add_annotations_option,
     add_common_options,
     add_engine_options,
     add_fit_option,
@@ -57,6 +58,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         help="time each step from these files to a JPEG",
     )
     add_fit_option(parser)
+    add_annotations_option(parser)
     add_common_options(parser)
     return run_command(_bench, parser.parse_args(argv))
 

@@ -12,10 +12,12 @@ from typing import TYPE_CHECKING, Any, NoReturn, TextIO, cast, get_args
 
 from metafit import __version__
 from metafit.backends import BackendName
-from metafit.errors import MetafitError
+from metafit.errors import InputError, MetafitError
 from metafit.progress import printable
 
 if TYPE_CHECKING:
+    from metafit.bundle import Bundle
+    from metafit.pipelines.settings import Settings
     from metafit.pipelines.tryon import TryOn
     from metafit.runtime.session import Session
 
@@ -91,6 +93,21 @@ def add_fit_option(parser: argparse.ArgumentParser) -> None:
         metavar="PIXELS",
         help="of a result (default: 2048)",
     )
+    parser.add_argument(
+        "--mode",
+        choices=["full", "upper", "lower"],
+        help="PASTA-GAN++: which of the other person's clothes to put on (default: full)",
+    )
+    parser.set_defaults(annotations=None)
+
+
+def add_annotations_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--annotations",
+        type=Path,
+        metavar="DIR",
+        help="PASTA-GAN++: read keypoints/STEM_keypoints.json and parsing/STEM.png here",
+    )
 
 
 def open_session(args: argparse.Namespace, bundle: Path) -> "Session":
@@ -100,17 +117,23 @@ def open_session(args: argparse.Namespace, bundle: Path) -> "Session":
     return Session.open(Bundle.open(bundle), args.backend, device=args.device, threads=args.threads)
 
 
+def settings_of(args: argparse.Namespace, bundle: "Bundle") -> "Settings":
+    from metafit.pipelines.outfits.method import NO_ANNOTATIONS
+    from metafit.pipelines.settings import OUTFIT, Settings
+
+    settings = Settings(args.fit, args.max_side, args.mode, args.annotations).in_effect(bundle)
+    if bundle.job == OUTFIT and not (settings.annotations or settings.helpers(bundle)):
+        raise InputError(NO_ANNOTATIONS)
+    return settings
+
+
 def load_model(args: argparse.Namespace) -> "TryOn":
+    from metafit.bundle import Bundle
     from metafit.pipelines.tryon import TryOn
 
-    return TryOn.load(
-        args.engine,
-        backend=args.backend,
-        device=args.device,
-        threads=args.threads,
-        fit=args.fit,
-        max_side=args.max_side,
-    )
+    settings = vars(settings_of(args, Bundle.described(args.engine)))
+    devices = {"backend": args.backend, "device": args.device, "threads": args.threads}
+    return TryOn.load(args.engine, **devices, **settings)
 
 
 def run_command(command: Callable[[argparse.Namespace], int], args: argparse.Namespace) -> int:

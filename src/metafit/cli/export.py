@@ -62,7 +62,11 @@ def _build(parser: argparse.ArgumentParser) -> None:
         type=lambda text: text if text == "none" else Path(text),
         default=os.environ.get("METAFIT_POSE") or None,
         metavar="FILE|none",
-        help="mediapipe's wheel, for the networks that find a person (default: download it once)",
+        help="mediapipe's wheel, for the networks that find a person (default: download it once); "
+        "for PASTA-GAN++, OpenPose's weights",
+    )
+    parser.add_argument(
+        "--parser", type=Path, metavar="FILE", help="for PASTA-GAN++: Graphonomy's weights"
     )
     _add_photos(parser, "photos to calibrate and verify on")
     parser.add_argument(
@@ -138,11 +142,14 @@ def _add_network(parser: argparse.ArgumentParser) -> None:
         nargs="?",
         type=Path,
         metavar="CHECKPOINT",
-        help="a folder of weights (default: the built-in demonstration model)",
+        help="a file or folder of weights (default: the built-in demonstration model)",
     )
     _add_halves(parser)
     parser.add_argument(
-        "--size", type=_size, metavar="HxW", help="the size that the weights were trained at"
+        "--size",
+        type=_size,
+        metavar="HxW",
+        help="the size that the weights were trained at; for OpenPose and Graphonomy, the photos'",
     )
     _add_corners(parser, "how the weights were trained to sample; asked for where needed")
     parser.add_argument(

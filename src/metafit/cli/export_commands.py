@@ -138,9 +138,8 @@ def _verify(args: argparse.Namespace, verdict: Verdict) -> None:
             from metafit.pipelines.pose import JOBS, PoseFinder
             from metafit.pipelines.preparing import Preparer
         finder = PoseFinder(*map(others.__getitem__, JOBS)) if set(JOBS) <= set(others) else None
-        photos = Photos(
-            given_pairs(args.dataroot, args.pairs), Preparer(session.signature, finder=finder)
-        )
+        preparer = Preparer(session.signature, finder=finder, job=session.bundle.job)
+        photos = Photos(given_pairs(args.dataroot, args.pairs), preparer)
         network = network_behind(session.bundle, weights, "--checkpoint")
         verdict.stages, verdict.photos = verify_bundle(session, network, photos)
     print_scores(verdict.stages)

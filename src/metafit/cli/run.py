@@ -5,20 +5,23 @@ import os
 import sys
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from metafit.cli.common import (
     Parser,
+    add_annotations_option,
     add_common_options,
     add_engine_options,
     add_fit_option,
     load_model,
+    open_session,
     positive,
     run_command,
+    settings_of,
 )
-from metafit.errors import InputError
+from metafit.errors import InputError, MetafitError
 from metafit.extras import needs_extra
 from metafit.progress import printable
 
@@ -30,17 +33,26 @@ if TYPE_CHECKING:
 _EXAMPLES = """examples:
   metafit-run --engine bundle --person me.jpg --garment shirt.jpg -o out.png
   metafit-run --engine bundle --person people/ --garment shirts/ -o results/ --sheet
-  metafit-run --engine bundle --dataroot dataset/ --pairs pairs.txt -o results/"""
+  metafit-run --engine bundle --dataroot dataset/ --pairs pairs.txt -o results/
+  metafit-run --engine pasta --person me.jpg --garment model.jpg --mode lower -o out.png
+  metafit-run --engine openpose --person people/ -o keypoints/"""
 _CAUSES_SHOWN = 20
+_FOR_PAIRS = ("mask", "pairs", "mode", "annotations", "sheet", "save_stages", "format", "ray")
 _SUFFIXES = {"png": ".png", "jpeg": ".jpg", "jpg": ".jpg", "webp": ".webp"}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     args = parser.parse_args(argv)
+    if args.person and not (args.garment or args.dataroot) and _annotates(args.engine):
+        for option in filter(vars(args).get, _FOR_PAIRS):
+            parser.error(f"--{option.replace('_', '-')} is for bundles that dress a person")
+        return run_command(_annotate, args)
     photos = args.person, args.garment
     if any(photos) if args.dataroot and args.pairs else args.dataroot or not all(photos):
         parser.error("give either --person and --garment, or --dataroot and --pairs")
+    if args.skeleton:
+        parser.error("--skeleton goes with a bundle of OpenPose")
     if args.mask and args.dataroot:
         parser.error("--mask goes with --garment; a dataroot has its own folder of masks")
     if args.workers and not args.ray:
@@ -59,6 +71,7 @@ def _parser() -> Parser:
     )
     add_engine_options(parser)
     add_fit_option(parser)
+    add_annotations_option(parser)
     add_common_options(parser)
 
     add = parser.add_argument_group("photos").add_argument
@@ -89,8 +102,9 @@ def _parser() -> Parser:
         "--save-stages",
         type=Path,
         metavar="DIR",
-        help="also write the frame, mask, warped garment, blend mask and flow",
+        help="also write what the network was given, and its stages' results",
     )
+    add("--skeleton", action="store_true", help="OpenPose: also draw the joints on the photo")
     add("--format", choices=list(_SUFFIXES), help="of a folder's pictures (default: png)")
     add("--force", action="store_true", help="render again what is already up to date")
 
@@ -105,6 +119,32 @@ def _parser() -> Parser:
     )
     add("--workers", type=positive, metavar="N", help="with --ray (default: as many as fit)")
     return parser
+
+
+def _annotates(engine: Path) -> bool:
+    from metafit.bundle import Bundle
+    from metafit.pipelines.annotators import ANNOTATORS
+
+    with suppress(MetafitError, OSError):
+        return Bundle.described(engine).job in ANNOTATORS
+    return engine.is_dir()  # a damaged bundle, which the run will report
+
+
+def _annotate(args: argparse.Namespace) -> int:
+    from metafit.batch.annotating import annotate, targets
+    from metafit.bundle import Bundle
+    from metafit.pipelines.annotators import ANNOTATORS
+
+    job = Bundle.described(args.engine).job
+    wanted = targets(job, args.person, args.output, skeleton=args.skeleton)
+    with ANNOTATORS[job](open_session(args, args.engine)) as model:
+        written, failures = annotate(model, wanted, resume=not args.force)
+    for cause in failures:
+        print(f"error: {printable(cause)}", file=sys.stderr)
+    if not args.quiet and (kept := len(wanted.files) - written - len(failures)) + written:
+        note = f", kept {kept} that are up to date" if kept else ""
+        print(f"wrote the {job} of {_count(written, 'photo')} to {args.output}{note}")
+    return int(bool(failures))
 
 
 def _run(args: argparse.Namespace) -> int:
@@ -152,15 +192,21 @@ def _pairs(args: argparse.Namespace) -> "Pairs":
 def _outputs(args: argparse.Namespace) -> "Outputs":
     from metafit.batch.outputs import Outputs
     from metafit.batch.stamps import FORMATS
+    from metafit.bundle import Bundle
+    from metafit.pipelines.outfits.annotations import annotation_files
+    from metafit.sheets import stage_names
 
     output = Path(args.output)
     if args.ray:  # its workers have another working directory
         output = output.absolute()
-        for option in ("person", "garment", "mask", "dataroot", "save_stages"):
+        for option in ("person", "garment", "mask", "dataroot", "save_stages", "annotations"):
             if path := getattr(args, option):
                 setattr(args, option, path.absolute())
     inputs = [path for path in (args.person, args.garment, args.mask, args.pairs) if path]
     pairs = _pairs(args)
+    for photo in pairs.photos if args.annotations else ():
+        inputs += annotation_files(args.annotations, photo)
+    stages = stage_names(Bundle.described(args.engine).job) if args.save_stages else ()
 
     many = args.pairs or args.person.is_dir() or args.garment.is_dir()
     is_folder = output.is_dir() or args.output.endswith(("/", os.sep)) or not output.suffix
@@ -168,13 +214,14 @@ def _outputs(args: argparse.Namespace) -> "Outputs":
         if args.format and FORMATS.get(output.suffix.lower()) != FORMATS[_SUFFIXES[args.format]]:
             raise InputError(f"--format {args.format} is not what the name {output} says")
         sheet = output.with_name(f"{output.stem}_sheet.png") if args.sheet is True else args.sheet
-        return Outputs(pairs, output, sheet, args.save_stages, inputs, single=True)
+        return Outputs(
+            pairs, output, sheet, args.save_stages, inputs, single=True, stage_names=stages
+        )
     if not is_folder and output.suffix.lower() in FORMATS:
         raise InputError(f"a batch writes a picture for each pair; give -o a folder, not {output}")
     sheet = output / "sheet.png" if args.sheet is True else args.sheet
-    return Outputs(
-        pairs, output, sheet, args.save_stages, inputs, suffix=_SUFFIXES[args.format or "png"]
-    )
+    suffix = _SUFFIXES[args.format or "png"]
+    return Outputs(pairs, output, sheet, args.save_stages, inputs, False, suffix, stages)
 
 
 def _renderer(args: argparse.Namespace, stack: ExitStack) -> "Renderer":
@@ -185,13 +232,13 @@ def _renderer(args: argparse.Namespace, stack: ExitStack) -> "Renderer":
         return local_renderer(stack.enter_context(load_model(args)))
     with needs_extra("ray"):
         from metafit.batch.ray_render import ray_renderer
+    bundle = Bundle.open(args.engine)
     return ray_renderer(
-        Bundle.open(args.engine),
+        bundle,
+        settings_of(args, bundle),
         args.ray,
         backend=args.backend,
         threads=args.threads,
-        fit=args.fit,
-        max_side=args.max_side,
         workers=args.workers,
     )
 

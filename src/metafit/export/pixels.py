@@ -75,6 +75,9 @@ def add_checksums(model: ir.Model) -> None:
 def _summed(editor: Editor, tensors: list[ir.Value], earlier: ir.Value | None) -> ir.Value:
     """N × 1 × K × 1. In these shapes, either form takes TensorRT-RTX one launch."""
     add, tensors = editor.add, [editor.add("Cast", x, to=FLOAT) for x in tensors]
+    for at, x in enumerate(tensors):
+        if shape(x)[0] > 1:  # several views of each item
+            tensors[at] = add("Reshape", x, np.array([1, -1, *shape(x)[2:]]))
     if earlier is None or len(tensors) > 1 or len(shape(tensors[0])) != 4:
         row = math.gcd(*(math.prod(shape(x)[1:]) for x in tensors))
         rows = [add("Reshape", x, np.array([0, 1, -1, row])) for x in tensors]

@@ -86,7 +86,8 @@ class Budget:
         if size > self.limit:
             raise InputError(
                 f"decoding it would take {_megabytes(size)} of memory, over the limit of "
-                f"{_megabytes(self.limit)}; scale it down, or save it as a baseline JPEG"
+                f"{_megabytes(self.limit)}; scale it down, or save it as a baseline JPEG",
+                "photo_too_large",
             )
 
 

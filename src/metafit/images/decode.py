@@ -92,7 +92,8 @@ def _explaining() -> Iterator[None]:
     except (InputError, MemoryError):
         raise
     except Image.DecompressionBombError as error:
-        raise InputError(f"it is too large for Pillow; scale it down first ({error})") from error
+        cause = f"it is too large for Pillow; scale it down first ({error})"
+        raise InputError(cause, "photo_too_large") from error
     except Exception as error:  # each decoder has its own ways of reporting damage
         cause = getattr(error, "strerror", None) or f"the picture is damaged or cut short ({error})"
         raise InputError(" ".join(cause.split())) from error
@@ -193,7 +194,7 @@ def _heic(file: IO[bytes]) -> Image.Image:
         from pillow_heif import HeifImageFile
     except ImportError as error:
         raise InputError(
-            "reading HEIC needs metafit's heic extra: pip install -U pillow-heif"
+            "reading HEIC needs metafit's heic extra: pip install -U pillow-heif", "no_heic"
         ) from error
     reader: Callable[[IO[bytes]], Image.Image] = HeifImageFile
     return reader(file)
@@ -238,7 +239,8 @@ def _check_size(width: int, height: int) -> None:
     if width * height > PIXEL_LIMIT:
         raise InputError(
             f"{width}×{height} is over the limit of {PIXEL_LIMIT // 10**6} megapixels; "
-            "scale it down first"
+            "scale it down first",
+            "photo_too_large",
         )
 
 

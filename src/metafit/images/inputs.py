@@ -64,7 +64,9 @@ def garment_pixels(
             framing = Framing.of(garment.size, size[::-1], fit)
         silhouette = framing.mask(grey)
         if not silhouette.any():
-            raise InputError(f"nothing of the garment is left at this size with fit={fit}")
+            raise InputError(
+                f"nothing of the garment is left at this size with fit={fit}", "no_garment"
+            )
         return framing.photo(garment.image), silhouette
 
 

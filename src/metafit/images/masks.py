@@ -20,7 +20,9 @@ def own_mask(garment: Decoded, photo: Image.Image) -> Image.Image:
     if cutout is None:
         return find_silhouette(photo, garment.size)
     if _inverted(np.asarray(cutout) >= 128):
-        raise InputError("its transparency is inverted: the garment is clear, the backdrop opaque")
+        raise InputError(
+            "its transparency is inverted: the garment is clear, the backdrop opaque", "no_garment"
+        )
     return cutout
 
 
@@ -47,7 +49,8 @@ def given_mask(
     if not fitting:
         raise InputError(
             "it is {}×{}, another shape than the garment photo's {}×{}; "
-            "was one of them cropped or turned?".format(*mask.size, *size)
+            "was one of them cropped or turned?".format(*mask.size, *size),
+            "bad_mask",
         )
     if len(fitting) == 1:
         return fitting[0]
@@ -65,7 +68,7 @@ def _check_levels(levels: Pixels) -> None:
         cause = "it has several shades, like a photo or a map of labels"
     else:
         return
-    raise InputError(f"{cause}; the garment must be white, on black")
+    raise InputError(f"{cause}; the garment must be white, on black", "bad_mask")
 
 
 def _cutout(decoded: Decoded) -> Image.Image | None:

@@ -137,4 +137,5 @@ def _edged(garment: Region, edges: Region) -> float:
 
 
 def _refusal(cause: str) -> InputError:
-    return InputError(f"{cause}; give a mask with it (--mask), or a photo on a plain backdrop")
+    advice = "give a mask with it (--mask), or a photo on a plain backdrop"
+    return InputError(f"{cause}; {advice}", "no_garment")

@@ -56,10 +56,12 @@ def blaming(role: str, source: ImageSource) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        raise InputError(f"{role}{_name(source)}: {error}") from error
+        code = "unreadable_photo" if error.code == "bad_input" else error.code
+        raise InputError(f"{role}{_name(source)}: {error}", code, role.split()[0]) from error
     except MemoryError as error:
         cause = "this process has too little memory to read it" + (f" ({error})" * bool(error.args))
-        raise InputError(f"{role}{_name(source)}: {cause}") from error
+        message = f"{role}{_name(source)}: {cause}"
+        raise InputError(message, "photo_too_large", role.split()[0]) from error
 
 
 def _name(source: ImageSource) -> str:

@@ -50,7 +50,9 @@ class OpenPose(Network):
                 else:
                     widths = [_FIELDS + _HEATMAPS + features, *[features] * 6, maps]
                     kernels = [7, 7, 7, 7, 7, 1, 1]
-                for at, (name, kernel) in enumerate(zip(_branch(stage, branch), kernels, strict=True)):
+                for at, (name, kernel) in enumerate(
+                    zip(_branch(stage, branch), kernels, strict=True)
+                ):
                     conv = nn.Conv2d(widths[at], widths[at + 1], kernel, padding=kernel // 2)
                     self.add_module(name, conv)
 

@@ -52,7 +52,14 @@ def read_snapshot(path: Path) -> tuple[dict[str, Tensor], dict[str, PickledModul
         raise CheckpointError(
             f"{path} needs Python code ({error}) to load, and metafit runs none from a checkpoint"
         ) from error
-    except (ValueError, LookupError, TypeError, AttributeError, OverflowError, struct.error) as error:
+    except (
+        ValueError,
+        LookupError,
+        TypeError,
+        AttributeError,
+        OverflowError,
+        struct.error,
+    ) as error:
         raise CheckpointError(
             f"{path} is cut short, damaged or not a checkpoint ({size:,} bytes); download it again"
         ) from error

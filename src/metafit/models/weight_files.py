@@ -117,7 +117,9 @@ def read_weight_file(path: Path, unused: Collection[str] = ()) -> WeightFile:
     _refuse_other_files(path)
     predates_zip = _OLD_MAGIC in _head(path)[:32]
     is_snapshot = re.match(rb"\x80[\3-\5][}\x95]", _head(path)) and _head(path)[8:9] != b"{"
-    content, modules = read_snapshot(path) if is_snapshot and not predates_zip else (_load(path), {})
+    content, modules = (
+        read_snapshot(path) if is_snapshot and not predates_zip else (_load(path), {})
+    )
     while isinstance(content, Mapping):
         inner = [content[key] for key in WRAPPERS if isinstance(content.get(key), Mapping)]
         if not inner:

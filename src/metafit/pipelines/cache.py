@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from metafit.pipelines.tryon import TRACED, Trace, TryOn, with_originals
+from metafit.pipelines.tryon import TryOn, with_originals
 from metafit.runtime import forks
 from metafit.runtime.photos import Encoding, Photo
 
@@ -41,16 +41,22 @@ class EncodingCache:
                 finishers += self._model.dress(chunk, known, encodings=made, first=first)
         return finishers
 
-    def trace(self, person: Photo, garment: Photo) -> Trace:
+    def trace(self, person: Photo, garment: Photo) -> Any:
         with self._looked_up([person, garment]) as (sides, made):
-            [result] = self._model.session.run([sides], TRACED, encodings=made)
-        return self._model.traced((person, garment), result)
+            return self._model.traced((person, garment), (sides[0], sides[1]), encodings=made)
 
     def encode(self, photos: Sequence[Photo]) -> list[Encoding]:
         with self._looked_up(photos) as (sides, made):
             new = [side for side in sides if isinstance(side, Photo)]
             made.update(zip(new, self._model.session.encode(new), strict=True))
         return with_originals((made[s] if isinstance(s, Photo) else s for s in sides), photos)
+
+    def forget(self, photo: Photo) -> None:
+        """Drop all that is remembered of it."""
+        self._model.method.forget(photo)
+        with self._changed:
+            if self._entries.pop(photo.key or b"", None):
+                self.bytes -= self._model.session.network.encoding_bytes(photo.role)
 
     def forked(self) -> None:
         self._being_encoded.clear()
@@ -63,6 +69,7 @@ class EncodingCache:
 
         Those are remembered if the block succeeds.
         """
+        given, photos = photos, [p for p in photos if self._model.session.has_encoder(p.role)]
         keys = [photo.key or photo for photo in photos]
         with self._changed:
             # All are claimed at once, so two threads never wait for each other.
@@ -73,7 +80,8 @@ class EncodingCache:
         made: dict[Photo, Encoding] = {}
         try:
             known: dict[Any, Any] = {**found, **missing}
-            yield [known[key] for key in keys], made
+            sides = dict(zip(photos, map(known.__getitem__, keys), strict=True))
+            yield [sides.get(photo, photo) for photo in given], made
             known |= {key: made[photo] for key, photo in missing.items()}
             with self._changed:
                 self.misses += len(missing)

@@ -25,6 +25,16 @@ _MOST_STRETCH = 2.2
 _MOST_CLOTH_DETAIL = 6  # pixels for each of the network's, along a side
 
 _STAND = "stand upright and face the camera"
+FAULTS = {
+    "several_people": "it shows more than one person; take a photo of yourself alone",
+    "torso_cut_off": (
+        "the upper body is not all in it; step back, to show both shoulders and the hips"
+    ),
+    "not_upright": f"the person is bent over or lying down; {_STAND}",
+    "side_view": f"the person is seen from the side; {_STAND}",
+    "back_view": f"the person is seen from behind; {_STAND}",
+    "person_too_small": "the person is too small in it; come closer, or use a larger photo",
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,7 +76,7 @@ def find_person(photo: Pixels, finder: PoseFinder) -> Body | None:
     if not (bodies := bodies or distinct(further)):
         return None
     if fault := fault_of(bodies, size):
-        raise InputError(fault)
+        raise InputError(FAULTS[fault], fault)
     return bodies[0]
 
 
@@ -76,7 +86,7 @@ def _gap(one: Body, other: Body) -> float:
 
 
 def fault_of(bodies: Sequence[Body], photo_size: Size) -> str | None:
-    """Why the first cannot be dressed, if so. The others come largest first."""
+    """Which of `FAULTS` the first has, if any. The others come largest first."""
     body, *others = bodies
     height, width = photo_size
     shoulders, hips = body.between(Joint.LEFT_SHOULDER), body.between(Joint.LEFT_HIP)
@@ -84,17 +94,17 @@ def fault_of(bodies: Sequence[Body], photo_size: Size) -> str | None:
     waist, slack = shoulders + 0.6 * (hips - shoulders), 0.05 * body.torso
     needed = np.array([*body.both(Joint.LEFT_SHOULDER), waist])
     if others and others[0].torso > 0.7 * body.torso:
-        return "it shows more than one person; take a photo of yourself alone"
+        return "several_people"
     if (needed < -slack).any() or (needed > np.array([width, height]) + slack).any():
-        return "the upper body is not all in it; step back, to show both shoulders and the hips"
+        return "torso_cut_off"
     if (hips - shoulders)[1] < body.torso * math.cos(math.radians(25)):
-        return f"the person is bent over or lying down; {_STAND}"
+        return "not_upright"
     if body.shoulder_width < 0.4 * body.torso:
-        return f"the person is seen from the side; {_STAND}"
+        return "side_view"
     if left_x < right_x:
-        return f"the person is seen from behind; {_STAND}"
+        return "back_view"
     if body.torso < 24:
-        return "the person is too small in it; come closer, or use a larger photo"
+        return "person_too_small"
     return None
 
 
@@ -163,7 +173,7 @@ def place_garment(photo: Pixels, mask: Pixels, size: Size) -> tuple[Pixels, Pixe
     """The network's garment and mask, and the cloth. `mask` may be of any resolution."""
     left, top, across, down = cv2.boundingRect((mask >= 128).astype(np.uint8))
     if not across:
-        raise InputError("nothing of the garment is left at this size")
+        raise InputError("nothing of the garment is left at this size", "no_garment")
     ratio = np.divide(photo.shape[1::-1], mask.shape[::-1])
     corner, extent = np.array([left, top]) * ratio, np.array([across, down]) * ratio
     box, zoom = garment_box(extent)
@@ -179,7 +189,7 @@ def place_garment(photo: Pixels, mask: Pixels, size: Size) -> tuple[Pixels, Pixe
     alpha[area] = resized(mask[top : top + down, left : left + across], alpha[area].shape)
     garment, silhouette = resized(colours, size), np.uint8(255) * (resized(alpha, size) >= 128)
     if not silhouette.any():
-        raise InputError("nothing of the garment is left at this size")
+        raise InputError("nothing of the garment is left at this size", "no_garment")
     return garment, silhouette[..., np.newaxis], cloth_of(colours, alpha, garment, silhouette)
 
 

@@ -13,11 +13,11 @@ from metafit.images.framing import Framing
 from metafit.images.inputs import read_garment, read_photo
 from metafit.images.silhouette import find_silhouette
 from metafit.images.sources import blaming
+from metafit.pipelines.annotators import ANNOTATORS
 from metafit.pipelines.placing import cloth_of, find_person, frame_person, place_garment, resized
 from metafit.pipelines.pose import PoseFinder
+from metafit.pipelines.settings import DEFAULT_MAX_SIDE, WARPING
 from metafit.runtime.photos import Photo
-
-DEFAULT_MAX_SIDE = 2048
 
 _LEAST_WORKING_SIDE = 1024
 _GARMENT_SIDE = 1400
@@ -31,9 +31,13 @@ class Preparer:
     finder: PoseFinder | None = None
     """Without one, `auto` pads."""
     max_side: int = DEFAULT_MAX_SIDE
+    job: str = WARPING
 
     def __call__(self, role: str, source: ImageSource, mask: ImageSource | None = None) -> Photo:
         inputs = self.signature.photos[role]
+        if annotator := ANNOTATORS.get(self.job):
+            framed, _ = annotator.framed(self.signature, source)
+            return Photo(role, annotator.inputs(self.signature, framed))
         if self.fit != "auto" or self.finder is None:
             return Photo(role, photo_pixels(inputs, source, mask, self.fit))
         if role == "person":
@@ -53,7 +57,7 @@ class Preparer:
                 advice = "it looks like a product's photo, so are the two photos swapped?"
             except InputError:
                 advice = "stand facing the camera, with your chin, shoulders and hips in view"
-            raise InputError(f"nobody was found in it; {advice}")
+            raise InputError(f"nobody was found in it; {advice}", "no_person")
         scene = frame_person(photo, body, x.size)
         return Photo("person", {x.pixels: scene.framed}, scene)
 
@@ -77,17 +81,13 @@ class Preparer:
             elif mask is None and finder.find(photo):
                 raise InputError(
                     "it shows a person; give a photo of the garment alone, or its mask. "
-                    "Are the two photos swapped?"
+                    "Are the two photos swapped?",
+                    "garment_is_worn",
                 )
             else:
                 garment, silhouette, cloth = place_garment(photo, np.asarray(grey), size)
         pixels = {x.pixels: silhouette if x.kind == "mask" else garment for x in inputs}
         return Photo("garment", pixels, cloth)
-
-
-def check_max_side(side: int) -> None:
-    if not 64 <= side <= 8192:
-        raise InputError(f"the longest side must be from 64 to 8192 pixels, not {side}")
 
 
 def within(pixels: Pixels, own_size: tuple[int, int], side: int) -> Pixels:

@@ -40,3 +40,5 @@ class Encoding:
 
 
 Prepared = Photo | Encoding
+Pair = tuple[Prepared, Prepared]
+"""A person and a garment."""

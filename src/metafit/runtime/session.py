@@ -118,10 +118,13 @@ class Session:
         return [{name: result[name] for name in wanted} for result in results]
 
     def encode(self, photos: Sequence[Photo]) -> list[Encoding]:
-        """Run each photo's encoder, in batches."""
+        """Run each photo's encoder, in batches. A photo that has none stays as it is."""
         encodings: dict[Photo, Encoding] = {}
         for photo in photos:
-            self._check(photo, photo.role)
+            if self.has_encoder(photo.role):
+                self._check(photo, photo.role)
+            else:
+                encodings[photo] = Encoding(photo.role, photo.tensors, self._identity)
         for role in self._encoded:
             waiting = list(dict.fromkeys(photo for photo in photos if photo.role == role))
             for at in range(0, len(waiting), self.network.max_batch):
@@ -195,7 +198,7 @@ def read_probe(bundle: Bundle) -> tuple[Tensors, Tensors]:
     signature = bundle.network.signature
     with np.load(bundle.folder / bundle.network.probe) as probe:
         inputs = {x.pixels: probe[x.pixels] for x in signature.inputs}
-        return inputs, {name: probe[name] for name in probed(signature)}
+        return inputs, {x.name: probe[x.name] for x in signature.outputs if x.probed}
 
 
 def check_probe(bundle: Bundle, backend: Backend) -> float:
@@ -204,12 +207,17 @@ def check_probe(bundle: Bundle, backend: Backend) -> float:
     results = backend.run([inputs], list(expected))
     if bundle.manifest.gpu and network.max_batch > 1:  # engines run batches another way
         results += backend.run([inputs, inputs], list(expected))
-    score, name = min(lowest_score(network.signature, result, expected) for result in results)
-    if score < network.probe_floor:
-        found, floor = map(measure_of(network.signature.result).show, (score, network.probe_floor))
-        reason = f"on this machine its {name} is {found} from PyTorch's, under {floor}"
-        raise AccuracyError(str(bundle.unusable(reason)))
-    return score
+    for output in (x for x in network.signature.outputs if x.name in expected):
+        measure = measure_of(output)
+        is_own = measure is measure_of(network.signature.result)
+        floor = network.probe_floor if is_own else measure.floors[network.precision]
+        score = min(measure.score(made[output.name], expected[output.name]) for made in results)
+        if score < floor:
+            found = f"{measure.show(score)} from PyTorch's, under {measure.show(floor)}"
+            raise AccuracyError(
+                str(bundle.unusable(f"on this machine its {output.name} is {found}"))
+            )
+    return min(lowest_score(network.signature, made, expected)[0] for made in results)
 
 
 @contextmanager

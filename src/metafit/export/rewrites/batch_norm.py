@@ -24,6 +24,7 @@ def fold_batch_norm(model: ir.Model) -> int:
     the convolution after it would be wrong, since that pads with zeros after normalising.
     """
     editor = Editor(model.graph)
+    parameters: dict[tuple[ir.Value, ...], list[ir.Value]] = {}
     for node in nodes_of(model.graph, "BatchNormalization"):
         source, (scale, shift) = operands(node)[0], scale_and_shift(node)
         conv = made_by(source, "Conv") or made_by(source, "ConvTranspose")
@@ -32,7 +33,10 @@ def fold_batch_norm(model: ir.Model) -> int:
             and only_feeds(source, node)
             and all(constant(x) is not None for x in conv.inputs[1:])
         ):
-            folded = _scaled(editor, conv, scale, shift)
+            # A layer that runs at several scales keeps its one copy of the weights.
+            if (layer := (*operands(conv)[1:], *operands(node)[1:])) not in parameters:
+                parameters[layer] = list(map(editor.initializer, _scaled(conv, scale, shift)))
+            folded = editor.add(conv.op_type, conv.inputs[0], *parameters[layer], **conv.attributes)
         else:
             # Variance and epsilon add up to exactly 1, in FP16 too.
             epsilon = 2.0**-10
@@ -44,9 +48,9 @@ def fold_batch_norm(model: ir.Model) -> int:
     return editor.finish(model)
 
 
-def _scaled(editor: Editor, conv: ir.Node, scale: NDArray[Any], shift: NDArray[Any]) -> ir.Value:
-    """The same convolution, of any kind and grouping, with its outputs scaled and shifted."""
-    source, weights, *biases = operands(conv)
+def _scaled(conv: ir.Node, scale: NDArray[Any], shift: NDArray[Any]) -> list[NDArray[Any]]:
+    """The weight and bias of a convolution of any kind, with its outputs scaled and shifted."""
+    _, weights, *biases = operands(conv)
     weight, group = np.asarray(constant(weights)), attribute(conv, "group", 1)
     if conv.op_type == "Conv":
         by_output = weight.reshape(len(weight), -1) * scale[:, np.newaxis]
@@ -54,8 +58,7 @@ def _scaled(editor: Editor, conv: ir.Node, scale: NDArray[Any], shift: NDArray[A
         by_output = weight.reshape(group, len(weight) // group, weight.shape[1], -1)
         by_output = by_output * scale.reshape(group, 1, -1, 1)
     bias = (np.asarray(constant(biases[0])) if biases else 0) * scale + shift
-    parameters = by_output.reshape(weight.shape).astype(np.float32), bias.astype(np.float32)
-    return editor.add(conv.op_type, source, *parameters, **conv.attributes)
+    return [by_output.reshape(weight.shape).astype(np.float32), bias.astype(np.float32)]
 
 
 def scale_and_shift(norm: ir.Node) -> tuple[NDArray[Any], NDArray[Any]]:

@@ -68,7 +68,7 @@ class Graphonomy(Network):
         terms = []
         for photo in scales:
             views = torch.stack([photo, photo.flip(3)], 1).flatten(0, 1)
-            logits = self.logits(views).unflatten(0, (-1, 2))
+            logits = torch.unflatten(self.logits(views), 0, (-1, 2))
             both = logits[:, 0] + logits[:, 1, _MIRRORED_LABELS].flip(3)
             down = _enlarging(both.shape[2], photo.shape[2], height) / 2
             across = _enlarging(both.shape[3], photo.shape[3], width).T

@@ -30,8 +30,7 @@ _CLASSES = {
     "const_encoding": "ConstEncoderNetwork",
     "style_encoding": "StyleEncoderNetworkV18",
 }
-_FILTERED = ("Conv2dLayer", "Spade_Conv2dLayer", "SynthesisLayer", "SynthesisBlock", "ResBlock")
-_FILTERED += ("Spade_ResBlock",)
+_FILTERED = re.compile("Conv2dLayer|SynthesisLayer|SynthesisBlock|ResBlock")
 
 Expected = tuple[str, str, dict[str, Any]]
 """A module's path, its class and its settings."""
@@ -60,14 +59,16 @@ def require_settings(file: WeightFile, network: nn.Module) -> None:
         raise refusal(path, "does not belong in it")
     for path, class_name, settings in expected:
         if (module := file.modules.get(path)) is None or module.class_name != class_name:
-            raise refusal(path, f"is {module.class_name if module else 'missing'}, not {class_name}")
+            raise refusal(
+                path, f"is {module.class_name if module else 'missing'}, not {class_name}"
+            )
         for name, wanted in settings.items():
             found = module.settings.get(name, "missing")
             numbers = isinstance(found, float) and isinstance(wanted, float)
             if not (found == wanted or (numbers and math.isclose(found, wanted))):  # type: ignore[arg-type]
                 raise refusal(path, f"has {name} {str(found)[:40]}, not {wanted}")
         taps = file.state.get(f"{path}.resample_filter", torch.empty(0))
-        if class_name.startswith(_FILTERED) and not taps.equal(torch.tensor(layers.TAPS)):
+        if _FILTERED.search(class_name) and not taps.equal(torch.tensor(layers.TAPS)):
             raise refusal(path, "has another resample_filter")
 
 
@@ -98,8 +99,8 @@ def expected_modules(network: nn.Module, clamp: int | None) -> Iterator[Expected
                 usual = {"activation": "lrelu", "act_gain": layers.ROOT_2, "padding": 1}
                 yield path, "SynthesisLayer", own | usual
             case layers.Head():
-                own = {"weight_gain": module.gain, "conv_clamp": clamp}
-                yield path, f"ToRGBLayerFull_v1_v{4 if fine else 5}", own
+                settings = {"weight_gain": module.gain, "conv_clamp": clamp}
+                yield path, f"ToRGBLayerFull_v1_v{4 if fine else 5}", settings
             case synthesis.Block():
                 yield path, f"SynthesisBlockFull_v1_v{4 if fine else 6}", {"architecture": "skip"}
             case layers.Residual():

@@ -25,7 +25,7 @@ def doubled(x: Tensor) -> Tensor:
 
 def per_item(matrices: Tensor, x: Tensor) -> Tensor:
     """A 1 × 1 convolution with each item's own weights."""
-    return (matrices @ x.flatten(2)).unflatten(2, x.shape[2:])
+    return (matrices @ x.flatten(2)).view(len(x), -1, *x.shape[2:])
 
 
 class Weighted(nn.Module):

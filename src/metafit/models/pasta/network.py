@@ -160,7 +160,9 @@ class PastaGan(Network):
         pixels = {
             "kept": figure * (layout == 5),
             "skin": [[[204, 152, 124]], [[205, 152, 125]]],
-            "skeleton": 255 * (abs(abs(columns - 256) - rows // 8) < 3) * (rows // 64 % 3 == [0, 1, 2]),
+            "skeleton": 255
+            * (abs(abs(columns - 256) - rows // 8) < 3)
+            * (rows // 64 % 3 == [0, 1, 2]),
             "parts": np.dstack([np.roll(shirt, 9 * part, 0) for part in range(15)]),
             "kind": [[[0]]],
             "waist": 255 * (rows[:, :1] >= 320),

@@ -48,7 +48,7 @@ class Block(nn.Module):
 
 class LayoutBlock(Block):
     def forward(self, x: Tensor, style: Tensor, kept: Mapping[int, Tensor]) -> Tensor:
-        """Each class's scores. Nothing else reads the merged map, so the merge folds into the head."""
+        """Each class's scores. Nothing else reads the merged map, so it is never made."""
         head, (weight, bias) = self.torgb, self.merge_conv.scaled()
         assert bias is not None
         matrices = head.matrices(style, head.m_weight1)
@@ -72,7 +72,7 @@ class TextureBlock(Block):
         taps = per_item((matrices @ by_tap).view(len(x), 27, -1), long)
         centres = per_item(matrices @ block.skip.scaled()[0].flatten(1), short)
         # A fixed convolution moves each tap's map to its place, and adds them up.
-        eye = torch.eye(27, dtype=x.dtype, device=x.device).view(3, 9, 27).mT.unflatten(2, (3, 3))
+        eye = torch.eye(27, dtype=x.dtype, device=x.device).view(3, 9, 27).mT.reshape(3, 27, 3, 3)
         sums = torch.cat([eye, eye[:, 4::9]], 1)
         colours = functional.conv2d(torch.cat([taps, centres], 1), sums, head.bias, padding=1)
         return torch.as_tensor(head.clamp(colours[..., _MARGIN:-_MARGIN]))

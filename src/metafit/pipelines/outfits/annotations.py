@@ -1,0 +1,213 @@
+"""A photo's joints and labels, from files or from the two networks, and its framing by them."""
+
+import hashlib
+import json
+import os
+import zlib
+from collections import OrderedDict
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import cv2
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from PIL.PngImagePlugin import PngImageFile
+
+from metafit.errors import InputError
+from metafit.images import Fit, ImageSource
+from metafit.images.decode import Pixels
+from metafit.images.inputs import ReadPhoto
+from metafit.images.placement import Placement
+from metafit.pipelines.annotators import LABEL_COLOURS, BodyParser, JointFinder
+from metafit.pipelines.outfits.wearer import SIZE
+from metafit.pipelines.placing import FAULTS
+from metafit.pipelines.skeletons import JOINTS, NECK, NOSE, Joints
+from metafit.runtime import forks
+
+BACKDROP = 240
+
+_USUAL_EXTENT = np.array([312, 500])
+_MOST_ENLARGING = 1.25  # of labels; beyond it, the framed photo is annotated anew
+_REMEMBERED = 4096  # photos, of some 5 kB each
+_LONGEST_JSON = 10**7
+
+
+@dataclass(frozen=True, eq=False)
+class Annotated:
+    """A photo with annotations of your own, in the upright photo's pixels."""
+
+    photo: ImageSource
+    joints: ArrayLike
+    """As `JointFinder` gives them, or one person's."""
+    labels: ArrayLike
+    """As `BodyParser` gives them."""
+    sleeves: ArrayLike | None = None
+    """True on the top's sleeves, which are then cut apart from the rest of it."""
+
+
+class Figure(NamedTuple):
+    """One person's annotations in the network's frame, and where the photo lies in that."""
+
+    placement: Placement
+    joints: Joints
+    labels: Pixels
+    sleeves: Pixels | None = None
+
+    def moved(self, by: Placement) -> "Figure":
+        sleeves = None if self.sleeves is None else by.labels(self.sleeves)
+        return Figure(
+            self.placement.then(by), by.joints(self.joints), by.labels(self.labels), sleeves
+        )
+
+
+def annotation_files(folder: Path, photo: Path) -> tuple[Path, Path]:
+    """As the authors lay them out."""
+    return folder / f"keypoints/{photo.stem}_keypoints.json", folder / f"parsing/{photo.stem}.png"
+
+
+def read_annotations(folder: Path, photo: ImageSource, size: tuple[int, int]) -> Annotated:
+    """`size` is the photo's width and height."""
+    if not isinstance(photo, str | os.PathLike):
+        raise InputError(
+            "annotations are found by a photo's name, so give its path", "bad_annotations"
+        )
+    keypoints, parsing = annotation_files(folder, Path(photo))
+    file = keypoints
+    try:
+        with keypoints.open("rb") as text:
+            people = json.loads(text.read(_LONGEST_JSON))["people"]
+        joints = np.array([person["pose_keypoints_2d"] for person in people], np.float64)
+        with PngImageFile(file := parsing) as picture:
+            _require_size(picture.size, size)
+            labels = np.atleast_3d(np.asarray(picture))[..., 0]  # a palette's indices, not colours
+    except InputError:
+        raise
+    except (OSError, ValueError, LookupError, TypeError, SyntaxError, RecursionError) as error:
+        kind = "OpenPose's JSON" if file is keypoints else "a whole PNG"
+        cause = getattr(error, "strerror", None) or f"it is not {kind}"
+        raise InputError(f"{file}: {cause}", "bad_annotations") from error
+    return Annotated(photo, joints, labels)
+
+
+def given_figure(given: Annotated, size: tuple[int, int], fit: Fit) -> Figure:
+    people, labels = np.asarray(given.joints, np.float64), np.asarray(given.labels)
+    if people.size and people.shape[-1:] != (3 * JOINTS,) and people.shape[-2:] != (JOINTS, 3):
+        raise InputError("a person must have COCO's 18 joints, not BODY_25's", "bad_annotations")
+    if not (np.abs(people) <= 2 * max(size)).all():
+        raise InputError("its joints lie far outside it; are they another's?", "bad_annotations")
+    _require_size(labels.shape[::-1], size)
+    if not 0 <= labels.min() <= labels.max() < len(LABEL_COLOURS):
+        raise InputError("its labels must be numbers up to 19, not colours", "bad_annotations")
+    sleeves = None if given.sleeves is None else np.asarray(given.sleeves, bool).view(np.uint8)
+    if sleeves is not None:
+        _require_size(sleeves.shape[::-1], size)
+    alone = _alone(people.reshape(-1, JOINTS, 3), labels.astype(np.uint8))
+    figure = Figure(Placement.fitting(size, size[::-1]), *alone, sleeves)
+    if fit == "auto" and size[::-1] != SIZE:
+        return figure.moved(_framing(figure.labels))
+    return figure.moved(Placement.fitting(size, SIZE, fit))
+
+
+class FigureFinder:
+    """Parsing takes longer than all the rest, so it is done once for each photo's content."""
+
+    def __init__(self, joints: JointFinder, labels: BodyParser) -> None:
+        self._joints, self._labels = joints, labels
+        self._known: OrderedDict[bytes, tuple[Placement, Joints, bytes]] = OrderedDict()
+        self._lock = forks.watch(self)
+
+    def __call__(self, read: ReadPhoto, key: bytes, fit: Fit) -> Figure:
+        with self._lock:
+            if key not in self._known:
+                placement, joints, labels, _ = self._find(read, fit)
+                self._known[key] = placement, joints, zlib.compress(labels.tobytes())
+            self._known.move_to_end(key)
+            placement, joints, packed = self._known[key]
+            if len(self._known) > _REMEMBERED:
+                self._known.popitem(last=False)
+        return Figure(
+            placement, joints, np.frombuffer(zlib.decompress(packed), np.uint8).reshape(SIZE)
+        )
+
+    def forget(self, key: bytes) -> None:
+        self._known.pop(key, None)
+
+    def forked(self) -> None:
+        """A fork waits for the lock, so the child finds all in order."""
+
+    def _find(self, read: ReadPhoto, fit: Fit) -> Figure:
+        figure = self._annotated(read, Placement.fitting(read.size, SIZE, fit))
+        if fit != "auto" or read.size[::-1] == SIZE:
+            return figure
+        framing = _framing(figure.labels)
+        figure = figure.moved(framing)
+        return (
+            self._annotated(read, figure.placement) if framing.zoom[0] > _MOST_ENLARGING else figure
+        )
+
+    def _annotated(self, read: ReadPhoto, placement: Placement) -> Figure:
+        framed = placement.picture(read.image, BACKDROP)
+        people = self._joints.in_frame(framed)
+        _require_one(people)  # before the slow network runs
+        return Figure(placement, *_alone(people, self._labels.in_frame(framed)))
+
+
+def content_key(read: ReadPhoto) -> bytes:
+    return hashlib.sha256(
+        repr((read.size, read.image.size)).encode() + read.image.tobytes()
+    ).digest()
+
+
+def _framing(labels: Pixels) -> Placement:
+    """The person fills the frame, as in the authors' samples."""
+    left, top, *sides = cv2.boundingRect(labels)
+    if not (extent := np.array(sides)).all():
+        raise _nobody()
+    zoom, frame = np.full(2, (_USUAL_EXTENT / extent).min()), np.array(SIZE[::-1])
+    shift = frame / 2 - (np.array([left, top]) + extent / 2) * zoom
+    return Placement(np.array(labels.shape[::-1]), frame, zoom, shift)
+
+
+def _alone(people: Joints, labels: Pixels) -> tuple[Joints, Pixels]:
+    """The first person's joints, and the labels without those of anyone in the background."""
+    _require_one(people)
+    if len(others := _bystanders(people)):
+        _, pieces = cv2.connectedComponents(labels)
+        theirs = set().union(*(_pieces_under(other, pieces) for other in others))
+        if theirs & _pieces_under(people[0], pieces):
+            raise InputError(FAULTS["several_people"], "several_people")
+        labels = labels * ~np.isin(pieces, list(theirs))
+    return people[0], labels
+
+
+def _require_one(people: Joints) -> None:
+    if not len(people) or not people[0, :, 2].any():
+        raise _nobody()
+    if any(_reach(other) > 0.7 * _reach(people[0]) for other in _bystanders(people)):
+        raise InputError(FAULTS["several_people"], "several_people")
+
+
+def _bystanders(people: Joints) -> Joints:
+    """OpenPose can take a person's own legs for another, but those have no head."""
+    return np.asarray(people[1:][(people[1:, [NOSE, NECK], 2] > 0).all(1)])
+
+
+def _reach(joints: Joints) -> float:
+    return float(np.ptp(joints[joints[:, 2] != 0, :2], axis=0).max())
+
+
+def _pieces_under(joints: Joints, pieces: NDArray[Any]) -> set[int]:
+    x, y = joints[joints[:, 2] != 0, :2].clip(0, np.array(pieces.shape[::-1]) - 1).astype(int).T
+    return set(pieces[y, x].tolist()) - {0}
+
+
+def _require_size(found: tuple[int, ...], size: tuple[int, int]) -> None:
+    if found != size:
+        sides, own = ("×".join(map(str, each)) for each in (found, size))
+        raise InputError(f"its labels are {sides}, and it is {own}", "bad_annotations")
+
+
+def _nobody() -> InputError:
+    advice = "it must show one person, from head to foot and facing the camera"
+    return InputError(f"nobody was found in it; {advice}", "no_person")
