@@ -18,6 +18,7 @@ from metafit.runtime.session import Session, open_backend
 pytest.importorskip("cuda.bindings.driver")
 
 from benchmarks.cache_calls import calls, count
+from metafit.pipelines.settings import Settings
 from metafit.runtime.gpu.backend import GpuBackend
 
 
@@ -56,7 +57,8 @@ def on_gpu(fake, folder, **changes):
     vars(stages).update(changes)
     bundle = changed(bundle, gpu="sm_89")
     return TryOn(
-        Session(bundle, GpuBackend(bundle.network, fake.device, lambda: stages)), "stretch"
+        Session(bundle, GpuBackend(bundle.network, fake.device, lambda: stages)),
+        Settings("stretch"),
     )
 
 

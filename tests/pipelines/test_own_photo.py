@@ -137,7 +137,9 @@ def model(bundle):
     with TryOn.load(bundle) as model:
         assert model.fit == "pad"  # as for any bundle without the pose networks
         finder = Finder(body(1.5, (50, 40)))
-        model.prepare = dataclasses.replace(model.prepare, fit="auto", finder=finder)
+        model.method.preparer = dataclasses.replace(
+            model.method.preparer, fit="auto", finder=finder
+        )
         yield model
 
 
@@ -154,14 +156,14 @@ def test_every_way_in_gives_the_photo_back_at_its_size(model):
     assert model.trace(me, top).frame == (66, 40, 256, 384)
     with pytest.raises(InputError, match="made on the host"):
         model.batch([(me, top)], on_device=True)
-    model.max_side = 300
+    model.method.max_side = 300
     assert (model(me, top).size, model.trace(me, top).frame) == ((200, 300), (33, 20, 128, 192))
 
 
 def test_a_photo_of_the_networks_size_goes_in_unchanged(model):
     photo = scene(0, model.size[::-1])
     assert np.array_equal(model.prepare_person(photo).tensors["person_pixels"], photo)
-    assert model.prepare.finder.looks == 0
+    assert model.method.preparer.finder.looks == 0
     assert model(photo, shirt(), shirt_mask()).size == photo.size
 
 

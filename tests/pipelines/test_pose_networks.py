@@ -96,7 +96,7 @@ def test_their_engines_build(files, checkpoint_of, tmp_path, monkeypatch):
 def test_shoulders_and_hips_are_near_mediapipes(model, reference_data):
     errors = []
     for name, joints in json.loads((reference_data / "pose/expected.json").read_text()).items():
-        [body] = model.prepare.finder.find(
+        [body] = model.method.preparer.finder.find(
             np.asarray(Image.open(reference_data / "viton/test_img" / name))
         )
         apart = body.joints[[11, 12, 23, 24]] - np.array(joints)[[11, 12, 23, 24], :2]

@@ -47,7 +47,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         nargs="*",
         type=Path,
         metavar="CHECKPOINT",
-        help="time PyTorch and plain exports too: a folder, or the warp and generator files",
+        help="time PyTorch and plain exports too: a file, a folder, or the two halves",
     )
     parser.add_argument("--chart", type=Path, metavar="FILE", help="with --compare: .png or .svg")
     parser.add_argument(
@@ -75,7 +75,7 @@ def _bench(args: argparse.Namespace) -> int:
         result, table = _from_photos(args)
         figures = to_json(result)
     else:
-        with closing(open_session(args, args.engine)) as session:
+        with closing(open_session(args, args.engine, _compared_job(args))) as session:
             measure, timed = (
                 measure_of(session.signature.result),
                 _alone if args.compare is None else _beside_peers,
@@ -90,6 +90,18 @@ def _bench(args: argparse.Namespace) -> int:
     if args.json:
         write_atomically(Path(args.json), figures)
     return 0
+
+
+def _compared_job(args: argparse.Namespace) -> str | None:
+    """Of PASTA-GAN++'s three networks, the checkpoint picks the one to time."""
+    from metafit.bundle import Bundle
+    from metafit.pipelines.settings import OUTFIT
+
+    if not args.compare or Bundle.described(args.engine).job != OUTFIT:
+        return None
+    with needs_extra("export"):
+        from metafit.models.checkpoint import job_of
+    return job_of(args.compare)
 
 
 def _from_photos(args: argparse.Namespace) -> "tuple[PhotoBenchmark, list[str]]":

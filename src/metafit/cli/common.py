@@ -110,11 +110,14 @@ def add_annotations_option(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def open_session(args: argparse.Namespace, bundle: Path) -> "Session":
+def open_session(args: argparse.Namespace, bundle: Path, job: str | None = None) -> "Session":
     from metafit.bundle import Bundle
     from metafit.runtime.session import Session
 
-    return Session.open(Bundle.open(bundle), args.backend, device=args.device, threads=args.threads)
+    opened = Bundle.open(bundle)
+    return Session.open(
+        opened.for_job(job or opened.job), args.backend, device=args.device, threads=args.threads
+    )
 
 
 def settings_of(args: argparse.Namespace, bundle: "Bundle") -> "Settings":

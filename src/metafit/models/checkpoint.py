@@ -142,3 +142,7 @@ def _hash(network: Network) -> str:
     for tensor in network.state_dict().values():
         digest.update(tensor.numpy().tobytes())
     return digest.hexdigest()
+
+
+def job_of(paths: Sequence[Path]) -> str:
+    return _read(paths, "aligned").network.job

@@ -27,7 +27,7 @@ _FIELD_OF_LIMB = (12, 20, 14, 16, 22, 24, 0, 2, 4, 6, 8, 10, 28, 30, 34, 32, 36,
 _LIMBS_THAT_START_PEOPLE = 17
 _COLOURS = "300 310 320 330 230 130 030 031 032 033 023 013 003 103 203 303 302 301 300"
 _STRIDE = 8
-_MOST_PEAKS = 256  # of one joint; on a flat map every pixel is one
+_MOST_PEAKS = 256  # of one joint; linking takes the square of their number
 _CROSS = cv2.getStructuringElement(cv2.MORPH_CROSS, (3, 3))
 
 
@@ -75,6 +75,9 @@ class _Enlarging:
     def peaks(self, heatmap: NDArray[Any]) -> NDArray[np.float64]:
         blurred = self.blurred_down @ heatmap @ self.blurred_across.T
         highest = (blurred > 0.1) & (blurred >= cv2.dilate(blurred, _CROSS))
+        # Two neighbours that tie are one joint, and would make two people.
+        highest[1:] &= ~highest[:-1]
+        highest[:, 1:] &= ~highest[:, :-1]
         places = np.flatnonzero(highest)
         places = np.sort(places[np.argsort(-blurred.flat[places])[:_MOST_PEAKS]])
         y, x = np.divmod(places, blurred.shape[1])

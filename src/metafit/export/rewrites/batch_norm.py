@@ -24,7 +24,7 @@ def fold_batch_norm(model: ir.Model) -> int:
     the convolution after it would be wrong, since that pads with zeros after normalising.
     """
     editor = Editor(model.graph)
-    parameters: dict[tuple[ir.Value, ...], list[ir.Value]] = {}
+    parameters: dict[object, list[ir.Value]] = {}
     for node in nodes_of(model.graph, "BatchNormalization"):
         source, (scale, shift) = operands(node)[0], scale_and_shift(node)
         conv = made_by(source, "Conv") or made_by(source, "ConvTranspose")
@@ -34,7 +34,10 @@ def fold_batch_norm(model: ir.Model) -> int:
             and all(constant(x) is not None for x in conv.inputs[1:])
         ):
             # A layer that runs at several scales keeps its one copy of the weights.
-            if (layer := (*operands(conv)[1:], *operands(node)[1:])) not in parameters:
+            biases = (np.asarray(constant(bias)).tobytes() for bias in operands(conv)[2:])
+            if (
+                layer := (conv.inputs[1], scale.tobytes(), shift.tobytes(), *biases)
+            ) not in parameters:
                 parameters[layer] = list(map(editor.initializer, _scaled(conv, scale, shift)))
             folded = editor.add(conv.op_type, conv.inputs[0], *parameters[layer], **conv.attributes)
         else:

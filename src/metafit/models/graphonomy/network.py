@@ -69,7 +69,10 @@ class Graphonomy(Network):
         for photo in scales:
             views = torch.stack([photo, photo.flip(3)], 1).flatten(0, 1)
             logits = torch.unflatten(self.logits(views), 0, (-1, 2))
-            both = logits[:, 0] + logits[:, 1, _MIRRORED_LABELS].flip(3)
+            swapped = logits[:, 1].index_select(
+                1, torch.tensor(_MIRRORED_LABELS, device=photo.device)
+            )
+            both = logits[:, 0] + swapped.flip(3)
             down = _enlarging(both.shape[2], photo.shape[2], height) / 2
             across = _enlarging(both.shape[3], photo.shape[3], width).T
             terms.append(_like(both, down) @ both @ _like(both, across))

@@ -52,7 +52,9 @@ class LayoutBlock(Block):
         head, (weight, bias) = self.torgb, self.merge_conv.scaled()
         assert bias is not None
         matrices = head.matrices(style, head.m_weight1)
-        of_x, of_kept = (matrices @ half for half in weight.flatten(1).chunk(2, 1))
+        of_x, of_kept = (
+            matrices @ half for half in (weight[:, : len(bias), 0, 0], weight[:, len(bias) :, 0, 0])
+        )
         offsets = (matrices @ bias[:, None] + head.m_bias1[:, None])[..., None]
         scores = per_item(of_x, self.styled(x, style)) + per_item(of_kept, kept[CANVAS]) + offsets
         return torch.as_tensor(head.clamp(scores))

@@ -1,0 +1,101 @@
+"""OpenPose, Graphonomy and PASTA-GAN++ at full size, against their authors' outputs."""
+
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from metafit import BodyParser, JointFinder, TryOn
+from metafit.bundle.measures import psnr
+from metafit.cli import export
+from metafit.models.checkpoint import load_checkpoint
+
+pytestmark = pytest.mark.slow
+
+
+def snr(made, expected):
+    return psnr(made, expected, peak=np.sqrt(np.mean(np.square(expected, dtype=float))))
+
+
+def photo(data, case):
+    name = {"odd": "015794_0", "tall": "016962_0", "zero_graph": "000066_0"}.get(case, case)
+    pixels = np.array(Image.open(data / f"pfafn/demo/test_img/{name}.jpg"))
+    tall = pixels.repeat(2, 0).repeat(2, 1)[:, 32:352]
+    return {"odd": pixels[:251, :187], "tall": tall}.get(case, pixels).copy()
+
+
+@pytest.fixture(scope="module")
+def weights(reference_data, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("seeded")
+    for name, output in {"openpose": "", "graphonomy": "", "pasta": "snapshot.pkl"}.items():
+        script = reference_data / name / "seeded_checkpoint.py"
+        subprocess.run([sys.executable, script, folder / output], check=True)
+    yield folder
+    shutil.rmtree(folder)
+
+
+@pytest.fixture(scope="module")
+def pipeline(weights):
+    helpers = [f"--pose={weights}/body_pose_model.pth", f"--parser={weights}/inference.pth"]
+    assert (
+        export.main(
+            ["build", f"{weights}/snapshot.pkl", *helpers, "--target=cpu", f"-o{weights}/b"]
+        )
+        == 0
+    )
+    return weights / "b"
+
+
+def test_openpose(weights, pipeline, reference_data):
+    network = load_checkpoint(weights / "body_pose_model.pth").network
+    with JointFinder.load(pipeline) as finder:
+        for case in ("000066_0", "016962_0", "odd", "tall"):
+            expected, pixels = (
+                np.load(reference_data / f"openpose/expected/{case}.npz"),
+                photo(reference_data, case),
+            )
+            stored = expected["input"].transpose(1, 2, 0)[..., ::-1].copy()
+            [ours] = finder.inputs(network.signature(pixels.shape[:2]), pixels).values()
+            assert np.abs(np.int16(ours) - stored).max() <= 1
+            assert (ours != stored).mean() <= 0.006
+            made = (finder.session if case == "tall" else network.answer)({"photo_pixels": stored})
+            assert min(snr(made[name], expected[name]) for name in ("fields", "heatmaps")) > 100
+
+
+@pytest.mark.parametrize("case", ["000066_0", "016962_0", "odd", "tall", "zero_graph"])
+def test_graphonomy(case, weights, pipeline, reference_data):
+    pixels, stem = photo(reference_data, case), reference_data / "graphonomy/expected" / case
+    if case == "tall":
+        with BodyParser.load(pipeline) as parser:
+            scores = parser.session(parser.inputs(parser.session.signature, pixels))["scores"]
+            labels = parser(pixels)
+    else:
+        network = load_checkpoint(weights / "inference.pth").network
+        for parameter in network.reasoning.parameters() if case == "zero_graph" else ():
+            parameter.zero_()
+        scores = network.answer(BodyParser.inputs(network.signature(pixels.shape[:2]), pixels))[
+            "scores"
+        ]
+        labels = scores.argmax(0)
+    step = {"000066_0": 3, "tall": 7}.get(case, 5)
+    assert snr(scores[:, ::step, ::step], np.load(f"{stem}.npz")["total"]) > 100
+    assert np.array_equal(labels, Image.open(f"{stem}.png"))
+
+
+def test_the_four_pictures(pipeline, reference_data, tmp_path):
+    demo = shutil.copytree(
+        reference_data / "pasta/demo", tmp_path / "demo", copy_function=shutil.copyfile
+    )
+    for pattern in ("image/{}.jpg", "keypoints/{}_keypoints.json"):
+        (demo / pattern).parent.chmod(0o755)
+        shutil.copyfile(demo / pattern.format("b"), demo / pattern.format("b-dress"))
+    pictures = list(reference_data.glob("pasta/expected/*.png"))
+    assert len(pictures) == 4
+    with TryOn.load(pipeline, annotations=demo) as model:
+        for file in pictures:
+            mode, *names = file.stem.split("_")
+            trace = model.trace(*(demo / f"image/{name}.jpg" for name in names), mode=mode)
+            assert np.abs(np.int16(trace.picture) - Image.open(file)).max() <= 1, file
