@@ -11,8 +11,9 @@ demo: $(VENV)/.demo
 test: $(VENV)/.dev
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile -m 'not slow'
 
-# Full-size networks, the pose networks, Ray, and most builds of engines and in 8 bits.
+# Full-size networks, the pose networks, Ray, Triton, and most builds of engines and in 8 bits.
 test-slow: $(VENV)/.dev
+	-$(MAKE) $(VENV)/.triton
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile -m slow
 
 lint: $(VENV)/.dev
@@ -35,4 +36,9 @@ $(BIN)/python:
 
 $(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --editable '.[$*]'
+	touch $@
+
+# NVIDIA's wheel holds a Triton that starts without a GPU. It pins NumPy 1, so it is only unpacked.
+$(VENV)/.triton: | $(BIN)/python
+	$(BIN)/python -m pip install --no-deps --upgrade --target $(VENV)/triton nvidia-pytriton==0.7.0
 	touch $@

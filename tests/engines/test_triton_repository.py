@@ -110,13 +110,20 @@ def test_only_fp32_is_kept_off_the_tensor_cores(bundle, tmp_path, precision):
 
 
 @pytest.mark.parametrize(
-    ("backend", "native", "message"),
-    [("tensorrt", False, "Python plugins"), ("tensorrt-rtx", True, "engines of TensorRT-RTX")],
+    ("backend", "native"),
+    [("tensorrt", False), ("tensorrt-rtx", True)],
 )
-def test_what_triton_could_not_load_is_refused(bundle, tmp_path, backend, native, message):
-    with pytest.raises(BundleError, match=message):
-        write_repository(relabelled(bundle, backend=backend, native_plugins=native), tmp_path / "r")
-    assert not any(tmp_path.iterdir())
+def test_what_triton_cannot_load_itself_gets_the_python_model_alone(
+    bundle, tmp_path, backend, native
+):
+    write_repository(relabelled(bundle, backend=backend, native_plugins=native), tmp_path)
+    [config] = read_configs(tmp_path).values()
+    [instances] = config.instance_group
+    assert (config.name, config.backend, instances.kind) == (
+        "tryon_photos",
+        "python",
+        instances.KIND_GPU,
+    )
 
 
 def test_a_stage_name_cannot_leave_the_folder(bundle, tmp_path):

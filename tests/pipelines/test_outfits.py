@@ -3,6 +3,7 @@
 import io
 import json
 import logging
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ from drawn_photos import encoded
 from fastapi.testclient import TestClient
 from outfit_networks import PLACES, annotations_of, narrow_pasta, person, save_pipeline
 from PIL import Image
+from real_triton import running_triton
 
 from metafit import Annotated, BodyParser, EncodingCache, JointFinder, TryOn
 from metafit.cli import bench, export, run
@@ -239,3 +241,22 @@ def test_on_ray_and_in_the_benchmark(model, weights, shop, capsys):
     assert bench.main([engine, "--runs=1", "--photos", "people/me.png", "looks/one.png"]) == 0
     assert bench.main([engine, "--runs=1", "--compare", weights[1].partition("=")[2]]) == 0
     assert "architecture: openpose" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_each_pipeline_on_triton(model, shop):
+    me, look = encoded(person(0)), encoded(person(1))
+    only(model, "joints"), only(model, "labels")
+    for name, bundle in {
+        "outfit": model.bundle.folder,
+        "joints": "joints",
+        "labels": "labels",
+    }.items():
+        assert export.main(["triton", str(bundle), "-oone"]) == 0
+        shutil.copytree(f"one/{name}_photos", f"models/{name}_photos")
+    with running_triton(Path("models").absolute(), "*") as infer:
+        picture = infer("outfit_photos", person=me, garment=look, mode=b"lower")
+        people, labels = (infer(f"{name}_photos", person=me) for name in ("joints", "labels"))
+    assert np.array_equal(picture, model(me, look, mode="lower"))
+    assert len(json.loads(people.tobytes())["people"]) == 1
+    assert labels[200, 160] == 5

@@ -3,11 +3,14 @@
 import contextlib
 import subprocess
 import sys
+import threading
+import time
 
+import httpx
 from drawn_photos import shirt, shirt_mask
 
 HOSTILE_ID = "<img src=x onerror=alert(1)> & 100%?"
-PATIENCE = 300  # seconds; only a hang should run into it
+PATIENCE = 90  # seconds; only a hang should run into it
 
 
 def make_catalog(folder):
@@ -18,18 +21,41 @@ def make_catalog(folder):
     return folder
 
 
+def wait_until(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def client_of(url):
+    """A connection for each request: the server may close an idle one just as it is reused."""
+    return httpx.Client(
+        base_url=url, headers={"Connection": "close"}, trust_env=False, timeout=PATIENCE
+    )
+
+
 @contextlib.contextmanager
-def running_server(bundle, *flags):
-    """Yields the process and its URL."""
-    program = "import sys; from metafit.cli.serve import main; sys.exit(main())"
+def running_server(bundle, *flags, first=""):
+    """Yields the process and its URL. `process.printed` gathers its later lines.
+
+    `first` is Python that runs before it.
+    """
+    program = f"{first}\nimport sys; from metafit.cli.serve import main; sys.exit(main())"
     command = [sys.executable, "-c", program, "--engine", bundle, "--port", "0", *flags]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    ) as process:
+        reader = threading.Thread(target=lambda: [*map(process.printed.append, process.stdout)])
         try:
-            printed = ""
+            printed, process.printed = "", []
             while "serving on " not in printed:
-                line = process.stderr.readline()
+                line = process.stdout.readline()
                 assert line, printed
                 printed += line
+            reader.start()
             yield process, printed.split()[-1]
         finally:
             process.kill()
+            if reader.ident:
+                reader.join()

@@ -11,7 +11,7 @@ from fastapi.testclient import TestClient
 from overflowing import FLAT, WHOLE, overflowing
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
-from serving import HOSTILE_ID, make_catalog
+from serving import HOSTILE_ID, make_catalog, wait_until
 
 from metafit import EncodingCache, TryOn
 from metafit.cli.run import main as run
@@ -74,9 +74,16 @@ def test_formats(client, request_options, expected):
 
 def test_the_catalogue_is_listed_shown_and_worn(client, model):
     listed = client.get("/garments").json()["garments"]
-    assert [garment["id"] for garment in listed] == [HOSTILE_ID, "blue", "torn"]
+    assert [garment["id"] for garment in listed] == [HOSTILE_ID, "blue"]
     assert picture(client.get(listed[0]["picture"])).format == "JPEG"
-    assert client.get("/garments?offset=1&limit=1").json() == {"total": 3, "garments": listed[1:2]}
+    for query, garments, total, more in [
+        ({"offset": 1, "limit": 1}, listed[1:], 2, False),
+        ({"limit": 1}, listed[:1], 2, True),
+        ({"after": HOSTILE_ID}, listed[1:], 2, False),
+        ({"search": "UE bl"}, listed[1:], 1, False),
+    ]:
+        page = client.get("/garments", params=query).json()
+        assert (page["garments"], page["total"], page["more"]) == (garments, total, more)
     worn = client.post("/tryon", files={"person": PHOTOS["person"]}, data={"garment_id": "blue"})
     expected = model(PHOTOS["person"], shirt((20, 60, 160)), shirt_mask())
     assert np.array_equal(picture(worn), expected)
@@ -99,30 +106,34 @@ def test_every_garment_gets_an_id_of_its_own(model, tmp_path):
 PERSON = {"person": PHOTOS["person"]}
 MULTIPART = {"content-type": "multipart/form-data; boundary=b"}
 REFUSED = [
-    ({"files": PHOTOS | {"person": b"text"}}, 422, "person photo"),
-    ({"files": PHOTOS | {"garment": PHOTOS["garment"][:200]}}, 422, "garment photo"),
-    ({"files": PHOTOS | {"mask": b""}}, 422, "mask"),
-    ({"files": PERSON}, 422, "either garment or garment_id"),
-    ({"files": PHOTOS, "data": {"garment_id": "blue"}}, 422, "either garment or garment_id"),
-    ({"files": {"garment": PHOTOS["garment"]}}, 422, "person is missing"),
-    ({"files": PHOTOS | {"edge": b"x"}}, 422, "unknown field 'edge'"),
-    ({"files": [*PHOTOS.items(), ("person", b"x")]}, 422, "person was given twice"),
-    ({"files": PHOTOS, "data": {"format": "gif"}}, 422, "format must be"),
-    ({"files": PERSON, "data": {"garment": "blue.png"}}, 422, "paths and URLs are not read"),
-    ({"files": PERSON, "data": {"garment_id": "../catalog0/blue.png"}}, 404, "no garment"),
-    ({"files": PERSON, "data": {"garment_id": "torn"}}, 422, "catalogue garment torn"),
-    ({"files": PHOTOS | {"person": bytes(4_000_000)}}, 413, "over this server's 4 MB"),
-    ({"content": iter([bytes(4_000_001)]), "headers": MULTIPART}, 413, "4 MB"),
-    ({"content": b"nonsense", "headers": MULTIPART}, 400, "cannot be read"),
-    ({"content": b"--b\r\n", "headers": MULTIPART}, 400, "closing boundary is missing"),
-    ({"json": {"person": "me.jpg"}}, 415, "multipart/form-data"),
+    ({"files": PHOTOS | {"person": b"text"}}, 422, "unreadable_photo", "person photo"),
+    ({"files": PHOTOS | {"garment": PHOTOS["garment"][:200]}}, 422, "unreadable_photo", "garment"),
+    ({"files": PHOTOS | {"garment": encoded(scene())}}, 422, "no_garment", "give a mask with it,"),
+    ({"files": PHOTOS | {"mask": b""}}, 422, "unreadable_photo", "mask"),
+    ({"files": PERSON}, 422, "bad_field", "either garment or garment_id"),
+    ({"files": PHOTOS, "data": {"garment_id": "blue"}}, 422, "bad_field", "either garment or"),
+    ({"files": PHOTOS, "data": {"person_id": "a"}}, 422, "bad_field", "either person or"),
+    ({"files": {"garment": PHOTOS["garment"]}}, 422, "bad_field", "person is missing"),
+    ({"files": PHOTOS | {"edge": b"x"}}, 422, "bad_field", "unknown field 'edge'"),
+    ({"files": [*PHOTOS.items(), ("person", b"x")]}, 422, "bad_field", "person was given twice"),
+    ({"files": PHOTOS, "data": {"format": "gif"}}, 422, "bad_field", "format must be"),
+    ({"files": PHOTOS, "data": {"mode": "lower"}}, 422, "bad_mode", "is upper"),
+    ({"files": PERSON, "data": {"garment": "blue.png"}}, 422, "bad_field", "URLs are not read"),
+    ({"files": PERSON, "data": {"garment_id": "../catalog0/blue.png"}}, 404, "no_such_garment", ""),
+    ({"files": PERSON, "data": {"garment_id": "torn"}}, 422, "garment_unusable", "garment torn"),
+    ({"files": PHOTOS | {"person": bytes(4_000_000)}}, 413, "upload_too_large", "server's 4 MB"),
+    ({"content": iter([bytes(4_000_001)]), "headers": MULTIPART}, 413, "upload_too_large", "4 MB"),
+    ({"content": b"nonsense", "headers": MULTIPART}, 400, "bad_form", "cannot be read"),
+    ({"content": b"--b\r\n", "headers": MULTIPART}, 400, "bad_form", "boundary is missing"),
+    ({"json": {"person": "me.jpg"}}, 415, "bad_form", "multipart/form-data"),
 ]
 
 
-@pytest.mark.parametrize(("request_options", "status", "cause"), REFUSED)
-def test_a_bad_request_is_told_why(client, request_options, status, cause, tmp_path_factory):
+@pytest.mark.parametrize(("request_options", "status", "code", "cause"), REFUSED)
+def test_a_bad_request_is_told_why(client, request_options, status, code, cause, tmp_path_factory):
     response = client.post("/tryon", **request_options)
-    assert response.status_code == status
+    assert (response.status_code, response.json()["code"]) == (status, code)
+    assert response.headers["metafit-model"].startswith("pfafn/fp32/")
     assert cause in response.json()["detail"]
     assert str(tmp_path_factory.getbasetemp()) not in response.text
     assert metrics(client)["metafit_requests_total", str(status)] == 1
@@ -195,3 +206,104 @@ def test_health_and_documentation(client):
     documentation = client.get("/docs").text
     assert "swagger" in documentation
     assert "https://" not in documentation
+    assert (
+        "access-control-allow-origin"
+        not in client.get("/healthz", headers={"Origin": "https://shop.example"}).headers
+    )
+    assert [client.get(path).json()["code"] for path in ("/nothing", "/garments?limit=0")] == [
+        "not_found",
+        "bad_field",
+    ]
+
+
+def test_the_catalogue_follows_its_folder(model, tmp_path, caplog):
+    with TestClient(create_app(model, tmp_path)) as client:
+
+        def worn(name):
+            return client.post("/tryon", files=PERSON, data={"garment_id": name})
+
+        def offered():
+            return [garment["id"] for garment in client.get("/garments").json()["garments"]]
+
+        assert (offered(), worn("tee").status_code) == ([], 404)
+        tags = set()
+        for colour in ("red", "blue"):  # As a BMP, its size stays the same.
+            shirt(colour).save(tmp_path / "tee.bmp")
+            os.utime(tmp_path / "tee.bmp", (0, 0))
+            assert np.array_equal(picture(worn("tee")), model(PHOTOS["person"], shirt(colour)))
+            tags.add(client.get("/garments/tee").headers["etag"])
+        assert sorted(
+            client.get("/garments/tee", headers={"If-None-Match": tag}).status_code for tag in tags
+        ) == [200, 304]
+        (mask := shirt_mask().rotate(5)).save(tmp_path / "tee_mask.png")
+        assert np.array_equal(picture(worn("tee")), model(PHOTOS["person"], shirt("blue"), mask))
+
+        (tmp_path / "new.jpg").write_bytes(b"half a phot")
+        wait_until(lambda: "not offering" in caplog.text)  # unasked
+        assert offered() == ["tee"]
+        assert metrics(client)["metafit_garments", "unusable"] == 1
+        shirt().save(tmp_path / "new.jpg")
+        mask.save(tmp_path / "tee-mask.png")  # Of two masks, neither is taken.
+        assert (offered(), worn("tee").json()["code"]) == (["new"], "garment_unusable")
+        (tmp_path / "new.jpg").unlink()
+        assert (offered(), worn("new").status_code) == ([], 404)
+
+
+def add_person(client, seed=0):
+    return client.post("/people", files={"person": encoded(scene(seed))}).json()["id"]
+
+
+def test_one_upload_serves_many_garments_until_it_is_deleted(client, model):
+    me, twin = add_person(client), add_person(client)
+    assert me != twin
+    assert len(me) >= 32
+    for garment in (shirt("red"), shirt("blue")):
+        worn = client.post("/tryon", files={"garment": encoded(garment)}, data={"person_id": me})
+        assert np.array_equal(picture(worn), model(scene(), garment))
+    assert picture(client.get(f"/people/{me}")).size == picture(worn).size
+    for name in (me, twin, me):
+        assert client.delete(f"/people/{name}").status_code == 204
+    gone = client.post("/tryon", files={"garment": PHOTOS["garment"]}, data={"person_id": me})
+    assert (gone.status_code, gone.json()["code"], gone.json()["photo"]) == (
+        404,
+        "no_such_person",
+        "person",
+    )
+    held = metrics(client)
+    assert held["metafit_people_bytes",] == 0
+    assert held["metafit_cache_bytes",] == 2 * model.bundle.network.encoding_bytes("garment")
+
+
+def test_people_lapse_by_age_and_by_the_budget(model):
+    room = 2.5 * (len(encoded(scene())) + model.prepare_person(scene()).nbytes)
+    with TestClient(create_app(model, limits=Limits(people_bytes=room))) as client:
+        first, second = add_person(client), add_person(client)
+        client.get(f"/people/{first}")
+        ids = first, second, add_person(client)
+        assert [client.get(f"/people/{name}").status_code for name in ids] == [200, 404, 200]
+    with TestClient(create_app(model, limits=Limits(people_seconds=0.05))) as client:
+        me = add_person(client)
+        wait_until(lambda: metrics(client)["metafit_people_bytes",] == 0)
+        assert client.get(f"/people/{me}").status_code == 404
+
+
+def test_a_full_queue_gets_503_and_our_own_fault_a_code(model, monkeypatch):
+    entered, release = threading.Event(), threading.Event()
+
+    def failing(*_):
+        entered.set()
+        release.wait()
+        raise RuntimeError("a secret")
+
+    monkeypatch.setattr(model, "prepare_person", failing)
+    with (
+        TestClient(create_app(model, limits=Limits(queue=1))) as client,
+        ThreadPoolExecutor() as pool,
+    ):
+        first = pool.submit(client.post, "/tryon", files=PHOTOS)
+        entered.wait()
+        refused = client.post("/tryon")  # with no body: it is refused before that is looked at
+        release.set()
+        assert (refused.status_code, refused.headers["retry-after"]) == (503, "1")
+        assert first.result().json()["code"] == "internal_error"
+        assert "secret" not in first.result().text

@@ -7,39 +7,53 @@ from fastapi import FastAPI, Request
 from metafit.serve import uploads
 
 
-@pytest.mark.parametrize(("chunked", "together"), [(False, 2), (True, 1)])
-def test_large_uploads_take_turns_and_small_ones_pass(monkeypatch, chunked, together):
-    monkeypatch.setattr(uploads, "SMALL_UPLOAD_BYTES", 1000)
-    monkeypatch.setattr(uploads, "LARGE_UPLOADS_BYTES", 12_000)
-    app, held, release = FastAPI(), [], asyncio.Event()
+@pytest.fixture
+def crowd(monkeypatch):
+    """`crowd(scene)` runs `scene(send, held, release)` against a route that holds large uploads."""
+    monkeypatch.setattr(uploads, "FREE_BYTES", 1000)
+    monkeypatch.setattr(uploads, "SHARED_BYTES", 12_000)
+    monkeypatch.setattr(uploads, "HURRIED_SECONDS", 0.2)
+    monkeypatch.setattr(uploads, "SILENT_SECONDS", 999)
+    app, room, held, release = FastAPI(), uploads.Uploads(20_000), [], asyncio.Event()
 
     @app.post("/")
     async def hold(request: Request):
-        upload = await uploads.read_upload(request, 10_000)
-        if len(upload.person) > 1000:
-            held.append(upload)
-            await release.wait()
+        async with room.reading(request, ["person"]) as upload:
+            if len(upload.file("person")) > 1000:
+                held.append(upload)
+                await release.wait()
 
-    async def send(client, size, **data):
-        form = client.build_request("POST", "/", files={"person": bytes(size)}, data=data)
+    client = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://test")
+
+    async def send(size, stall=False):
+        form = client.build_request("POST", "/", files={"person": bytes(size)})
 
         async def pieces():
-            yield form.read()
+            yield form.read()[:-9]
+            await asyncio.sleep(999 * stall)
+            yield form.read()[-9:]
 
-        kind = {"content-type": form.headers["content-type"]}
-        answer = await client.post("/", content=pieces() if chunked else form.read(), headers=kind)
-        return answer.status_code
+        return (await client.post("/", content=pieces(), headers=form.headers)).status_code
 
-    async def crowd():
-        transport = httpx.ASGITransport(app)
-        async with httpx.AsyncClient(transport=transport, base_url="http://test") as client:
-            assert [await send(client, 5000) for _ in range(3)] == [422] * 3  # these hold nothing
-            large = asyncio.gather(*(send(client, 5000, garment_id="a") for _ in range(5)))
-            for _ in range(20):
-                assert await send(client, 10, garment_id="a") == 200
-                await asyncio.sleep(0)
-            assert len(held) == together
-            release.set()
-            assert await large == [200] * 5
+    return lambda scene: asyncio.run(asyncio.wait_for(scene(send, held, release), 30))
 
-    asyncio.run(asyncio.wait_for(crowd(), 30))
+
+def test_large_uploads_take_turns_and_small_ones_pass(crowd):
+    async def scene(send, held, release):
+        large = asyncio.gather(*(send(5000) for _ in range(5)))
+        for _ in range(20):
+            assert await send(10) == 200
+            await asyncio.sleep(0.02)
+        assert 1 <= len(held) <= 2
+        release.set()
+        assert await large == [200] * 5
+
+    crowd(scene)
+
+
+def test_one_that_stalls_gives_its_room_to_those_that_wait(crowd):
+    async def scene(send, _, release):
+        release.set()
+        assert await asyncio.gather(send(11_000, stall=True), send(5000)) == [408, 200]
+
+    crowd(scene)

@@ -4,6 +4,7 @@ import os
 import re
 import unicodedata
 from collections import defaultdict
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -24,6 +25,15 @@ def photos_in(folder: Path) -> list[Path]:
     """Hidden files are left out: macOS keeps a `._NAME.jpg` of metadata beside each photo."""
     paths = (folder / name for name in _names_in(folder) if not name.startswith("."))
     return [path for path in paths if path.suffix.lower() in PHOTO_SUFFIXES and not path.is_dir()]
+
+
+def version_of(path: Path) -> tuple[int, ...] | None:
+    """Differs after any write to a file or folder, and if another has taken its name."""
+    with suppress(OSError):
+        if path.is_file() or path.is_dir():  # A pipe changes by being read.
+            status = path.stat()
+            return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return None
 
 
 def masked_stem(path: Path) -> str:

@@ -119,13 +119,15 @@ def garments_with_masks(garment: Path, mask: Path | None) -> list[Outfit]:
     if mask is not None and not mask.is_dir():
         raise InputError(f"a folder of garments needs a folder of masks, which {mask} is not")
     photos = photos_at(garment)
-    stems = {folded(path.stem) for path in photos}
-    garments = [
-        p for p in photos if masked_stem(p) == p.stem or folded(masked_stem(p)) not in stems
-    ]
+    garments = without_masks(photos)
     if beside := len(photos) - len(garments):
         log.info("pictures in %s taken for masks, by their names: %d", garment, beside)
     return [(path, find.mask(mask or garment, garment, path)) for path in garments]
+
+
+def without_masks(photos: Sequence[Path]) -> list[Path]:
+    stems = {folded(path.stem) for path in photos}
+    return [p for p in photos if masked_stem(p) == p.stem or folded(masked_stem(p)) not in stems]
 
 
 def photos_at(path: Path) -> list[Path]:

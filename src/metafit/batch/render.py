@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from itertools import chain, islice
@@ -12,6 +12,7 @@ from typing import NamedTuple, TypeVar
 
 from PIL import Image
 
+from metafit.batch.folders import version_of
 from metafit.batch.pairs import Pair
 from metafit.batch.sources import Place
 from metafit.batch.stamps import Source, Stamp, content_of, digest, read_stamp, save_picture
@@ -134,24 +135,15 @@ def _decode(prepare: Callable[..., Photo], role: str, paths: Sequence[Path]) -> 
     A message and not an error, whose traceback would keep the decoder's memory.
     """
     for _ in range(_READINGS):
-        before = list(map(_version, paths))
+        before = list(map(version_of, paths))
         try:
             photo = prepare(*paths)  # first, so that what is no photo is not read through
         except InputError as error:
             return str(error)
         contents = tuple(map(content_of, paths))
-        if before == list(map(_version, paths)):
+        if before == list(map(version_of, paths)):
             return _Decoded(photo, contents)
     return f"{role} photo {paths[0]}: it keeps changing while it is read"
-
-
-def _version(path: Path) -> tuple[int, ...] | None:
-    """Differs after any write to the file, and if another has taken its name."""
-    with suppress(OSError):
-        if path.is_file():
-            status = path.stat()
-            return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-    return None
 
 
 def _draw(cache: EncodingCache, batch: Sequence[_Decoding]) -> list[_Drawn]:

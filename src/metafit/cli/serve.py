@@ -1,7 +1,9 @@
 """metafit-serve: a bundle behind HTTP, with a page to try it on."""
 
 import argparse
+import re
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 from metafit.cli.common import (
@@ -33,21 +35,57 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument(
         "--cache-mb", type=positive, metavar="N", help="for reused encodings (default: 250)"
     )
+    parser.add_argument(
+        "--people-mb", type=positive, metavar="N", help="for photos kept by id (default: 500)"
+    )
+    parser.add_argument(
+        "--people-minutes", type=positive, metavar="N", help="how long each is kept (default: 30)"
+    )
+    parser.add_argument(
+        "--allow-origin",
+        type=_origin,
+        action="append",
+        default=[],
+        metavar="ORIGIN",
+        help="a site whose pages may call this server, as in https://shop.example (default: none)",
+    )
+    parser.add_argument("--log-requests", action="store_true", help="print a line of JSON for each")
     add_common_options(parser)
     return run_command(_serve, parser.parse_args(argv))
+
+
+def _origin(text: str) -> str:
+    """As a browser sends it."""
+    found = re.fullmatch(
+        r"([a-z][a-z0-9+.-]*)://([a-z0-9.-]+|\[[0-9a-f:]+\])(:\d+)?/?", text.lower()
+    )
+    if not found:
+        if text == "*":
+            return text
+        raise argparse.ArgumentTypeError(f"{text!r} is not an origin, as in https://shop.example")
+    scheme, host, port = found.groups("")
+    return (
+        f"{scheme}://{host}{'' if (scheme, port) in (('http', ':80'), ('https', ':443')) else port}"
+    )
 
 
 def _serve(args: argparse.Namespace) -> int:
     limit_heaps(1)  # or the decoding threads keep 250 MB that they have freed
     with needs_extra("serve"):
-        from metafit.serve.app import create_app, serve
+        from metafit.serve.app import create_app
+        from metafit.serve.process import hearing_hangups, serve
         from metafit.serve.service import Limits
 
     limits = Limits(
         args.queue or Limits.queue,
         args.max_upload_mb * 10**6 if args.max_upload_mb else Limits.upload_bytes,
         args.cache_mb * 10**6 if args.cache_mb else Limits.cache_bytes,
+        args.people_mb * 10**6 if args.people_mb else Limits.people_bytes,
+        args.people_minutes * 60 if args.people_minutes else Limits.people_seconds,
     )
-    with load_model(args) as model:
-        serve(create_app(model, args.catalog, limits), args.host, args.port)
+    with hearing_hangups() as hangups, load_model(args) as model:
+        app = create_app(
+            model, args.catalog, limits, origins=args.allow_origin, log_requests=args.log_requests
+        )
+        serve(app, args.host, args.port, hangups, partial(load_model, args))
     return 0

@@ -10,53 +10,84 @@ from pathlib import Path
 from typing import Any
 
 from metafit.backends import BACKENDS
-from metafit.bundle import Bundle
+from metafit.bundle import MANIFEST_FILE, Bundle
 from metafit.bundle.manifest import Stage, TensorSpec
 from metafit.errors import BundleError, InputError
 from metafit.files import replacing_folder, sha256
+from metafit.pipelines.annotators import ANNOTATORS, BodyParser, JointFinder
+from metafit.pipelines.settings import OUTFIT, WARPING, Settings
 
 log = logging.getLogger(__name__)
 
+
+_RESULTS = {
+    WARPING: ("picture", (-1, -1, 3)),
+    OUTFIT: ("picture", (-1, -1, 3)),
+    JointFinder.job: ("keypoints", (-1,)),
+    BodyParser.job: ("labels", (-1, -1)),
+}
 
 RECEIPT_FILE = "metafit.sha256"
 """What was written, as `sha256sum` lists it. Triton looks only at a repository's folders."""
 
 
 def write_repository(bundle: Bundle, folder: Path) -> None:
-    """One model for each stage, and an ensemble from pixels to pixels, named after the job."""
+    """A model that runs the whole pipeline on photos' files; and, where Triton can load the stages
+    itself, a model for each and an ensemble from pixels to pixels, named after the job."""
     manifest, network = bundle.manifest, bundle.network
-    _check_servable(bundle)
+    names = [bundle.job, *(stage.name for stage in network.stages), *network.tensors]
+    if odd := next((name for name in names if not re.fullmatch(r"\w+", name, re.ASCII)), None):
+        raise bundle.unusable(f"its manifest is damaged at the name {odd!r}")
     _check_replaceable(folder)
-    model_file = "model.plan" if BACKENDS[manifest.backend].builds_engines else "model.onnx"
+    engines, no_ensemble = BACKENDS[manifest.backend].builds_engines, _why_no_ensemble(bundle)
+    no_pipeline = _why_no_pipeline(bundle)
+    if no_ensemble and no_pipeline:
+        raise BundleError(f"Triton cannot serve {bundle.folder}: {no_ensemble}, and {no_pipeline}")
     with replacing_folder(folder) as draft:
-        for stage in network.stages:
-            version = _add_model(draft / model_name(bundle, stage), stage_config(bundle, stage))
-            shutil.copyfile(bundle.folder / stage.file, version / model_file)
-        version = _add_model(draft / bundle.job, ensemble_config(bundle))
-        (version / ".keep").touch()  # Triton needs the folder; git and S3 drop an empty one.
+        if not no_pipeline:
+            config = pipeline_config(bundle, beside_ensemble=not no_ensemble)
+            version = _add_model(draft / f"{bundle.job}_photos", config)
+            shutil.copyfile(Path(__file__).with_name("triton_model.py"), version / "model.py")
+            (version / "bundle").mkdir()
+            for name in (MANIFEST_FILE, *manifest.files):
+                shutil.copyfile(bundle.folder / name, version / "bundle" / name)
+        if not no_ensemble:
+            for stage in network.stages:
+                version = _add_model(draft / model_name(bundle, stage), stage_config(bundle, stage))
+                shutil.copyfile(
+                    bundle.folder / stage.file, version / f"model.{'plan' if engines else 'onnx'}"
+                )
+            version = _add_model(draft / bundle.job, ensemble_config(bundle))
+            (version / ".keep").touch()  # Triton needs the folder; git and S3 drop an empty one.
         _write_receipt(draft)
 
-    if network.max_batch == 1:
-        log.warning("this bundle takes one pair at a time; for batching, build with --max-batch 8")
     command = ["tritonserver", f"--model-repository={folder.absolute()}"]
-    if BACKENDS[manifest.backend].builds_engines:
-        version_used = manifest.libraries.get("tensorrt")
-        log.info("Triton must have TensorRT %s", version_used)
+    if no_pipeline:
+        log.warning("there is no model for photos, since %s", no_pipeline)
+    if no_ensemble:
+        log.info("there is no ensemble, since %s", no_ensemble)
+    elif network.max_batch == 1:
+        log.warning("this bundle takes one pair at a time; for batching, build with --max-batch 8")
+    if engines and not no_ensemble:
+        log.info("Triton must have TensorRT %s", manifest.libraries.get("tensorrt"))
         log.warning("on any model of GPU but %s, these engines may deadlock", manifest.gpu)
         command.append("--backend-config=tensorrt,version-compatible=true")  # Allows host code.
     log.info("serve it with: %s", shlex.join(command))
 
 
-def _check_servable(bundle: Bundle) -> None:
-    manifest = bundle.manifest
-    native = "metafit-export plugins -o FILE, then build --backend tensorrt --native-plugins FILE"
-    if BACKENDS[manifest.backend].triton is None:
-        raise BundleError(f"Triton cannot load engines of TensorRT-RTX.\nRun: {native}")
-    if BACKENDS[manifest.backend].builds_engines and not manifest.native_plugins:
-        raise BundleError(f"Triton cannot run this bundle's Python plugins.\nRun: {native}")
-    names = [bundle.job, *(stage.name for stage in bundle.network.stages), *bundle.network.tensors]
-    if odd := next((name for name in names if not re.fullmatch(r"\w+", name, re.ASCII)), None):
-        raise bundle.unusable(f"its manifest is damaged at the name {odd!r}")
+def _why_no_ensemble(bundle: Bundle) -> str | None:
+    traits = BACKENDS[bundle.manifest.backend]
+    if traits.triton is None:
+        return "Triton cannot load engines of TensorRT-RTX itself"
+    if traits.builds_engines and not bundle.manifest.native_plugins:
+        return "it was built without --native-plugins"
+    return None
+
+
+def _why_no_pipeline(bundle: Bundle) -> str | None:
+    if bundle.job == OUTFIT and not Settings().helpers(bundle):
+        return "it was built without --pose and --parser"
+    return None if bundle.job in _RESULTS else f"metafit has no pipeline for {bundle.job}"
 
 
 def _check_replaceable(folder: Path) -> None:
@@ -75,7 +106,7 @@ def _check_replaceable(folder: Path) -> None:
             ours = name in folders and not path.is_symlink()
         else:
             ours = path.is_file() and name in written and sha256(path) == written[name]
-        if not ours and name != RECEIPT_FILE:
+        if not ours and name != RECEIPT_FILE and "__pycache__" not in path.parts[-2:]:
             raise InputError(
                 f"{folder} holds {name}, which metafit did not write as it is and would be lost; "
                 "choose another -o, and copy the models from there"
@@ -105,6 +136,32 @@ def model_name(bundle: Bundle, stage: Stage) -> str:
     return f"{bundle.job}_{stage.name}"
 
 
+def pipeline_config(bundle: Bundle, *, beside_ensemble: bool) -> str:
+    """Each input is a file's bytes, or for `mode` a word's."""
+    dresses, (result, dims) = bundle.job not in ANNOTATORS, _RESULTS[bundle.job]
+    uint8, usual = _Enum("TYPE_UINT8"), Settings()
+    optional = {"person": False} | (
+        {"garment": False, "mask": True, "mode": True} if dresses else {}
+    )
+    parameters = {"ensemble": bundle.job if beside_ensemble else ""}
+    parameters |= {"fit": usual.fit, "max_side": str(usual.max_side)} if dresses else {}
+    kind = _Enum("KIND_GPU" if BACKENDS[bundle.manifest.backend].on_gpu else "KIND_CPU")
+    return _text(
+        {
+            "name": f"{bundle.job}_photos",
+            "backend": "python",
+            "max_batch_size": 0,
+            "input": [
+                {"name": name, "data_type": uint8, "dims": (-1,), "optional": optional[name]}
+                for name in optional
+            ],
+            "output": {"name": result, "data_type": uint8, "dims": dims},
+            "instance_group": {"kind": kind, "count": 1},
+            "parameters": _map({name: {"string_value": text} for name, text in parameters.items()}),
+        }
+    )
+
+
 def stage_config(bundle: Bundle, stage: Stage) -> str:
     network, traits = bundle.network, BACKENDS[bundle.manifest.backend]
     config = _signature(network.max_batch, model_name(bundle, stage), stage.inputs, stage.outputs)
@@ -125,10 +182,13 @@ def stage_config(bundle: Bundle, stage: Stage) -> str:
 def ensemble_config(bundle: Bundle) -> str:
     network = bundle.network
     inputs = [network.tensors[x.pixels] for x in network.signature.inputs]
-    result = network.tensors[network.signature.delivered]
-    config = _signature(network.max_batch, bundle.job, inputs, [result])
+    pixels, outputs = network.signature.result.pixels, network.signature.outputs
+    results = [pixels] if pixels else [output.name for output in outputs if output.probed]
+    config = _signature(
+        network.max_batch, bundle.job, inputs, map(network.tensors.__getitem__, results)
+    )
     # Triton refuses an ensemble tensor that nothing reads.
-    used = {result.name, *(spec.name for stage in network.stages for spec in stage.inputs)}
+    used = {*results, *(spec.name for stage in network.stages for spec in stage.inputs)}
     steps = [
         {
             "model_name": model_name(bundle, stage),
@@ -160,7 +220,7 @@ def _signature(
     }
 
 
-def _map(entries: Mapping[str, str]) -> list[Message]:
+def _map(entries: Mapping[str, str | Message]) -> list[Message]:
     return [{"key": key, "value": value} for key, value in entries.items()]
 
 

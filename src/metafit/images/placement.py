@@ -69,7 +69,7 @@ class Placement:
                 self.frame, self.shift, self.zoom, self.photo, strict=True
             )
         )
-        return np.pad(labels, (0, 1)).take(rows, 0).take(columns, 1)
+        return np.asarray(np.pad(labels, (0, 1))[np.ix_(rows, columns)])
 
     def joints(self, joints: NDArray[np.float64]) -> NDArray[np.float64]:
         """Rows of x, y and confidence, where pixels' centres are whole. Missing ones stay zero."""

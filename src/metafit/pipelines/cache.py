@@ -1,11 +1,13 @@
-"""Reusing encodings, so that a photo seen before skips its encoder."""
+"""Reusing work, so that a photo seen before skips its encoder, or its decoding too."""
 
+import hashlib
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from metafit.pipelines.settings import Mode
 from metafit.pipelines.tryon import TryOn, with_originals
 from metafit.runtime import forks
 from metafit.runtime.photos import Encoding, Photo
@@ -101,3 +103,39 @@ class EncodingCache:
         while self.bytes > self.max_bytes:
             _, oldest = self._entries.popitem(last=False)
             self.bytes -= self._model.session.network.encoding_bytes(oldest.role)
+
+
+class PhotoCache:
+    """Keeps the most recently used prepared photos, keyed by their files' content."""
+
+    def __init__(self, model: TryOn, max_bytes: int = 150_000_000) -> None:
+        self._model, self._max_bytes, self._bytes = model, max_bytes, 0
+        self._entries: OrderedDict[object, Photo] = OrderedDict()
+        self._lock = forks.watch(self)
+
+    def person(self, file: bytes) -> Photo:
+        return self._photo(("person", *digests(file)), lambda: self._model.prepare_person(file))
+
+    def garment(self, *files: bytes, mode: Mode | None = None) -> Photo:
+        """`files` are its photo's, and any mask's."""
+        return self._photo(
+            (mode, *digests(*files)), lambda: self._model.prepare_garment(*files, mode=mode)
+        )
+
+    def forked(self) -> None:
+        """A fork waits for the lock, so the child finds all in order."""
+
+    def _photo(self, key: object, prepare: Callable[[], Photo]) -> Photo:
+        photo = self._entries.get(key) or prepare()
+        with self._lock:
+            if key not in self._entries:
+                self._entries[key] = photo
+                self._bytes += photo.nbytes
+            self._entries.move_to_end(key)
+            while self._bytes > self._max_bytes:
+                self._bytes -= self._entries.popitem(last=False)[1].nbytes
+        return photo
+
+
+def digests(*files: bytes) -> tuple[str, ...]:
+    return tuple(hashlib.sha256(file).hexdigest() for file in files)

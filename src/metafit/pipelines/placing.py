@@ -50,6 +50,10 @@ class Scene:
     arms: Floats
     face: Floats
 
+    @property
+    def nbytes(self) -> int:
+        return self.photo.nbytes + 3 * self.face.nbytes
+
 
 @dataclass(frozen=True, eq=False)
 class Cloth:
@@ -59,6 +63,10 @@ class Cloth:
     """RGBA, each half the size of the last. The cloth's colours go on beyond its edge."""
     framed: Pixels
     """The same at the network's size."""
+
+    @property
+    def nbytes(self) -> int:
+        return sum(level.nbytes for level in (*self.levels, self.framed))
 
 
 def find_person(photo: Pixels, finder: PoseFinder) -> Body | None:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from metafit.errors import InputError
+from metafit.images.decode import Pixels
 from metafit.pipelines.composite import NEEDED, composite
 from metafit.pipelines.pose import PoseFinder
 from metafit.pipelines.preparing import Preparer, within
@@ -71,6 +72,12 @@ class Warping:
         return Trace(
             **{**made, "picture": self.finish(pair, made)}, frame=(left, top, width, height)
         )
+
+    def before(self, photo: Photo) -> Pixels:
+        """A person's photo as a result will show it."""
+        if photo.original is None:
+            return np.asarray(photo.tensors["person_pixels"])
+        return within(photo.original.photo, photo.original.photo.shape[1::-1], self.max_side)
 
     def forget(self, photo: Photo) -> None:
         """It remembers nothing."""

@@ -28,6 +28,11 @@ class Photo:
             object.__setattr__(self, "_key", digest.digest())
         return self._key
 
+    @property
+    def nbytes(self) -> int:
+        kept = [*self.tensors.values(), *filter(None, [self.original])]
+        return sum(int(each.nbytes) for each in kept)
+
 
 @dataclass(frozen=True, eq=False)
 class Encoding:

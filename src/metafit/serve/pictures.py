@@ -3,10 +3,15 @@
 import base64
 import io
 
-from fastapi import HTTPException
 from PIL import Image
 
+from metafit.images.inputs import read_photo
+from metafit.images.sources import blaming
+from metafit.serve.refusals import bad_field
+
 MEDIA_TYPES = {"png": "image/png", "jpeg": "image/jpeg", "webp": "image/webp"}
+
+_THUMBNAIL = (288, 384)
 
 
 def choose_format(named: str | None, accept: str) -> str:
@@ -14,7 +19,7 @@ def choose_format(named: str | None, accept: str) -> str:
     if named:
         chosen = "jpeg" if named.lower() == "jpg" else named.lower()
         if chosen not in MEDIA_TYPES:
-            raise HTTPException(422, f"format must be one of {', '.join(MEDIA_TYPES)}")
+            raise bad_field(f"format must be one of {', '.join(MEDIA_TYPES)}")
         return chosen
     return next((name for name, media_type in MEDIA_TYPES.items() if media_type in accept), "png")
 
@@ -28,3 +33,10 @@ def encode(picture: Image.Image, image_format: str) -> bytes:
 def data_url(picture: Image.Image, image_format: str) -> str:
     body = base64.b64encode(encode(picture, image_format)).decode()
     return f"data:{MEDIA_TYPES[image_format]};base64,{body}"
+
+
+def thumbnail(garment: bytes) -> bytes:
+    with blaming("garment photo", garment):
+        picture = read_photo(garment, _THUMBNAIL[1]).image.copy()
+    picture.thumbnail(_THUMBNAIL)
+    return encode(picture, "jpeg")

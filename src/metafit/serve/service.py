@@ -2,34 +2,39 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Iterator
+from collections import OrderedDict
+from collections.abc import AsyncIterator, Callable, Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from fastapi import HTTPException, Request
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
-from prometheus_client.registry import Collector
+from fastapi import Request
+from PIL import Image
 
 from metafit.errors import AccuracyError, InputError
 from metafit.machine import usable_cores
-from metafit.pipelines.cache import DEFAULT_CACHE_BYTES, EncodingCache
+from metafit.pipelines.cache import DEFAULT_CACHE_BYTES, digests
+from metafit.pipelines.settings import Mode, checked_mode
 from metafit.pipelines.tryon import TryOn
 from metafit.runtime.photos import Photo
-from metafit.serve.batcher import Answer, Batcher
-from metafit.serve.catalog import Catalog
-from metafit.serve.pictures import choose_format
-from metafit.serve.uploads import Upload, read_upload
+from metafit.serve.batcher import Answer
+from metafit.serve.catalog import Catalog, unusable
+from metafit.serve.metrics import Metrics
+from metafit.serve.models import Loaded, Models
+from metafit.serve.people import People, Person
+from metafit.serve.pictures import choose_format, encode, thumbnail
+from metafit.serve.refusals import Refusal, bad_field
+from metafit.serve.uploads import FIELDS, Upload, Uploads
 
 Result = TypeVar("Result")
 
-_CLIENT_LEFT = 499
+PERSON_FIELDS, GARMENT_FIELDS = ("person",), ("garment", "mask", "mode")
 
-_SECONDS = (0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30)
+_CLIENT_LEFT = 499
+_THUMBNAILS = 1024  # of some 20 kB
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,8 @@ class Limits:
     queue: int = 32
     upload_bytes: int = 64_000_000
     cache_bytes: int = DEFAULT_CACHE_BYTES
+    people_bytes: int = 500_000_000
+    people_seconds: float = 30 * 60
 
 
 @dataclass(frozen=True)
@@ -45,110 +52,158 @@ class Rendering:
     person: Photo
     garment: Photo
     image_format: str
+    model_name: str
 
 
 class Service:
     def __init__(self, model: TryOn, catalog: Path | None, limits: Limits) -> None:
-        cache = EncodingCache(model, limits.cache_bytes)
-        self.catalog = Catalog(model, catalog)
-        model.warm_up()
-        self.metrics = Metrics(cache)
-        self._model, self._limits, self._in_flight = model, limits, 0
+        self.limits, self.metrics, self._in_flight = limits, Metrics(), 0
+        self.models = Models(model, limits.cache_bytes, self.metrics)
+        self.catalog = Catalog(catalog, self.models, lambda: self._in_flight)
+        self.people = People(limits.people_seconds, limits.people_bytes, self._forget)
+        self.uploads = Uploads(limits.upload_bytes)
+        self._thumbnails: OrderedDict[str, bytes] = OrderedDict()
         self.metrics.in_flight.set_function(lambda: self._in_flight)
-        # Few threads, because each may hold a large photo decoded.
+        self.metrics.people_bytes.set_function(lambda: self.people.bytes)
+        # Few threads, because each may hold a large photo decoded. Browsing has its own, so that a
+        # page of thumbnails keeps no try-on waiting.
         self._decoders = ThreadPoolExecutor(min(8, max(2, usable_cores())), "metafit-decoder")
-        self._batcher = Batcher(model, cache, self.metrics.record_batch)
+        self._browsers = ThreadPoolExecutor(2, "metafit-browser")
 
-    async def dress(self, request: Request, *, traced: bool = False) -> Rendering:
-        with self._admitted():
-            upload = await read_upload(request, self._limits.upload_bytes)
-            named = upload.format or request.query_params.get("format")
-            image_format = choose_format(named, request.headers.get("accept", ""))
-            person, garment = await self.decoding(partial(self._prepare, upload))
-            del upload  # up to tens of megabytes, not to be held through the queue
-            if await request.is_disconnected():
-                raise HTTPException(_CLIENT_LEFT, "the client left")
-            answer = self._batcher.submit(person, garment, traced=traced)
+    @asynccontextmanager
+    async def dressing(self, request: Request, *, traced: bool = False) -> AsyncIterator[Rendering]:
+        """The request keeps its place in the queue until the block has made its answer."""
+        with self._counted():
+            async with self._admitted(request, FIELDS) as (upload, loaded):
+                named = upload.texts.get("format") or request.query_params.get("format")
+                image_format = choose_format(named, request.headers.get("accept", ""))
+                given = upload.file_or_id("person")
+                held = self.people[given] if isinstance(given, str) else Person(given)
+                garment = await self.decoding(partial(self._garment, loaded, upload))
+                person = await self.decoding(partial(held.photo, loaded.model))
+                if await request.is_disconnected():
+                    raise Refusal(_CLIENT_LEFT, "client_left", "the client left")
+                try:
+                    answer = await asyncio.wrap_future(
+                        loaded.batcher.submit(person, garment, traced=traced)
+                    )
+                except (InputError, AccuracyError) as error:
+                    raise Refusal.of(error) from None
+                finally:
+                    if isinstance(given, str) and given not in self.people:  # deleted meanwhile
+                        loaded.cache.forget(person)
+                yield Rendering(answer, person, garment, image_format, loaded.name)
+
+    async def add_person(self, request: Request) -> str:
+        async with self._admitted(request, PERSON_FIELDS) as (upload, loaded):
+            person = Person(upload.file("person"))
+            return self.people.add(person, await self.decoding(partial(person.photo, loaded.model)))
+
+    async def person_picture(self, person_id: str) -> bytes:
+        person = self.people[person_id]
+        with self.models.using() as loaded:
+            model = loaded.model
+            return await self.decoding(
+                lambda: encode(Image.fromarray(model.method.before(person.photo(model))), "jpeg")
+            )
+
+    async def preview(self, request: Request) -> bytes:
+        async with self._admitted(request, GARMENT_FIELDS) as (upload, loaded):
+            file = upload.file("garment")
+            await self.decoding(partial(self._garment, loaded, upload))
+            return await self.decoding(partial(thumbnail, file))
+
+    async def garment_picture(self, garment_id: str) -> tuple[bytes, str]:
+        """With a tag that changes when the photo does."""
+
+        def read() -> tuple[bytes, str]:
+            [tag] = digests(file := self.catalog.read(garment_id)[0])
             try:
-                return Rendering(await asyncio.wrap_future(answer), person, garment, image_format)
-            except AccuracyError as error:
-                raise HTTPException(500, str(error)) from error
+                return self._thumbnails.get(tag) or thumbnail(file), tag
+            except InputError as error:
+                raise unusable(garment_id, error) from None
+
+        picture, tag = await self.browsing(read)
+        self._thumbnails[tag] = picture
+        if len(self._thumbnails) > _THUMBNAILS:
+            self._thumbnails.popitem(last=False)
+        return picture, tag
 
     async def decoding(self, work: Callable[[], Result]) -> Result:
         """Run `work` off the event loop; a photo that it refuses becomes a 422."""
+        return await _on(self._decoders, work)
 
-        # A message, not the exception: its traceback would keep the photo alive in a cycle.
-        def attempt() -> tuple[Result] | str:
-            try:
-                return (work(),)
-            except InputError as error:
-                return str(error)
-
-        outcome = await asyncio.wrap_future(self._decoders.submit(attempt))
-        if isinstance(outcome, str):
-            raise HTTPException(422, outcome)
-        return outcome[0]
-
-    def listed(self, garment_id: str) -> str:
-        if garment_id not in self.catalog:
-            raise HTTPException(404, f"the catalogue has no garment {garment_id[:80]!r}")
-        return garment_id
+    async def browsing(self, work: Callable[[], Result]) -> Result:
+        return await _on(self._browsers, work)
 
     def close(self) -> None:
+        self.catalog.stop()
         self._decoders.shutdown()
-        self._batcher.close()
+        self._browsers.shutdown()
+        self.models.current.batcher.close()
 
-    def _prepare(self, upload: Upload) -> tuple[Photo, Photo]:
-        if isinstance(upload.garment, str):
-            garment = self.catalog.photo(self.listed(upload.garment))
-        else:
-            garment = self._model.prepare_garment(upload.garment, upload.mask)
-        return self._model.prepare_person(upload.person), garment
+    def _garment(self, loaded: Loaded, upload: Upload) -> Photo:
+        given, mask = upload.file_or_id("garment"), upload.files.get("mask")
+        mode = mode_for(loaded.model, upload.texts.get("mode"))
+        if not isinstance(given, str):
+            return loaded.model.prepare_garment(given, mask, mode=mode)
+        if mask is not None:
+            raise bad_field("a catalogue garment has its own mask")
+        try:
+            return loaded.garments.garment(*self.catalog.read(given), mode=mode)
+        except InputError as error:
+            raise unusable(given, error) from None
+
+    def _forget(self, person: Person) -> None:
+        if person.prepared and person.prepared[0]() is self.models.current.model:
+            self.models.current.cache.forget(person.prepared[1])
+
+    @asynccontextmanager
+    async def _admitted(
+        self, request: Request, fields: Collection[str]
+    ) -> AsyncIterator[tuple[Upload, Loaded]]:
+        """A request joins the queue only once all of it is here."""
+        self._require_room()
+        async with self.uploads.reading(request, fields) as upload:
+            self._require_room()
+            self._in_flight += 1
+            try:
+                with self.models.using() as loaded:
+                    yield upload, loaded
+            finally:
+                self._in_flight -= 1
+
+    def _require_room(self) -> None:
+        if self._in_flight >= self.limits.queue:
+            raise Refusal(503, "busy", "the queue is full; try again")
 
     @contextmanager
-    def _admitted(self) -> Iterator[None]:
-        """Counts a request from before its body is read, which bounds memory as well as waiting."""
+    def _counted(self) -> Iterator[None]:
         start, status = time.perf_counter(), 500
-        self._in_flight += 1
         try:
-            if self._in_flight > self._limits.queue:
-                raise HTTPException(503, "the queue is full; try again", {"Retry-After": "1"})
             yield
             status = 200
             self.metrics.request_seconds.observe(time.perf_counter() - start)
-        except HTTPException as error:
+        except Refusal as error:
             status = error.status_code
             raise
         finally:
-            self._in_flight -= 1
             self.metrics.requests.labels(status).inc()
 
 
-class Metrics(Collector):
-    def __init__(self, cache: EncodingCache) -> None:
-        self._cache = cache
-        self.registry = registry = CollectorRegistry()
-        self.requests = Counter("metafit_requests", "Try-ons asked", ["status"], registry=registry)
-        self.in_flight = Gauge("metafit_in_flight", "Accepted and unanswered", registry=registry)
-        self.request_seconds = Histogram(
-            "metafit_request_seconds", "First byte to picture", buckets=_SECONDS, registry=registry
-        )
-        self._batch_seconds = Histogram(
-            "metafit_batch_seconds", "A batch in the network", buckets=_SECONDS, registry=registry
-        )
-        self._batch_size = Histogram(
-            "metafit_batch_size", "Pairs a batch", buckets=(1, 2, 4, 8, 16, 32), registry=registry
-        )
-        registry.register(self)
-        ProcessCollector(registry=registry)
+def mode_for(model: TryOn, named: Any) -> Mode:
+    return checked_mode(model.bundle, named or model.settings.mode)
 
-    def record_batch(self, size: int, seconds: float) -> None:
-        self._batch_size.observe(size)
-        self._batch_seconds.observe(seconds)
 
-    def collect(self) -> list[Metric]:
-        return [
-            CounterMetricFamily("metafit_cache_hits", "Encodings reused", self._cache.hits),
-            CounterMetricFamily("metafit_cache_misses", "Encodings computed", self._cache.misses),
-            GaugeMetricFamily("metafit_cache_bytes", "Encodings held", self._cache.bytes),
-        ]
+async def _on(pool: ThreadPoolExecutor, work: Callable[[], Result]) -> Result:
+    def attempt() -> list[Result] | list[Refusal]:
+        try:
+            return [work()]
+        except (InputError, AccuracyError) as error:
+            return [Refusal.of(error)]
+
+    outcome: list[Any] = await asyncio.wrap_future(pool.submit(attempt))
+    if isinstance(outcome[0], Refusal):
+        raise outcome.pop()  # held by no frame, or it and the photo would live on in a cycle
+    result: Result = outcome[0]
+    return result

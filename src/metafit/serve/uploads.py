@@ -1,107 +1,152 @@
-"""Reading a try-on request, in memory only."""
+"""Reading a request's form, in memory only, so that no slow client holds up another."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator
+import math
+from collections.abc import AsyncGenerator, AsyncIterator, Collection
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
-from fastapi import HTTPException, Request
+from fastapi import Request
 from starlette.datastructures import FormData
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import ClientDisconnect
 
-UPLOAD_SECONDS = 60
-SMALL_UPLOAD_BYTES = 2_000_000
-LARGE_UPLOADS_BYTES = 192_000_000
+from metafit.serve.refusals import Refusal, bad_field
+
+UPLOAD_SECONDS, SILENT_SECONDS = 60, 10
+HURRIED_SECONDS = 3
+"""What an upload has left once the server stops, or may be silent while others wait for room."""
+FREE_BYTES, SHARED_BYTES = 250_000, 192_000_000
 
 _FILE = {"type": "string", "format": "binary"}
-FIELDS = {
+_TEXT = {"type": "string", "default": ""}  # or Swagger UI would send the word "string"
+FIELDS: dict[str, dict[str, Any]] = {
     "person": _FILE | {"description": "A photo of the person."},
-    "garment": _FILE | {"description": "A photo of the garment. Give this or `garment_id`."},
+    "person_id": _TEXT | {"description": "Or, in its place, an id from `/people`."},
+    "garment": _FILE | {"description": "A photo of the garment."},
+    "garment_id": _TEXT | {"description": "Or, in its place, an id from `/garments`."},
     "mask": _FILE | {"description": "The garment's silhouette; found if left out."},
-    "garment_id": {"type": "string", "description": "An id from `/garments`."},
+    "mode": {
+        "type": "string",
+        "enum": ["full", "upper", "lower"],
+        "description": "For PASTA-GAN++.",
+    },
     "format": {"type": "string", "enum": ["png", "jpeg", "webp"]},
 }
-OPENAPI_BODY = {
-    "requestBody": {
-        "required": True,
-        "content": {
-            "multipart/form-data": {
-                "schema": {"type": "object", "required": ["person"], "properties": FIELDS}
-            }
-        },
+
+
+def openapi_body(names: Collection[str]) -> dict[str, Any]:
+    schema = {"type": "object", "properties": {name: FIELDS[name] for name in names}}
+    return {
+        "requestBody": {"required": True, "content": {"multipart/form-data": {"schema": schema}}}
     }
-}
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Upload:
-    person: bytes
-    garment: bytes | str
-    """A photo, or a catalogue id."""
-    mask: bytes | None
-    format: str | None
+    files: dict[str, bytes] = field(default_factory=dict)
+    texts: dict[str, str] = field(default_factory=dict)
+    received: int = 0
+    deadline: asyncio.Timeout | None = None
+    """Set while it is the client's turn."""
+
+    def file(self, name: str) -> bytes:
+        if name not in self.files:
+            raise bad_field(f"{name} is missing")
+        return self.files[name]
+
+    def file_or_id(self, name: str) -> bytes | str:
+        if (name in self.files) == (f"{name}_id" in self.texts):
+            missing = "" if name in self.files else f"{name} is missing; "
+            raise bad_field(f"{missing}give either {name} or {name}_id")
+        return self.files[name] if name in self.files else self.texts[f"{name}_id"]
+
+    def cut_short(self, at: float) -> None:
+        if self.deadline and not self.deadline.expired():
+            self.deadline.reschedule(min(at, self.deadline.when() or at))
 
 
-async def read_upload(request: Request, max_bytes: int) -> Upload:
-    files: dict[str, bytes] = {}
-    texts: dict[str, str] = {}
-    form = await _parse(request, max_bytes)
-    try:
-        for name, value in form.multi_items():
-            # A misspelt `mask` must not quietly give a picture made without it.
-            if name not in FIELDS:
-                raise HTTPException(422, f"unknown field {name[:40]!r}; use {', '.join(FIELDS)}")
-            if name in files or name in texts:
-                raise HTTPException(422, f"{name} was given twice")
-            # Browsers send a field that was left blank as empty text or a nameless empty file.
-            if isinstance(value, str):
-                texts |= {name: value} if value else {}
-            elif value.filename or value.size:
-                files[name] = await value.read()
-    finally:
-        await form.close()
+class Uploads:
+    """They share a budget by the bytes that have come, so a stalled one takes little."""
 
-    for name in texts.keys() & {"person", "garment", "mask"}:
-        raise HTTPException(422, f"{name} must be an uploaded file; paths and URLs are not read")
-    for name in files.keys() & {"garment_id", "format"}:
-        raise HTTPException(422, f"{name} must be text, not a file")
-    if "person" not in files:
-        raise HTTPException(422, "person is missing")
-    if ("garment" in files) == ("garment_id" in texts):
-        raise HTTPException(422, "give either garment or garment_id")
-    if "garment_id" in texts and "mask" in files:
-        raise HTTPException(422, "a catalogue garment has its own mask")
-    garment = files["garment"] if "garment" in files else texts["garment_id"]
-    return Upload(files["person"], garment, files.get("mask"), texts.get("format"))
-
-
-class _Room:
-    """Large uploads wait here, in order and unread, so that together they take bounded memory."""
-
-    def __init__(self) -> None:
-        self._taken, self._door, self._freed = 0, asyncio.Lock(), asyncio.Event()
+    def __init__(self, max_bytes: int) -> None:
+        self._max_bytes, self._stopping_at = max_bytes, math.inf
+        self._in_hand: dict[Upload, None] = {}
 
     @asynccontextmanager
-    async def holding(self, size: int) -> AsyncIterator[None]:
-        async with self._door:
-            while self._taken and self._taken + size > LARGE_UPLOADS_BYTES:
-                self._freed.clear()
-                await self._freed.wait()
-            self._taken += size
+    async def reading(self, request: Request, names: Collection[str]) -> AsyncIterator[Upload]:
+        """Its files count against the budget until the block ends, and are dropped then."""
+        self._in_hand[upload := Upload()] = None
         try:
-            yield
+            form = await self._parse(request, upload)
+            try:
+                await _sort(form, names, upload)
+            finally:
+                await form.close()
+            yield upload
         finally:
-            self._taken -= size
-            self._freed.set()
+            del self._in_hand[upload]
+            upload.files.clear()
 
+    def hurry(self) -> None:
+        """The server is stopping."""
+        self._stopping_at = asyncio.get_running_loop().time() + HURRIED_SECONDS
+        for upload in self._in_hand:
+            upload.cut_short(self._stopping_at)
 
-async def _wait_for_room(request: Request, size: int) -> None:
-    """It is held until the request has been answered, when FastAPI unwinds this stack."""
-    state = request.app.state
-    state.upload_room = getattr(state, "upload_room", None) or _Room()
-    stack = request.scope["fastapi_middleware_astack"]
-    await stack.enter_async_context(state.upload_room.holding(size))
+    async def _parse(self, request: Request, upload: Upload) -> FormData:
+        if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
+            raise Refusal(415, "bad_form", "send the photos as multipart/form-data")
+        self._require_within(int(request.headers.get("content-length", 0)))
+        parser = _Parser(request.headers, self._chunks(request, upload), max_files=8, max_fields=8)
+        parser.spool_max_size = self._max_bytes  # by default, a file over 1 MB goes to disk
+        parser.max_part_size = self._max_bytes
+        try:
+            form = await parser.parse()
+            if not parser.ended:
+                await form.close()
+                raise MultiPartException("its closing boundary is missing")
+            return form
+        except MultiPartException as error:
+            raise Refusal(400, "bad_form", f"the form cannot be read: {error.message}") from error
+        except ClientDisconnect as error:
+            raise Refusal(400, "bad_form", "the upload was cut short") from error
+        except TimeoutError as error:
+            refusal = Refusal(408, "upload_too_slow", "the upload stalled, or took too long")
+            refusal.headers = {"Connection": "close"}
+            raise refusal from error
+
+    async def _chunks(self, request: Request, upload: Upload) -> AsyncGenerator[bytes, None]:
+        now, stream, left = asyncio.get_running_loop().time, request.stream(), float(UPLOAD_SECONDS)
+        while True:
+            asked = now()
+            until = min(asked + min(left, SILENT_SECONDS), self._stopping_at)
+            async with asyncio.timeout_at(until) as upload.deadline:
+                chunk = await anext(stream, None)
+            upload.deadline, left = None, left - (now() - asked)
+            if chunk is None:
+                return
+            upload.received += len(chunk)
+            self._require_within(upload.received)
+            yield chunk
+            while self._must_wait(upload):
+                for other in self._in_hand:
+                    if other.received > FREE_BYTES:
+                        other.cut_short(now() + HURRIED_SECONDS)
+                await asyncio.sleep(0.05)
+
+    def _must_wait(self, upload: Upload) -> bool:
+        """The oldest large one never does, or all could wait for each other."""
+        if upload.received <= FREE_BYTES:
+            return False
+        large = [each for each in self._in_hand if each.received > FREE_BYTES]
+        return upload is not large[0] and sum(each.received for each in large) > SHARED_BYTES
+
+    def _require_within(self, size: int) -> None:
+        if size > self._max_bytes:
+            limit = f"{self._max_bytes / 1e6:g} MB"
+            raise Refusal(413, "upload_too_large", f"the upload is over this server's {limit}")
 
 
 class _Parser(MultiPartParser):
@@ -113,40 +158,21 @@ class _Parser(MultiPartParser):
         self.ended = True
 
 
-async def _parse(request: Request, max_bytes: int) -> FormData:
-    if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
-        raise HTTPException(415, "send the photos as multipart/form-data")
-    too_large = HTTPException(413, f"the upload is over this server's {max_bytes / 1e6:g} MB")
-    declared = int(request.headers.get("content-length", 0))
-    chunked = not declared or "transfer-encoding" in request.headers
-    if declared > max_bytes:
-        raise too_large
-    loop, deadline = asyncio.get_running_loop(), asyncio.timeout(UPLOAD_SECONDS)
-
-    async def limited() -> AsyncGenerator[bytes, None]:
-        received = 0
-        async for chunk in request.stream():
-            if (received := received + len(chunk)) > max_bytes:
-                raise too_large
-            if received - len(chunk) <= SMALL_UPLOAD_BYTES < received:
-                deadline.reschedule(None)  # the wait is not the client's doing
-                await _wait_for_room(request, max_bytes if chunked else declared)
-                deadline.reschedule(loop.time() + UPLOAD_SECONDS)
-            yield chunk
-
-    parser = _Parser(request.headers, limited(), max_files=8, max_fields=8)
-    parser.spool_max_size = max_bytes  # by default, a file over 1 MB goes to disk
-    parser.max_part_size = max_bytes
-    try:
-        async with deadline:
-            form = await parser.parse()
-        if not parser.ended:
-            await form.close()
-            raise MultiPartException("its closing boundary is missing")
-        return form
-    except MultiPartException as error:
-        raise HTTPException(400, f"the form cannot be read: {error.message}") from error
-    except ClientDisconnect as error:
-        raise HTTPException(400, "the upload was cut short") from error
-    except TimeoutError as error:
-        raise HTTPException(408, f"the upload took over {UPLOAD_SECONDS} seconds") from error
+async def _sort(form: FormData, names: Collection[str], upload: Upload) -> None:
+    for name, value in form.multi_items():
+        # A misspelt `mask` must not quietly give a picture made without it.
+        if name not in names:
+            raise bad_field(f"unknown field {name[:40]!r}; use {', '.join(names)}")
+        if name in upload.files or name in upload.texts:
+            raise bad_field(f"{name} was given twice")
+        # Browsers send a field that was left blank as empty text or a nameless empty file.
+        if not (value if isinstance(value, str) else value.filename or value.size):
+            continue
+        if isinstance(value, str) and "format" in FIELDS[name]:
+            raise bad_field(f"{name} must be an uploaded file; paths and URLs are not read")
+        if isinstance(value, str):
+            upload.texts[name] = value
+        elif "format" in FIELDS[name]:
+            upload.files[name] = await value.read()
+        else:
+            raise bad_field(f"{name} must be text, not a file")

@@ -61,6 +61,7 @@ class _Worn:
     wearer: Wearer
     content: bytes
     mode: Mode
+    nbytes = 2_200_000  # the frame, its labels, two masks and fifteen patches
 
 
 class Outfits:
@@ -137,14 +138,18 @@ class Outfits:
             made["tryon"], self.finish(pair, made), wearer.photo, skeleton, upper, lower, layout
         )
 
+    def before(self, photo: Photo) -> Pixels:
+        """A person's photo as a result will show it."""
+        return np.asarray(photo.original.wearer.photo)
+
     def forget(self, photo: Photo) -> None:
         if self.finder:
             self.finder.forget(photo.original.content)
 
 
 NO_ANNOTATIONS = (
-    "this bundle cannot find joints and labels; give --annotations DIR, or build it with "
-    "--pose body_pose_model.pth --parser inference.pth"
+    "this bundle cannot find joints and labels; build it with --pose body_pose_model.pth "
+    "--parser inference.pth or, outside a server, give --annotations DIR"
 )
 
 

@@ -1,0 +1,64 @@
+// Calling the server, and saying in a shopper's words what went wrong.
+
+const PATIENCE_MS = 8000;
+const STAND = "Stand upright and face the camera.";
+
+const WORDS = {
+  no_person: "We could not find anyone in this photo. Use one where the person faces the camera, with head, shoulders and hips in view.",
+  several_people: "There is more than one person in this photo. Use one of a person alone.",
+  torso_cut_off: "Part of the upper body is missing. Step back, so that both shoulders and the hips show.",
+  not_upright: `The person is bent over or lying down. ${STAND}`,
+  side_view: `The person is seen from the side. ${STAND}`,
+  back_view: `The person is seen from behind. ${STAND}`,
+  person_too_small: "The person is too small in this photo. Come closer, or use a larger photo.",
+  no_face: "We need to see the face. Use a photo that shows it.",
+  person_in_dress: "You are wearing a dress in this photo. Choose “Whole outfit”, or another photo.",
+  no_garment: "We could not make out the garment. Use a photo of it alone, on a plain background of another colour.",
+  garment_is_worn: "This photo shows a person. Use a photo of the garment alone.",
+  not_in_photo: "This photo does not show that part of an outfit. Choose another part, or another photo.",
+  garment_not_placed: "This outfit does not fit your pose. Use a photo from head to foot, facing the camera.",
+  garment_unusable: "This garment cannot be tried on just now. Please pick another.",
+  no_such_garment: "This garment is no longer offered. Please pick another.",
+  unreadable_photo: "This file is not a photo that we can read. Choose a JPEG or PNG.",
+  no_heic: "We cannot read this kind of photo. Choose a JPEG or PNG, or a screenshot of it.",
+  photo_too_large: "This photo is too large. Choose a smaller one, or a screenshot of it.",
+  upload_too_large: "This photo is too large. Choose a smaller one, or a screenshot of it.",
+  file_gone: "This file could not be opened. If it was moved, choose it again.",
+  not_finite: "This garment and this photo do not work together. Please try another.",
+};
+const PASSING = {
+  busy: "The fitting room is busy just now.",
+  upload_too_slow: "Your photo took too long to send. Check your connection.",
+  no_answer: "The fitting room is not answering. Check your connection.",
+};
+
+export class Fault extends Error {
+  constructor(code, photo) {
+    super(WORDS[code] ?? PASSING[code] ?? "Something went wrong on our side.");
+    Object.assign(this, { code, photo, mayPass: !(code in WORDS) });
+  }
+}
+
+/** The response with its body, or a Fault. A slow answer is awaited while the server still lives. */
+export async function call(url, { fields, signal } = {}) {
+  const body = fields && new FormData();
+  for (const [name, value] of Object.entries(fields ?? {})) body.set(name, value);
+  const dead = new AbortController();
+  const watch = setInterval(() => {
+    fetch("healthz", { cache: "no-store", signal: AbortSignal.timeout(PATIENCE_MS) }).catch(() => dead.abort());
+  }, PATIENCE_MS / 2);
+  signal?.addEventListener("abort", () => dead.abort());
+  let response, blob;
+  try {
+    response = await fetch(url, { method: body ? "POST" : "GET", body, signal: dead.signal });
+    blob = await response.blob();
+  } catch {
+    throw new Fault("no_answer");
+  } finally {
+    clearInterval(watch);
+  }
+  const json = await new Response(blob.type.includes("json") ? blob : "").json().catch(() => null);
+  if (response.ok) return { blob, json, headers: response.headers };
+  // A gateway's own errors have no code.
+  throw new Fault(json?.code ?? (response.status === 413 ? "upload_too_large" : "no_answer"), json?.photo);
+}

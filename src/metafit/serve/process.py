@@ -1,0 +1,143 @@
+"""The server as a process: its socket, its connections and its signals."""
+
+import asyncio
+import errno
+import logging
+import math
+import queue
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import uvicorn
+from fastapi import FastAPI
+from uvicorn.protocols.http.h11_impl import H11Protocol
+
+from metafit.errors import InputError
+from metafit.pipelines.tryon import TryOn
+from metafit.serve.service import Service
+
+log = logging.getLogger(__name__)
+
+HEADER_SECONDS = 10
+_DOWNLOAD_SECONDS = 60
+_MOST_FILES = 65536
+
+Hangups = queue.SimpleQueue[bool]
+
+
+class _Connection(H11Protocol):
+    """uvicorn waits for a request's headers for ever.
+
+    Hypercorn does not, but its 0.18 never frees a connection whose upload was refused unread.
+    """
+
+    _timer: asyncio.TimerHandle
+
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        self._timer = self.loop.call_later(HEADER_SECONDS, self._drop_if_after, None)
+
+    def on_response_complete(self) -> None:
+        self._timer.cancel()
+        self._timer = self.loop.call_later(HEADER_SECONDS, self._drop_if_after, self.cycle)
+        super().on_response_complete()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._timer.cancel()
+        super().connection_lost(exc)
+
+    def _drop_if_after(self, last_request: object) -> None:
+        if self.cycle is last_request:
+            self.transport.close()  # once what was answered has been read
+            self._timer = self.loop.call_later(_DOWNLOAD_SECONDS, self.transport.abort)
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, app: FastAPI) -> None:
+        # Its access log would have people's ids, and its warnings a line for each bad request.
+        config = uvicorn.Config(
+            app, http=_Connection, ws="none", loop="asyncio", log_level="error", access_log=False
+        )
+        super().__init__(config)
+        self._service: Service = app.state.service
+        self._warned_at = -math.inf
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        asyncio.get_running_loop().set_exception_handler(self._report)
+        await super().startup(sockets)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._service.uploads.hurry()
+        await super().shutdown(sockets)
+
+    def _report(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        """Out of files, asyncio would log a traceback for each connection that waits."""
+        if getattr(context.get("exception"), "errno", None) not in (errno.EMFILE, errno.ENFILE):
+            loop.default_exception_handler(context)
+        elif loop.time() > self._warned_at + 60:
+            self._warned_at = loop.time()
+            log.warning("too many connections for `ulimit -n`; new ones wait")
+
+
+@contextmanager
+def hearing_hangups() -> Iterator[Hangups]:
+    """From before the first load, when SIGHUP would otherwise kill."""
+    hangups = Hangups()
+    if sys.platform == "win32":
+        yield hangups
+        return
+    before = signal.signal(signal.SIGHUP, lambda *_: hangups.put(True))
+    try:
+        yield hangups
+    finally:
+        signal.signal(signal.SIGHUP, before)
+
+
+def serve(app: FastAPI, host: str, port: int, hangups: Hangups, load: Callable[[], TryOn]) -> None:
+    """Serve until SIGTERM or Ctrl-C, then answer what was accepted and return."""
+    family, models = socket.AF_INET6 if ":" in host else socket.AF_INET, app.state.service.models
+    try:
+        listener = socket.create_server((host, port), family=family)
+    except (OSError, OverflowError) as error:
+        raise InputError(f"cannot listen on {host} port {port}: {error}") from error
+    _allow_more_files()
+    server = _Server(app)
+    # The form parser would log a line for every bad upload, with bytes out of it.
+    logging.getLogger("python_multipart").setLevel(logging.CRITICAL)
+    # uvicorn raises the signal again once it has drained, which by default would kill us.
+    signal.signal(signal.SIGTERM, server.handle_exit)
+    # Accepted sockets inherit this; without it, a response's body can wait 40 ms behind its head.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+    def reload_on_request() -> None:
+        while hangups.get() and not server.should_exit:
+            if hangups.empty():  # One load serves all the signals that came before it.
+                models.reload(load)
+
+    reloader = threading.Thread(target=reload_on_request, name="metafit-reloader")
+    reloader.start()
+    shown = f"[{host}]" if family == socket.AF_INET6 else host
+    log.info("serving on http://%s:%d", shown, listener.getsockname()[1])
+    try:
+        with listener:
+            server.run([listener])
+    finally:
+        hangups.put(False)
+        reloader.join()
+        models.current.model.close()
+
+
+def _allow_more_files() -> None:
+    """The usual soft limit is 1,024, and each connection is a file."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        with suppress(ValueError, OSError):
+            wanted = _MOST_FILES if hard < 0 else min(hard, _MOST_FILES)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
