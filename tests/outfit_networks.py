@@ -65,8 +65,8 @@ def snapshot(network=None, edit=None, protocol=3, clamp=256):
         path, _, name = key.rpartition(".")
         modules[path]["state"]["_parameters"][name] = nn.Parameter(tensor, requires_grad=False)
     for path, record in modules.items():
-        record["state"]["_buffers"]["resample_filter"] = torch.tensor(layers.TAPS)
         if path:
+            record["state"]["_buffers"]["resample_filter"] = torch.tensor(layers.TAPS)
             parent, _, name = path.rpartition(".")
             modules[parent]["state"]["_modules"][name] = Persistent(record)
     if edit:

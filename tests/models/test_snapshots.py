@@ -31,7 +31,7 @@ def test_it_loads_with_either_training_option(load, protocol, clamp, noise):
     saved = random_weights(PastaGan(WIDTH, noise=noise))
     loaded = load(snapshot(saved, protocol=protocol, clamp=clamp))
     torch.testing.assert_close(loaded.state_dict(), saved.state_dict(), rtol=0, atol=0)
-    assert loaded.synthesis.b8.conv1.clamp(torch.tensor(300.0)) == (clamp or 300)
+    assert loaded.synthesis.b8.conv1.activation.clamp(torch.tensor(300.0)) == (clamp or 300)
 
 
 def test_a_tensors_offset_and_strides_are_honoured(load):

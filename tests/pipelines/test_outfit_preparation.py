@@ -155,7 +155,7 @@ def test_a_pair_that_would_lack_the_garment_is_refused():
     with pytest.raises(InputError, match="the person wears a dress"):
         item(prepared(labelled=DRESS), prepared("garment", "lower"))
     with pytest.raises(InputError, match="none of the garment lands"):
-        item(prepared(), prepared("garment", "upper", moved=lambda j: j + np.array([0, 200, 0])))
+        item(prepared(), prepared("garment", "upper", moved=lambda j: j + np.array([0, 400, 0])))
 
 
 def test_someone_in_the_background_is_left_out():

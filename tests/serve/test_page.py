@@ -88,7 +88,8 @@ def in_view(locator):
     expect(locator).to_be_in_viewport(ratio=0.98)
     assert locator.evaluate("""(shown) => {
         const { x, y, width, height } = shown.getBoundingClientRect();
-        return shown.parentElement.contains(document.elementFromPoint(x + width / 2, y + height / 2));
+        const onTop = document.elementFromPoint(x + width / 2, y + height / 2);
+        return shown.parentElement.contains(onTop);
     }""")
 
 

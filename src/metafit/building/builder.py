@@ -151,13 +151,16 @@ class HalfTrial:
         self._half_sums: dict[frozenset[str | None], float] = {}
 
     def __call__(self, model: ir.Model) -> float:
-        with self._builder.trial(model, self._scratch) as (backend, bundled):
-            margin = min(compare_stages(backend, bundled, self._network, self._samples)).margin_db
         # Engines that cannot run here must pass their probe whichever kernels they get.
         unseen = self.half_sums(model) if self._builder.lacks_gpu else None
-        return (
-            margin if unseen is None else min(margin, self._measure.to_db(unseen) - self.floor_db)
-        )
+        margin = math.inf if unseen is None else self._measure.to_db(unseen) - self.floor_db
+        if (
+            margin < 0 and len(self._samples) == 1
+        ):  # With its sums in FP32, it could only do better.
+            return margin
+        with self._builder.trial(model, self._scratch) as (backend, bundled):
+            scores = compare_stages(backend, bundled, self._network, self._samples)
+        return min(margin, min(scores).margin_db)
 
     def half_sums(self, model: ir.Model) -> float | None:
         """The probe's score if TensorRT accumulates in FP16; None for other back ends."""

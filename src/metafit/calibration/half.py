@@ -23,11 +23,12 @@ from metafit.calibration.layers import Layer, convolution_names, work
 from metafit.calibration.ops import apply
 from metafit.calibration.search import fewest_in_float
 from metafit.export.graph import CONVOLUTIONS, Editor, attribute, constant, operands, shape, tidy
-from metafit.export.precision import float_nodes, keep_in_fp32, own_type
+from metafit.export.precision import TOUCHY, float_nodes, keep_in_fp32, own_type
 from metafit.export.rewrites.upsampled_conv import transpose_upsampling
 
 log = logging.getLogger(__name__)
 
+_CACHED_SUMS = 2**16  # so many stay in the processor's cache from one step to the next
 _ROOMY = torch.finfo(torch.float16).max / 4
 """Photos that the build never saw will reach further than those that it did."""
 
@@ -49,7 +50,11 @@ def fit_into_half(
         log.info("%d layers come near FP16's largest number, and stay in fp32", len(in_fp32))
     if (margin := trial(layers.graph(in_fp32))) < 0:
         log.info("fp16 misses its floor by %.1f dB; finding the layers at fault", -margin)
-        in_fp32 = layers.fewest_for(floor_db, trial, samples, in_fp32) or in_fp32
+        suspects = list(dict.fromkeys([*in_fp32, *layers.touchy]))
+        if layers.touchy and trial(layers.graph(suspects)) >= 0:
+            in_fp32 = suspects
+        else:
+            in_fp32 = layers.fewest_for(floor_db, trial, samples, in_fp32) or in_fp32
     return layers.graph(in_fp32), tuple(in_fp32)
 
 
@@ -60,6 +65,7 @@ class HalfLayers:
         self._model = model
         names = convolution_names(model, traced)
         self._work = {name: work(node) for node, name in names.items()}
+        self.touchy = [name for node, name in names.items() if TOUCHY in node.metadata_props]
         position = {node: index for index, node in enumerate(model.graph)}
         owner = {node: node for node in names}
         for node in model.graph:
@@ -188,7 +194,8 @@ def with_half_sums(model: ir.Model, inputs: Inputs, channels: int) -> dict[str, 
         if node in exact:
             return apply(node, given)
         if node.op_type in CONVOLUTIONS and attribute(node, "group", 1) == 1:
-            return _summed_in_half(node, channels, *map(_rounded, given[: len(operands(node))]))
+            x, *parameters = map(_rounded, given[: len(operands(node))])
+            return torch.cat([_summed_in_half(node, channels, one[None], *parameters) for one in x])
         return _in_half(node, given)
 
     return execute(model.graph, inputs, step)
@@ -229,12 +236,15 @@ def _summed_in_half(
 
 
 def _add_products(total: Tensor, matrix: Tensor, x: Tensor, channels: int) -> Tensor:
-    sums = total.flatten(1).clone()
-    narrow, matrix = sums.half(), matrix.contiguous()
-    parts = torch.split(matrix, channels, 1), torch.split(x.flatten(1), channels)
-    for part, rows in zip(*parts, strict=True):
-        sums.copy_(narrow.copy_(sums.addmm_(part, rows)))
-    return sums.view(total.shape)
+    parts, done = torch.split(matrix.contiguous(), channels, 1), []
+    pixels, earlier = x.flatten(1), total.flatten(1)
+    for at in range(0, pixels.shape[1], span := max(1, _CACHED_SUMS // len(total))):
+        sums = earlier[:, at : at + span].clone(memory_format=torch.contiguous_format)
+        narrow = sums.half()
+        for part, rows in zip(parts, torch.split(pixels[:, at : at + span], channels), strict=True):
+            sums.copy_(narrow.copy_(sums.addmm_(part, rows)))
+        done.append(sums)
+    return torch.cat(done, 1).view(total.shape)
 
 
 def _rounded(x: Tensor) -> Tensor:

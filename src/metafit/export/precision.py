@@ -24,6 +24,7 @@ FLOAT, HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
 
 _INDICES = (ir.DataType.INT32, ir.DataType.INT64)
 _MARK = "metafit.precision"
+TOUCHY = "metafit.touchy"
 
 # Operands whose type is not the node's: None where either will do.
 _OWN_TYPE = {("Warp", 1): FLOAT, ("Resize", 2): FLOAT, ("ComposeFlow", 1): None}

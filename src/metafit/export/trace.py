@@ -14,7 +14,7 @@ from onnx_ir.passes import common as passes
 
 from metafit.bundle.signature import Size
 from metafit.export.graph import DOMAIN, OPSET, nodes_of, operands, set_signature, tidy
-from metafit.export.precision import keep_in_fp32
+from metafit.export.precision import TOUCHY, keep_in_fp32
 from metafit.models.network import Network
 
 _Parameter = onnx.defs.OpSchema.FormalParameter
@@ -56,10 +56,13 @@ def trace(network: Network, size: Size) -> ir.Model:
     model: ir.Model = program.model
     fold_constants(model)
     in_fp32 = [node for node in model.graph if set(_modules(node)) & set(network.fp32_modules)]
+    touchy = [node for node in model.graph if set(_modules(node)) & set(network.touchy_modules)]
     _name_computed_weights(model.graph)
     _forget_origins(model)
     for node in in_fp32:
         keep_in_fp32(node)
+    for node in touchy:
+        node.metadata_props[TOUCHY] = "yes"
     set_signature(model.graph, signature)
     return model
 

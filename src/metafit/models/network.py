@@ -60,6 +60,8 @@ class Network(nn.Module):
     """Its name in a bundle, by which a pipeline finds it."""
     fp32_modules: tuple[str, ...] = ()
     """They stay in FP32, as does whatever lies between the last convolutions and an output."""
+    touchy_modules: ClassVar[tuple[str, ...]] = ()
+    """If FP16 misses its floor, they return to FP32 first, which may save a long search."""
     precisions: ClassVar[tuple[Precision, ...]] = get_args(Precision)
     size_step: ClassVar[int] = 32
     """A size's sides are multiples of it."""

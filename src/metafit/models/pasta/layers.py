@@ -63,14 +63,28 @@ class Conv(Weighted):
 
 
 class Modulation(nn.Module):
-    """What a styled convolution's input is scaled by, and what its output."""
+    """A styled convolution's input, scaled; and what its output is to be scaled by."""
 
-    def forward(self, style: Tensor, weight: Tensor, gain: float) -> tuple[Tensor, Tensor]:
+    def forward(
+        self, x: Tensor, style: Tensor, weight: Tensor, gain: float
+    ) -> tuple[Tensor, Tensor]:
         squares = style * style
         demodulation = 1 / (squares @ (weight * weight).sum((2, 3)).T + 1e-8).sqrt()
         # With the style at unit size, FP16 does not overflow between the two.
         size = (squares.mean(1, keepdim=True) + 1e-8).sqrt()
-        return (style / size)[..., None, None], (demodulation * size * gain)[..., None, None]
+        return x * (style / size)[..., None, None], (demodulation * size * gain)[..., None, None]
+
+
+class Activation(nn.Module):
+    """All that follows a styled convolution, pixel by pixel."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.clamp = nn.Hardtanh(-256, 256)
+
+    def forward(self, x: Tensor, scales: Tensor, *offsets: Tensor) -> Tensor:
+        x = sum((ROOT_2 * offset for offset in offsets), x * scales)
+        return torch.as_tensor(self.clamp(functional.leaky_relu(x, 0.2)))
 
 
 class Styled(Weighted):
@@ -80,25 +94,21 @@ class Styled(Weighted):
         self, inputs: int, outputs: int, side: int, style: int, *, up: bool, noise: bool
     ) -> None:
         super().__init__(outputs, inputs, 3, 3)
-        self.affine, self.modulation = Linear(inputs, style), Modulation()
-        self.up, self.noise, self.clamp = up, noise, nn.Hardtanh(-256, 256)
+        self.affine, self.up, self.noise = Linear(inputs, style), up, noise
+        self.modulation, self.activation = Modulation(), Activation()
         if noise:
             self.noise_strength = nn.Parameter(torch.empty(()))
             self.noise_const = nn.Parameter(torch.empty(side, side))
 
     def forward(self, x: Tensor, style: Tensor) -> Tensor:
-        gain = ROOT_2 * (4 if self.up else 1) / self.gain
-        before, after = self.modulation(self.affine(style), self.weight, gain)
-        weight, _ = self.scaled()
+        gain, (weight, _) = ROOT_2 * (4 if self.up else 1) / self.gain, self.scaled()
+        x, scales = self.modulation(x, self.affine(style), self.weight, gain)
         if self.up:
-            x = blur(functional.conv_transpose2d(x * before, weight.transpose(0, 1), stride=2), 1)
+            x = blur(functional.conv_transpose2d(x, weight.transpose(0, 1), stride=2), 1)
         else:
-            x = functional.conv2d(x * before, weight, padding=1)
-        x = x * after
-        if self.noise:
-            x = x + (ROOT_2 * self.noise_strength * self.noise_const)[None, None]
-        x = functional.leaky_relu(x + ROOT_2 * self.bias[None, :, None, None], 0.2)
-        return torch.as_tensor(self.clamp(x))
+            x = functional.conv2d(x, weight, padding=1)
+        noise = [self.noise_strength * self.noise_const[None, None]] if self.noise else []
+        return torch.as_tensor(self.activation(x, scales, *noise, self.bias[None, :, None, None]))
 
 
 class Head(Weighted):

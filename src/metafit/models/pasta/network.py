@@ -14,7 +14,7 @@ from metafit.bundle.signature import Cut, Input, Output, Signature, Size
 from metafit.models.drawn_probe import figure_and_shirt, textured_figure
 from metafit.models.network import Network, State, Training, WeightFile
 from metafit.models.pasta import checks
-from metafit.models.pasta.layers import ROOT_2, Conv, Linear, Modulation, blur, doubled
+from metafit.models.pasta.layers import ROOT_2, Activation, Conv, Linear, Modulation, blur, doubled
 from metafit.models.pasta.synthesis import CANVAS, CLASSES, LEFT, RIGHT, Spreading, Synthesis
 
 WIDTH = 64
@@ -91,12 +91,22 @@ class PoseEncoder(nn.Module):
 class PastaGan(Network):
     architecture, job = "pasta-gan++", "outfit"
     precisions = ("fp32", "fp16")
+    touchy_modules = ("const_encoding", *(f"synthesis.b{8 << level}" for level in range(6)))
 
     def __init__(self, width: int, *, noise: bool = True) -> None:
         super().__init__()
         self.synthesis, self.mapping = Synthesis(width, noise=noise), Mapping(8 * width)
         self.const_encoding, self.style_encoding = PoseEncoder(width), StyleEncoder(width)
-        exact = (StyleEncoder, Mapping, Linear, Modulation, nn.InstanceNorm2d, Spreading)
+        # An activation is five steps in one pass over a map; in FP16 their roundings cost 3 dB.
+        exact = (
+            StyleEncoder,
+            Mapping,
+            Linear,
+            Modulation,
+            Activation,
+            nn.InstanceNorm2d,
+            Spreading,
+        )
         self.fp32_modules = tuple(n for n, m in self.named_modules() if isinstance(m, exact))
 
     def forward(
