@@ -43,7 +43,11 @@ def running_triton(repository, *models, importable=True):
         "--allow-metrics=0",
     ]
     command += ["--model-control-mode=explicit", *(f"--load-model={name}" for name in models)]
-    paths = [str(Path(__file__).parents[1] / "src"), *site.getsitepackages()] * importable
+    paths = [str(Path(__file__).parents[1] / "src"), *site.getsitepackages()]
+    if not importable:  # Triton's own Python has NumPy.
+        (bare := repository.with_name("bare")).mkdir()
+        (bare / "numpy").symlink_to(Path(np.__file__).parent)
+        paths = [str(bare)]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths), "PATH": "/usr/bin:/bin"}
     environment["LD_LIBRARY_PATH"] = str(HOME.parents[1] / "nvidia_pytriton.libs")
     log = repository.with_name("triton.log")
@@ -56,13 +60,19 @@ def running_triton(repository, *models, importable=True):
     ):
         try:
             deadline = time.monotonic() + PATIENCE
-            while "Started HTTPService" not in log.read_text():
+            while not _is_ready(client):
                 if server.poll() is not None or time.monotonic() > deadline:
                     raise RuntimeError(log.read_text())
                 time.sleep(0.1)
             yield lambda model, **inputs: _infer(client, model, inputs)
         finally:
             server.terminate()
+
+
+def _is_ready(client):
+    with contextlib.suppress(httpx.TransportError):
+        return client.get("/health/ready").is_success
+    return False
 
 
 def _infer(client, model, inputs):

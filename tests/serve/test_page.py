@@ -172,11 +172,11 @@ def test_each_photos_fault_is_told_there_at_once_in_a_shoppers_words(page):
 
 def test_a_photo_that_is_moved_once_chosen_or_has_lapsed_still_serves(page, site, tmp_path):
     scene().save(tmp_path / "me.png")
-    with page.expect_response("**/people") as uploaded:
+    with page.expect_response("**/people/*") as shown:
         page.get_by_label("Person photo").set_input_files(tmp_path / "me.png")
     expect(page.get_by_alt_text("Your photo")).to_be_visible()
     (tmp_path / "me.png").unlink()
-    client_of(site[1]).delete(f"/people/{uploaded.value.json()['id']}")
+    client_of(site[1]).delete(shown.value.url)
     pick(page)
     expect(result(page)).to_be_visible()
     with page.expect_response(lambda response: response.request.method == "DELETE"):
@@ -252,7 +252,7 @@ def test_the_mode_is_offered_only_where_there_is_a_choice(page, site):
     expect(result(page)).to_be_visible()
     with page.expect_response("**/tryon") as asked:
         page.get_by_label("Bottom").check()
-    assert asked.value.json()["code"] == "bad_mode"  # which shows that it was sent
+    assert asked.value.status == 422  # This network has no such mode, which shows that it was sent.
 
 
 @pytest.mark.parametrize("page", ["desktop"], indirect=True)

@@ -11,11 +11,12 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import triton_python_backend_utils as triton
-
 # Triton's interpreter may ignore PYTHONPATH, and would not follow an editable install from it.
 for folder in filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)):
     site.addsitedir(folder)
+
+import numpy as np  # noqa: E402
+import triton_python_backend_utils as triton  # noqa: E402
 
 Files = Mapping[str, bytes]
 
@@ -39,8 +40,6 @@ class TritonPythonModel:
         self._open(bundle, int(args["model_instance_device_id"]), settings)
 
     def _open(self, bundle: Path, device: int, settings: Mapping[str, str]) -> None:
-        import numpy as np
-
         from metafit import BodyParser, EncodingCache, JointFinder, TryOn
         from metafit.pipelines.cache import PhotoCache
         from metafit.pipelines.skeletons import keypoints_json
@@ -75,8 +74,6 @@ class TritonPythonModel:
     def _respond(self, request: Any) -> Any:
         if self._absent:
             return _failure(self._absent, triton.TritonError.UNAVAILABLE)
-        import numpy as np
-
         from metafit.errors import InputError, MetafitError
 
         tensors = {name: triton.get_input_tensor_by_name(request, name) for name in self._inputs}

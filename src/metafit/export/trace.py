@@ -3,6 +3,7 @@
 import ast
 import logging
 import warnings
+from itertools import count
 from typing import Any
 
 import onnx
@@ -78,13 +79,10 @@ def _modules(node: ir.Node) -> list[str]:
 def _name_computed_weights(graph: ir.Graph) -> None:
     """Reports name a layer after its weight, and one that `forward` computes has no good name."""
     for node in nodes_of(graph, "Conv", "ConvTranspose"):
-        weight, name = operands(node)[1], f"{(_modules(node) or [''])[-1]}.weight"
-        if (
-            weight.is_initializer()
-            and "." not in str(weight.name)
-            and name not in graph.initializers
-        ):
-            weight.name = name
+        weight, module = operands(node)[1], (_modules(node) or [""])[-1]
+        if weight.is_initializer() and "." not in str(weight.name):
+            names = (f"{module}{f'/{number}' * (number > 1)}.weight" for number in count(1))
+            weight.name = next(name for name in names if name not in graph.initializers)
 
 
 def _forget_origins(model: ir.Model) -> None:

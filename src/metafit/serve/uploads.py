@@ -27,11 +27,7 @@ FIELDS: dict[str, dict[str, Any]] = {
     "garment": _FILE | {"description": "A photo of the garment."},
     "garment_id": _TEXT | {"description": "Or, in its place, an id from `/garments`."},
     "mask": _FILE | {"description": "The garment's silhouette; found if left out."},
-    "mode": {
-        "type": "string",
-        "enum": ["full", "upper", "lower"],
-        "description": "For PASTA-GAN++.",
-    },
+    "mode": _TEXT | {"description": "For PASTA-GAN++: full, upper or lower."},
     "format": {"type": "string", "enum": ["png", "jpeg", "webp"]},
 }
 
