@@ -5,15 +5,17 @@ import ctypes
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from metafit.bundle import Bundle
-from metafit.machine import release_free_memory, usable_cores
+from metafit.bundle import MANIFEST_FILE, Bundle
+from metafit.machine import processor_name, release_free_memory, usable_cores
+from metafit.plugins.cache import cached_folder
 from metafit.runtime import forks
 from metafit.runtime.host import Arrays, HostBackend
 
@@ -41,6 +43,7 @@ def _keeping_the_signal_stack() -> Iterator[None]:
 
 
 _IMPORTED_BY = os.getpid()
+_WORTH_KEEPING = 5_000_000  # bytes of a stage
 
 
 @atexit.register
@@ -59,10 +62,20 @@ def _spare_a_forked_child() -> None:
 class CompiledGraph:
     """Its results are views of buffers that the next call overwrites."""
 
-    def __init__(self, graph: Path | bytes, threads: int | None = None) -> None:
+    def __init__(
+        self,
+        graph: Path | bytes,
+        threads: int | None = None,
+        *,
+        cache: Path | None = None,
+        batched: bool = True,
+    ) -> None:
         core = openvino.Core()
-        model = core.read_model(graph)
-        model.reshape({port: [1, *port.partial_shape[1:]] for port in model.inputs})
+        core.set_property({"CACHE_DIR": str(cache or "")})
+        model = graph  # Given a path, it looks in its cache without reading the file.
+        if batched:
+            model = read = core.read_model(graph)
+            read.reshape({port: [1, *port.partial_shape[1:]] for port in read.inputs})
         config: dict[str, object] = {
             "PERFORMANCE_HINT": "LATENCY",
             "INFERENCE_PRECISION_HINT": "f32",  # left alone, it drops to BF16 where it can
@@ -84,11 +97,25 @@ class _CopyingBackend(HostBackend):
         return result.copy()
 
 
+def _compiled(bundle: Bundle, file: Path, threads: int | None) -> CompiledGraph:
+    """Compiling takes five times as long as loading what it made, so that is kept."""
+    graph = partial(CompiledGraph, file.resolve(), threads, batched=bundle.network.max_batch > 1)
+    is_draft, status = not (bundle.folder / MANIFEST_FILE).exists(), file.stat()
+    if is_draft or status.st_size < _WORTH_KEEPING:
+        return graph()
+    # All that OpenVINO's own key holds, so that it never writes to a folder that is in use.
+    content = bundle.manifest.files[file.name], file.resolve(), status.st_mtime_ns
+    machine = openvino.__version__, processor_name(), threads or usable_cores()
+    with suppress(RuntimeError), cached_folder("openvino/stage", content, machine) as cache:
+        return graph(cache=cache)
+    return graph()  # The cache's disk may be full.
+
+
 def open_backend(bundle: Bundle, threads: int | None) -> HostBackend:
     files = {stage.name: bundle.folder / stage.file for stage in bundle.network.stages}
     # Largest first: reading takes twice a file's size, and the next stage reuses that memory.
     order = sorted(files, key=lambda name: -files[name].stat().st_size)
-    graphs = {name: CompiledGraph(files[name], threads) for name in order}
+    graphs = {name: _compiled(bundle, files[name], threads) for name in order}
     release_free_memory()  # or what compiling left would add to the first run's peak
     used = max(graph.threads for graph in graphs.values())
     details = {"openvino": openvino.__version__.split("-")[0], "threads": str(used)}

@@ -1,0 +1,42 @@
+"""OpenVINO's compiled stages, kept between loads."""
+
+import numpy as np
+import pytest
+from drawn_photos import scene, shirt
+
+from metafit import TryOn
+from metafit.plugins import cache
+from metafit.runtime import openvino_cpu
+
+
+@pytest.fixture
+def blobs(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(openvino_cpu, "_WORTH_KEEPING", 0)
+    return lambda: {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.blob")}
+
+
+def picture(bundle):
+    with TryOn.load(bundle) as model:
+        return np.array(model(scene(), shirt()))
+
+
+@pytest.mark.parametrize("options", [{}, {"max_batch": 3}], ids=["single", "batched"])
+def test_they_are_reused_and_a_damaged_one_is_made_again(build, options, blobs):
+    expected, kept = picture(bundle := build("pfafn", **options)), blobs()
+    assert len(kept) == 4
+    (damaged := min(kept)).chmod(0o600)
+    content = damaged.read_bytes()
+    damaged.write_bytes(content[:-20_000] + bytes(20_000))
+    assert np.array_equal(picture(bundle), expected)
+    assert [path for path, time in blobs().items() if kept.get(path) != time] == [damaged]
+    assert damaged.read_bytes()[-20_000:] != bytes(20_000)
+
+
+def test_the_cache_is_bounded_and_may_be_unwritable(bundle, blobs, monkeypatch, tmp_path):
+    monkeypatch.setattr(cache, "FOLDERS_BYTES", 1_000_000)
+    expected = picture(bundle)
+    assert 0 < sum(path.stat().st_size for path in blobs()) <= 1_000_000
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
+    assert np.array_equal(picture(bundle), expected)
