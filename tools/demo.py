@@ -1,37 +1,38 @@
-"""Dress drawn figures with the bundle in OUT_DIR/bundle, and write OUT_DIR/demo.png."""
+"""Dress a drawn figure with the bundle in OUT_DIR/bundle, and write OUT_DIR/demo.png."""
 
 import argparse
 import statistics
-import time
 from pathlib import Path
 
-from metafit import TryOn
-from metafit.sheets import Picture, sheet
-from tools.drawing.sample import draw_sample
+from PIL import ImageOps
 
-# Training draws from streams 0 to 4, so the model has seen none of these.
-STREAM = 9
-DRAWINGS = (21, 23, 11, 19)
-TIMED_RUNS = 20
+from metafit import TryOn
+from metafit.machine import wall_clock
+from metafit.sheets import sheet
+from tools.drawing import poster
+
+CELL = (600, 900)
+TIMED_RUNS = 10
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path, metavar="OUT_DIR")
     out = parser.parse_args().out
-    samples = [draw_sample(0, STREAM, number) for number in DRAWINGS]
+    person, tops = poster.person(), poster.tops()
     with TryOn.load(out / "bundle") as model:
-        strips: list[list[Picture]] = [
-            [s.person, s.garment, model(s.person, s.garment, s.mask)] for s in samples
+        cells = [
+            ImageOps.pad(picture, CELL)
+            for picture in (person, *(model(person, top) for top in tops))
         ]
-        milliseconds = []
-        for _ in range(TIMED_RUNS):
-            start = time.perf_counter()
-            model(samples[0].person, samples[0].garment, samples[0].mask)
-            milliseconds.append(1000 * (time.perf_counter() - start))
-    rows = [left + right for left, right in zip(strips[::2], strips[1::2], strict=True)]
-    sheet(rows, ["person", "garment", "result"] * 2).save(out / "demo.png", optimize=True)
-    print(f"{statistics.median(milliseconds):.1f} ms a try-on (median of {TIMED_RUNS})")
+        timer = wall_clock(lambda: model(person, tops[0]))
+        milliseconds = 1000 * statistics.median(timer() for _ in range(TIMED_RUNS))
+    for cell, top in zip(cells[1:], tops, strict=True):
+        cell.paste(ImageOps.contain(top, (150, 200)), (12, CELL[1] - 212))
+    sheet([cells], ["before", "after", "after"]).save(out / "demo.png", optimize=True)
+    print(
+        f"{milliseconds:.0f} ms from two new photos to a picture of {person.width} × {person.height}"
+    )
     print(f"wrote {out / 'demo.png'}")
 
 

@@ -1,39 +1,22 @@
 """OpenPose, Graphonomy and PASTA-GAN++ at full size, against their authors' outputs."""
 
 import shutil
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 from PIL import Image
+from published_outfits import photo, snr, write_seeded
 
 from metafit import BodyParser, JointFinder, TryOn
-from metafit.bundle.measures import psnr
 from metafit.cli import export
 from metafit.models.checkpoint import load_checkpoint
 
 pytestmark = pytest.mark.slow
 
 
-def snr(made, expected):
-    return psnr(made, expected, peak=np.sqrt(np.mean(np.square(expected, dtype=float))))
-
-
-def photo(data, case):
-    name = {"odd": "015794_0", "tall": "016962_0", "zero_graph": "000066_0"}.get(case, case)
-    pixels = np.array(Image.open(data / f"pfafn/demo/test_img/{name}.jpg"))
-    tall = pixels.repeat(2, 0).repeat(2, 1)[:, 32:352]
-    return {"odd": pixels[:251, :187], "tall": tall}.get(case, pixels).copy()
-
-
 @pytest.fixture(scope="module")
 def weights(reference_data, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("seeded")
-    for name, output in {"openpose": "", "graphonomy": "", "pasta": "snapshot.pkl"}.items():
-        script = reference_data / name / "seeded_checkpoint.py"
-        subprocess.run([sys.executable, script, folder / output], check=True)
-    yield folder
+    yield (folder := write_seeded(reference_data, tmp_path_factory.mktemp("seeded")))
     shutil.rmtree(folder)
 
 

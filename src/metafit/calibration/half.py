@@ -182,10 +182,10 @@ def _bias_for_half(layer: Layer, input_means: NDArray[Any]) -> NDArray[np.float3
     return np.asarray(layer.bias - drift.ravel() * (share if layer.transposed else 1), np.float32)
 
 
-def with_half_sums(model: ir.Model, inputs: Inputs, channels: int) -> dict[str, Tensor]:
+def with_half_sums(model: ir.Model, inputs: Inputs, channels: int | None) -> dict[str, Tensor]:
     """The outputs in FP16, where convolutions also round their sums after every `channels`.
 
-    TensorRT may pick such kernels: they are twice as fast on GeForce cards.
+    TensorRT may pick such kernels: they are twice as fast on GeForce cards. With None, it has not.
     """
     transpose_upsampling(model := model.clone())
     exact = float_nodes(model.graph)
@@ -193,7 +193,7 @@ def with_half_sums(model: ir.Model, inputs: Inputs, channels: int) -> dict[str, 
     def step(node: ir.Node, given: Sequence[Any]) -> Tensor:
         if node in exact:
             return apply(node, given)
-        if node.op_type in CONVOLUTIONS and attribute(node, "group", 1) == 1:
+        if channels and node.op_type in CONVOLUTIONS and attribute(node, "group", 1) == 1:
             x, *parameters = map(_rounded, given[: len(operands(node))])
             return torch.cat([_summed_in_half(node, channels, one[None], *parameters) for one in x])
         return _in_half(node, given)
