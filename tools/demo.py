@@ -31,7 +31,7 @@ def main() -> None:
         cell.paste(ImageOps.contain(top, (150, 200)), (12, CELL[1] - 212))
     sheet([cells], ["before", "after", "after"]).save(out / "demo.png", optimize=True)
     print(
-        f"{milliseconds:.0f} ms from two new photos to a picture of {person.width} × {person.height}"
+        f"{milliseconds:.0f} ms from two new photos to {person.width} × {person.height}"
     )
     print(f"wrote {out / 'demo.png'}")
 

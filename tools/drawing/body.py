@@ -4,7 +4,7 @@ Body coordinates have their origin at the base of the neck, y downwards, and hal
 width as their unit.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.random import Generator
@@ -15,16 +15,15 @@ from tools.drawing.canvas import WIDTH, Array, points, rotation
 SHOULDER, ELBOW, WRIST, FINGERTIPS = 0.0, 1.5, 2.8, 3.45
 TORSO_LEVELS = (0.3, 1.1, 2.1, 3.1, 4.0, 7.0)
 
-# The chances for a model and for a customer, then the ranges of the upper arm's and the forearm's
-# angle outwards from hanging.
+# Chance, then the ranges of the upper arm's and the forearm's angle outwards from hanging.
 _ARM_POSES = {
-    "hanging": ((0.56, 0.5), (0.0, 0.25), (-0.25, 0.2)),
-    "pocket": ((0.19, 0.14), (0.1, 0.45), (-0.8, -0.2)),
-    "hip": ((0.09, 0.1), (0.4, 0.85), (-1.2, -0.5)),
-    "crossing": ((0.09, 0.05), (0.0, 0.3), (-1.9, -0.9)),
-    "to face": ((0.03, 0.02), (0.0, 0.4), (-3.0, -2.4)),
-    "away": ((0.025, 0.18), (0.3, 0.9), (0.2, 1.0)),
-    "raised": ((0.015, 0.01), (1.7, 2.6), (3.6, 4.4)),
+    "hanging": (0.56, (0.0, 0.25), (-0.25, 0.2)),
+    "pocket": (0.19, (0.1, 0.45), (-0.8, -0.2)),
+    "hip": (0.09, (0.4, 0.85), (-1.2, -0.5)),
+    "crossing": (0.09, (0.0, 0.3), (-1.9, -0.9)),
+    "to face": (0.03, (0.0, 0.4), (-3.0, -2.4)),
+    "away": (0.025, (0.3, 0.9), (0.2, 1.0)),
+    "raised": (0.015, (1.7, 2.6), (3.6, 4.4)),
 }
 
 
@@ -112,20 +111,8 @@ def random_body(rng: Generator) -> Body:
     )
 
 
-def random_customer(rng: Generator) -> Body:
-    """Often broad, and always about where `fit="auto"` puts a person."""
-    body, unit = random_body(rng), float(np.clip(rng.normal(48, 4.5), 39, 59))
-    girth = min(rng.exponential(0.09), 0.3)
-    return replace(
-        body,
-        origin=rng.normal([WIDTH / 2, 87 - 0.4 * unit], [4, 5]),
-        unit=unit,
-        half_widths=body.half_widths + girth * np.array([0.2, 0.9, 1.5, 1.1, 0.9, 0.7]),
-    )
-
-
-def random_arms(rng: Generator, body: Body, customer: bool) -> list[Arm]:
-    names, chances = list(_ARM_POSES), [pose[0][customer] for pose in _ARM_POSES.values()]
+def random_arms(rng: Generator, body: Body) -> list[Arm]:
+    names, chances = list(_ARM_POSES), [pose[0] for pose in _ARM_POSES.values()]
     poses = rng.choice(names, 2, p=chances)
     if rng.random() < 0.35:
         poses[1] = poses[0]

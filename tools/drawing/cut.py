@@ -93,12 +93,6 @@ def random_cut(rng: Generator, sleeve: float) -> Cut:
     return cut
 
 
-def random_jacket(rng: Generator) -> Cut:
-    cut = random_cut(rng, rng.uniform(2.5, 2.95))
-    ease, collar = rng.uniform(0.05, 0.16), rng.uniform(0, 0.3)
-    return replace(cut, sleeve_ease=ease, shoulder=0.99, neck_width=0.42, collar=collar, drop=-1.0)
-
-
 @dataclass(frozen=True)
 class Fit:
     """How any top hangs on one figure: its looseness, and the line of its hem."""

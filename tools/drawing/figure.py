@@ -6,13 +6,13 @@ import numpy as np
 from numpy.random import Generator
 
 from tools.drawing import canvas
-from tools.drawing.body import FINGERTIPS, Arm, random_arms, random_body, random_customer
+from tools.drawing.body import FINGERTIPS, Arm, random_arms, random_body
 from tools.drawing.canvas import Array, Layer, fill, noise, points, relief, shaded, stroke
 from tools.drawing.cut import random_fit
 from tools.drawing.fabric import draw_fabric, folds
 from tools.drawing.garment import Garment, Piece
 from tools.drawing.head import draw_head, skin_colour
-from tools.drawing.photo import draw_backdrop, furnished
+from tools.drawing.photo import draw_backdrop
 
 
 @dataclass(frozen=True)
@@ -25,9 +25,9 @@ class Rendering:
 
 
 class Figure:
-    def __init__(self, rng: Generator, customer: bool = False) -> None:
-        self._body = body = random_customer(rng) if customer else random_body(rng)
-        self._arms = random_arms(rng, body, customer)
+    def __init__(self, rng: Generator) -> None:
+        self._body = body = random_body(rng)
+        self._arms = random_arms(rng, body)
         self._fit = random_fit(rng)
         self._light = np.array([rng.normal(0, 0.16), rng.uniform(0.05, 0.45)])
         self._folds = folds(rng, rng.uniform(0.015, 0.09))
@@ -39,8 +39,6 @@ class Figure:
         self._forearms = [self._forearm(arm) for arm in self._arms]
         trunk, legs = self._trunk(), self._legs(rng)
         backdrop = draw_backdrop(rng, np.maximum(trunk.alpha, legs.alpha))
-        if customer and rng.random() < 0.45:
-            backdrop = furnished(rng, backdrop)
         layers = [self._head.behind, *self._bare_arms, trunk, legs]
         self._undressed = canvas.flatten(backdrop, layers)
         self._trunk_alpha = np.maximum(trunk.alpha, legs.alpha)
@@ -69,15 +67,6 @@ class Figure:
         uncovered = np.maximum.reduce([uncovered, *(layer.alpha for layer in head)])
         picture = canvas.flatten(self._undressed, layers + head)
         return Rendering(picture, source, worn, visible, uncovered)
-
-    def in_open_jacket(self, rng: Generator, jacket: Garment, under: Garment) -> Array:
-        body = self._body
-        down = np.array([-1, 0.2, 1.6, body.hem + 1])
-        half = rng.uniform(0.03, 0.45) * np.array([0, 0, 1, 1]) + np.array([0.4, 0.4, 0, 0.05])
-        opening = body.pixels(np.r_[points(half, down), points(-half, down)[::-1]])
-        outer, inner = self.wearing(jacket), self.wearing(under).picture
-        shade = 1 - rng.uniform(0.1, 0.5) * canvas.blur(stroke(opening, width=2), 1) * outer.torso
-        return shaded(canvas.mix(outer.picture, inner, fill(opening)), shade)
 
     def _below_chest(self) -> Array:
         return self._body.origin[1] + 1.5 * self._body.unit < canvas.ROWS

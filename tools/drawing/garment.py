@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.random import Generator
 
-from metafit.pipelines.placing import garment_box
 from tools.drawing import canvas
 from tools.drawing.body import Arm, Body, bend_arm
 from tools.drawing.canvas import HEIGHT, WIDTH, Array, fill, mix, points, shaded, stroke
@@ -45,13 +44,13 @@ class Layout:
         return [self.torso(cut.outline(neckline)), *sleeves]
 
 
-def _random_layout(rng: Generator, cut: Cut, placed: bool) -> Layout:
+def _random_layout(rng: Generator, cut: Cut) -> Layout:
     chest = rng.uniform(0.8, 0.98)
     waist = chest + rng.uniform(-0.13, 0.05)
     half_widths = np.array([0.93, chest, waist, waist + rng.uniform(0.02, 0.26)])
     belly = rng.choice([-0.4, 0, 0.4], p=[0.07, 0.91, 0.02])
     spread = rng.uniform(0.15, 0.3) if cut.sleeve > 1.4 else rng.uniform(0.25, 0.6)
-    if rng.random() < (0.2 if placed else 0.05):
+    if rng.random() < 0.05:
         spread = rng.uniform(0.4, 1.1)
     arms = []
     for side in (-1, 1):
@@ -64,9 +63,6 @@ def _random_layout(rng: Generator, cut: Cut, placed: bool) -> Layout:
     corners = np.concatenate(unplaced.outlines(cut, cut.front_neckline()))
     low, extent = corners.min(0), np.ptp(corners, axis=0)
     frame = np.array([WIDTH, HEIGHT])
-    if placed:
-        box, zoom = garment_box(extent * rng.uniform(0.98, 1.03, 2))
-        return Layout(half_widths, belly, arms, stretch * zoom, box - low * zoom)
     margin = rng.uniform(-2, 60) if rng.random() < 0.2 else rng.uniform(9, 15)
     scale = ((frame - margin) / extent).min()
     slack = frame - extent * scale
@@ -76,12 +72,11 @@ def _random_layout(rng: Generator, cut: Cut, placed: bool) -> Layout:
 
 
 class Garment:
-    def __init__(self, rng: Generator, cut: Cut, plain: float = 0.42, placed: bool = False) -> None:
-        """`plain` is the chance of no print. If `placed`, it lies as `fit="auto"` lays a top."""
+    def __init__(self, rng: Generator, cut: Cut) -> None:
         self.cut = cut
-        self.layout = _random_layout(rng, cut, placed)
+        self.layout = _random_layout(rng, cut)
         chest = self.layout.torso(points([0], rng.uniform(1.0, 1.5)))[0]
-        self.cloth = draw_fabric(rng, chest, plain)
+        self.cloth = draw_fabric(rng, chest)
         self._neckline = self.layout.torso(cut.front_neckline())
         trim = cloth_colour(rng) if rng.random() < 0.12 else None
         if trim is not None:

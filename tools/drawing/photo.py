@@ -18,7 +18,6 @@ from tools.drawing.canvas import (
     tinted,
     to_bytes,
 )
-from tools.drawing.fabric import draw_fabric
 
 
 def draw_backdrop(rng: Generator, figure: Array) -> Array:
@@ -39,16 +38,6 @@ def draw_backdrop(rng: Generator, figure: Array) -> Array:
         grain = 1 + rng.uniform(0, 0.2) * noise(rng, *rng.uniform(2, 20, 2))
         wall = mix(wall, tinted(rng.random() * rng.uniform(0.5, 1, 3), grain), fill(corners))
     return blur(wall, int(rng.integers(0, 3)))
-
-
-def furnished(rng: Generator, wall: Array) -> Array:
-    """As in a home or a street: doors, curtains, bricks and leaves, more or less in focus."""
-    for _ in range(rng.integers(2, 6)):
-        x, y = rng.uniform(-60, WIDTH + 60, 2), rng.uniform(-120, HEIGHT + 120, 2)
-        surface = draw_fabric(rng, np.array([-99, -99]), plain=0.5)
-        wall = mix(wall, surface, fill(points(x[[0, 1, 1, 0]], y[[0, 0, 1, 1]])))
-    haze = np.full_like(COLUMNS, rng.uniform(0.1, 0.6))
-    return blur(mix(wall, flat(rng.uniform(0.3, 0.9, 3)), haze), int(rng.integers(0, 3)))
 
 
 class Camera:

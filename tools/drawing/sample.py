@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tools.drawing.canvas import COLUMNS, ROWS, Array, blur, to_bytes
-from tools.drawing.cut import random_cut, random_jacket, random_sleeve
+from tools.drawing.cut import random_cut, random_sleeve
 from tools.drawing.figure import Figure
 from tools.drawing.garment import Garment
 from tools.drawing.photo import Camera
@@ -25,26 +25,21 @@ class Sample:
     uncovered: Array
 
 
-def draw_sample(*seed: int, customer: bool = False) -> Sample:
-    """A model in a studio; or a customer, in a louder top or a jacket, as `fit="auto"` frames."""
+def draw_sample(*seed: int) -> Sample:
     rng = np.random.default_rng(seed)
-    figure = Figure(rng, customer)
-    new = Garment(rng, random_cut(rng, random_sleeve(rng)), placed=customer)
-    likeness = rng.random() + 0.2 * customer
-    cut = new.cut
-    if likeness >= 0.3:
-        sleeve = new.cut.sleeve * rng.uniform(0.8, 1.1) if likeness < 0.5 else random_sleeve(rng)
-        cut = random_cut(rng, sleeve)
-    old = Garment(rng, cut, plain=0.25) if customer else Garment(rng, cut)
-    if customer and rng.random() < 0.2:
-        before = figure.in_open_jacket(rng, Garment(rng, random_jacket(rng), plain=0.6), old)
+    figure = Figure(rng)
+    new = Garment(rng, random_cut(rng, random_sleeve(rng)))
+    likeness = rng.random()
+    if likeness < 0.3:
+        old = Garment(rng, new.cut)
     else:
-        before = figure.wearing(old).picture
-    after = figure.wearing(new)
+        sleeve = new.cut.sleeve * rng.uniform(0.8, 1.1) if likeness < 0.5 else random_sleeve(rng)
+        old = Garment(rng, random_cut(rng, sleeve))
+    before, after = figure.wearing(old), figure.wearing(new)
     product, coverage = new.product_shot(rng)
-    camera = Camera(rng, may_pad=not customer)
+    camera = Camera(rng, may_pad=True)
     return Sample(
-        person=camera(before),
+        person=camera(before.picture),
         garment=Camera(rng)(product),
         # Masks in the wild are a little too tight or, leaving a pale fringe, too wide.
         mask=(blur(coverage, 1) > rng.uniform(0.2, 0.7)) * np.uint8(255),

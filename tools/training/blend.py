@@ -13,6 +13,7 @@ from metafit.models.lite import PfafnLite
 from metafit.models.sampling import offset_to_flow, sample
 from metafit.models.warping import composite
 from tools.drawing.canvas import Array, blur, noise
+from tools.drawing.sample import draw_sample
 from tools.training import carry, data, fast
 from tools.training.stage import Stage
 
@@ -23,7 +24,7 @@ def _example(
     network: PfafnLite, seed: int, stream: int, number: int, flow_noise: float
 ) -> tuple[Array, ...]:
     """Person, the right picture, the warped garment with its mask, and the right blend mask."""
-    drawn = data.drawing(seed, stream, number)
+    drawn = draw_sample(seed, stream, number)
     mask = data.masks([drawn.mask])
     garment = data.pictures([drawn.garment]) * mask
     with torch.autocast("cpu", torch.bfloat16):
@@ -164,11 +165,3 @@ class SecondPolishStage(PolishStage):
     end_rate = rate / 3
     stream = 7
     paint_weight = 4.0
-
-
-class CustomerBlendStage(SecondBlendStage):
-    rate = 2.4e-3
-    end_rate = rate / 3
-    stream = data.CUSTOMERS_FROM + 1
-    flow_noise = 0.6
-    paint_weight = 6.0

@@ -9,22 +9,15 @@ from numpy.random import Generator
 from torch import Tensor
 
 from tools.drawing.canvas import Array
-from tools.drawing.sample import Sample, draw_sample
 
 REUSE = 8
 WINDOW = 1200
-CUSTOMERS_FROM = 10
 
 
 def drawing_numbers(rng: Generator, step: int, batch: int) -> list[int]:
     """Drawing costs as much as learning, so batches come from a window that slides slowly."""
     end = (step + 1) * batch // REUSE + 8 * batch
     return [int(number) for number in rng.integers(max(end - WINDOW, 0), end, batch)]
-
-
-def drawing(seed: int, stream: int, number: int) -> Sample:
-    """From `CUSTOMERS_FROM` on, a stream has three customers to each model."""
-    return draw_sample(seed, stream, number, customer=stream >= CUSTOMERS_FROM and number % 4 > 0)
 
 
 def stacked(arrays: Sequence[Array]) -> Tensor:

@@ -6,15 +6,13 @@ import logging
 import time
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import ExitStack
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import safetensors.torch
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from metafit.files import write_atomically
 from metafit.models.lite import PfafnLite
@@ -78,27 +76,6 @@ def _with_norms_folded(network: PfafnLite) -> PfafnLite:
             norm.weight.fill_(1)
             norm.reset_running_stats()
     return network
-
-
-@torch.no_grad()
-def unfold_norms(network: PfafnLite, *inputs: Tensor) -> None:
-    """Give each batch norm the statistics of `inputs`, leaving what the network computes alone.
-
-    Stored weights have lost theirs, so in training the norms would undo the folding.
-    """
-
-    def recentre(norm: Any, arguments: tuple[Tensor]) -> None:
-        variance, mean = torch.var_mean(arguments[0], (0, 2, 3))
-        scale = norm.weight / (norm.running_var + norm.eps).sqrt()
-        norm.bias += (mean - norm.running_mean) * scale
-        norm.weight.copy_(scale * (variance + norm.eps).sqrt())
-        norm.running_mean, norm.running_var = mean, variance
-
-    with ExitStack() as hooks:
-        for norm in network.eval().modules():
-            if isinstance(norm, nn.BatchNorm2d):
-                hooks.enter_context(norm.register_forward_pre_hook(recentre))
-        network(*inputs)
 
 
 def save_weights(network: PfafnLite, path: Path) -> None:

@@ -12,6 +12,7 @@ from torch.nn import functional
 from metafit.models.sampling import offset_to_flow, sample
 from metafit.models.warping import LEVELS
 from tools.drawing.canvas import WIDTH, Array
+from tools.drawing.sample import draw_sample
 from tools.training import data, fast
 from tools.training.stage import Stage
 
@@ -27,7 +28,7 @@ def _halved(array: Array) -> Array:
 @lru_cache(2 * data.WINDOW)
 def _example(seed: int, stream: int, number: int) -> tuple[Array, ...]:
     """Person and garment, then at half size the answers and the garment's silhouette."""
-    drawn = data.drawing(seed, stream, number)
+    drawn = draw_sample(seed, stream, number)
     mask = _halved(drawn.mask)
     inside, outside = (
         cv2.distanceTransform(side.view(np.uint8), cv2.DIST_L2, 3)
@@ -139,9 +140,3 @@ class SecondWarpStage(WarpStage):
 
     def initialise(self) -> None:
         """Go on from the first round's weights."""
-
-
-class CustomerWarpStage(SecondWarpStage):
-    rate = 1.3e-3
-    end_rate = rate / 10
-    stream = data.CUSTOMERS_FROM
