@@ -200,9 +200,7 @@ def speed(bundle, folder, rounds=6, each=10):
             ]
             bench += [wall_clock(work)() for _ in range(each)]
     served, bench = (1 / statistics.fmean(seconds) for seconds in (served, bench))
-    print(
-        f"{served:.2f} JPEGs of {size} a second; the network alone {bench:.2f}; {served / bench:.2f}"
-    )
+    print(f"{served:.2f} JPEGs of {size} a second: {served / bench:.2f} of the network's rate")
 
 
 def main():

@@ -30,9 +30,7 @@ def main() -> None:
     for cell, top in zip(cells[1:], tops, strict=True):
         cell.paste(ImageOps.contain(top, (150, 200)), (12, CELL[1] - 212))
     sheet([cells], ["before", "after", "after"]).save(out / "demo.png", optimize=True)
-    print(
-        f"{milliseconds:.0f} ms from two new photos to {person.width} × {person.height}"
-    )
+    print(f"{milliseconds:.0f} ms from two new photos to {person.width} × {person.height}")
     print(f"wrote {out / 'demo.png'}")
 
 

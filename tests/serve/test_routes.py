@@ -307,3 +307,10 @@ def test_a_full_queue_gets_503_and_our_own_fault_a_code(model, monkeypatch):
         assert (refused.status_code, refused.headers["retry-after"]) == (503, "1")
         assert first.result().json()["code"] == "internal_error"
         assert "secret" not in first.result().text
+
+
+def test_a_large_garments_thumbnail_keeps_its_shape(client):
+    shown = picture(
+        client.post("/preview", files={"garment": encoded(shirt().resize((1050, 1400)))})
+    )
+    assert shown.size == (288, 384)

@@ -134,7 +134,7 @@ def tops() -> list[Image.Image]:
         draw.text((525, y), words, (250, 244, 230), ImageFont.load_default(height), "mm")
     rows = np.arange(size[1])[:, None, None]
     striped = np.where(rows // 9 % 2, [176, 36, 52], [244, 232, 220]).repeat(size[0], 1)
-    for cloth, cut, spread in ((lettered, _TEE, 0.45), (striped, replace(_TEE, sleeve=2.7), 0.25)):
+    for cloth, cut, spread in ((lettered, _TEE, 0.45), (striped, replace(_TEE, sleeve=1.2), 0.4)):
         sheet = _Sheet(size, (525, 170), 305, (255, 255, 255))
         sleeves = [cut.on_arm(arm, cut.sleeve_outline()) for arm in _arms(spread)]
         sheet.paint(cloth, cut.outline(cut.front_neckline()) * [0.9, 1], *sleeves, round_by=0.08)

@@ -97,8 +97,9 @@ def _contents(model: Annotator, photo: Path, count: int, stamp: Stamp) -> Sequen
 
 def _drawn_on(photo: Path, people: Joints) -> Image.Image:
     read = read_photo(photo, DEFAULT_MAX_SIDE)
-    canvas, stroke = np.array(read.image), max(2, max(read.image.size) // 128)
-    for joints in people * [*np.divide(read.image.size, read.size), 1]:
+    canvas = np.array(image := read.in_proportion())
+    stroke = max(2, max(image.size) // 128)
+    for joints in people * [*np.divide(image.size, read.size), 1]:
         draw_limbs(canvas, joints, stroke)
         draw_joints(canvas, joints, stroke + 1)
     return Image.fromarray(canvas)

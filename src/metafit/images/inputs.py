@@ -25,6 +25,14 @@ class ReadPhoto(NamedTuple):
     size: tuple[int, int]
     orientation: int
 
+    def in_proportion(self) -> Image.Image:
+        """Decoding shrinks each side of `image` by a factor of its own."""
+        zooms = [now / own for now, own in zip(self.image.size, self.size, strict=True)]
+        if max(zooms) < 1.02 * min(zooms):
+            return self.image
+        width, height = (max(1, round(side * min(zooms))) for side in self.size)
+        return self.image.resize((width, height), Image.Resampling.BILINEAR)
+
 
 def _photo(decoded: Decoded) -> ReadPhoto:
     return ReadPhoto(colour.srgb(decoded), decoded.size, decoded.orientation)

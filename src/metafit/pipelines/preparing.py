@@ -71,7 +71,7 @@ class Preparer:
         size = inputs[0].size
         read, grey = read_garment(source, mask, _GARMENT_SIDE, longest=True)
         with blaming("garment photo", source):
-            photo = np.asarray(read.image)
+            photo = np.asarray(read.in_proportion())
             if read.size == size[::-1]:
                 garment, silhouette = (
                     photo.copy(),
