@@ -173,6 +173,7 @@ def test_another_size_is_framed_by_the_labels_box():
     scene, large = Image.new("RGB", (1900, 1300), "white"), np.zeros((1300, 1900), np.uint8)
     scene.paste(person().resize((640, 1024)), (1100, 200))
     large[200:1224, 1100:1740] = labels.repeat(2, 0).repeat(2, 1)
+    large[600:640, 20:60] = 5  # a bag
     given = Annotated(scene, joints * [2, 2, 1] + [1100, 200, 0], large)
     wearer = Outfits(Settings()).prepare("person", given, None, "full").original.wearer
     rows, columns = np.nonzero(wearer.labels)
@@ -180,3 +181,16 @@ def test_another_size_is_framed_by_the_labels_box():
     assert (wearer.labels == annotations_of(wearer.photo)[1]).mean() > 0.99
     assert wearer.labels[round(wearer.joints[1, 1]), round(wearer.joints[1, 0]) - 96] == 13
     assert not wearer.joints[0, 1:].any()
+    with pytest.raises(InputError, match="from head to foot"):
+        Outfits(Settings()).prepare(
+            "person", Annotated(np.array(scene)[:850], given.joints, large[:850]), None, "full"
+        )
+
+
+def test_a_speck_of_trousers_leaves_a_dress_a_dress():
+    joints, labels = annotations_of(person())
+    labels[np.isin(labels, (5, 9))], labels[400, 150:160] = 6, 9
+    donor = Outfits(Settings()).prepare(
+        "garment", Annotated(person(), joints, labels), None, "full"
+    )
+    assert donor.original.wearer.clothes.kind == "dress"

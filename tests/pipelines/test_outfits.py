@@ -137,8 +137,15 @@ def test_the_annotators_files_give_the_same_pictures_and_resume_follows_them(mod
     corrected.save("notes/parsing/two.png")
     assert written("--mode=upper") == 1
 
-    assert run.main([labels, "--person=looks", "-onotes/parsing"]) == 0
-    assert "1 photo to notes/parsing, kept 1" in capsys.readouterr().out
+    assert Path("out/me__one.png.stale").exists()  # the other mode's
+    assert run.main([labels, "--person=looks", "-onotes/parsing"]) == 1
+    assert "0 photos to notes/parsing, kept 1" in capsys.readouterr().out
+    assert run.main([labels, "--person=looks", "-onotes/parsing", "--force"]) == 0
+    person(5).save("looks/me.png")
+    assert (
+        run.main([alone, "--person=people", "--garment=looks", "-oout", "--annotations=notes"]) == 1
+    )
+    assert "would share their annotations" in capsys.readouterr().err
     assert Image.open("notes/parsing/two.png.stale").mode == "P"
 
 

@@ -40,3 +40,9 @@ def test_the_cache_is_bounded_and_may_be_unwritable(bundle, blobs, monkeypatch, 
     (tmp_path / "file").touch()
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
     assert np.array_equal(picture(bundle), expected)
+
+
+def test_giving_the_scratch_memory_back_changes_no_picture(bundle, monkeypatch):
+    expected = picture(bundle)
+    monkeypatch.setattr(openvino_cpu, "_LONG_SECONDS", 0)
+    assert np.array_equal(picture(bundle), expected)

@@ -271,3 +271,11 @@ def test_the_first_try_in_the_api_documentation_works_and_the_photos_stay(page):
     assert answer.value.status == 200
     docs.close()
     expect(page.get_by_alt_text("Your photo")).to_be_visible()
+
+
+@pytest.mark.parametrize("page", ["desktop"], indirect=True)
+def test_it_works_where_no_two_requests_reach_the_same_server(page):
+    page.route("**/people", lambda route: route.fulfill(json={"id": "known-to-another"}))
+    give(page)
+    pick(page)
+    expect(result(page)).to_be_visible()

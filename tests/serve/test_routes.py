@@ -247,6 +247,27 @@ def test_the_catalogue_follows_its_folder(model, tmp_path, caplog):
         assert (offered(), worn("tee").json()["code"]) == (["new"], "garment_unusable")
         (tmp_path / "new.jpg").unlink()
         assert (offered(), worn("new").status_code) == ([], 404)
+        (tmp_path / "tee.bmp").unlink()
+        assert offered() == []  # Its masks are no garments.
+        (tmp_path / "test_clothes").mkdir()
+        shirt().save(tmp_path / "test_clothes/top.png")
+        assert (worn("top").status_code, offered()) == (200, ["top"])
+
+
+def test_a_page_ends_before_the_first_garment_that_is_yet_to_be_checked(
+    model, tmp_path, monkeypatch
+):
+    for name in "abc":
+        shirt().save(tmp_path / f"{name}.png")
+    client = TestClient(create_app(model, tmp_path))  # not started, so nothing checks unasked
+    assert [client.get(f"/garments?search={name}").json()["total"] for name in "ac"] == [1, 1]
+    monkeypatch.setattr("metafit.serve.catalog._PAGE_SECONDS", 0)
+    page = client.get("/garments").json()
+    assert ([each["id"] for each in page["garments"]], page["more"], page["checking"]) == (
+        ["a"],
+        True,
+        1,
+    )
 
 
 def add_person(client, seed=0):

@@ -53,6 +53,19 @@ def test_stalled_uploads_hold_up_neither_the_queue_nor_sigterm(bundle):
     assert process.printed == []
 
 
+def test_an_answer_that_is_never_read_does_not_hold_up_sigterm(bundle):
+    with running_server(bundle) as (process, url), socket.socket() as deaf:
+        deaf.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1000)
+        deaf.connect(address_of(url))
+        deaf.sendall(
+            20 * b"GET /static-offline-docs/swagger-ui-bundle.js HTTP/1.1\r\nHost: a\r\n\r\n"
+        )
+        assert deaf.recv(12) == b"HTTP/1.1 200"
+        assert client_of(url).get("/docs").status_code == 200
+        process.terminate()
+        assert process.wait(PATIENCE) == 0
+
+
 def test_connections_without_headers_are_dropped_even_when_files_run_out(bundle):
     first = "from metafit.serve import process; process.HEADER_SECONDS = 1\n"
     first += "import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))"

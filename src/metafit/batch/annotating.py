@@ -1,5 +1,6 @@
 """`metafit-run` with OpenPose or Graphonomy: joints or labels, of one photo or a folder."""
 
+import logging
 import os
 from collections import Counter
 from collections.abc import Sequence
@@ -22,6 +23,8 @@ from metafit.pipelines.annotators import Annotator, BodyParser, JointFinder, col
 from metafit.pipelines.settings import DEFAULT_MAX_SIDE
 from metafit.pipelines.skeletons import Joints, draw_joints, draw_limbs, keypoints_json
 from metafit.progress import printable, progress
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -66,20 +69,25 @@ def annotate(model: Annotator, wanted: Targets, *, resume: bool = True) -> tuple
     """How many photos' files were written, and why each photo that failed did so."""
     written, failures = 0, []
     for photo, files in progress(wanted.files.items(), "annotating", len(wanted.files)):
-        stamp = Stamp(f"{__version__} {model.bundle.fingerprint} {content_of(photo)}")
+        stamp = Stamp(f"{__version__} {model.bundle.fingerprint} {(known := content_of(photo))}")
         # OpenPose's JSON has no place for a stamp, but it is quickly made again.
-        stamps = (read_stamp(file, if_whole=True) for file in files)
-        if resume and not wanted.named and all(found == stamp for found in stamps):
+        stamps = {file: read_stamp(file, if_whole=True) for file in files}
+        if resume and known and not wanted.named and set(stamps.values()) == {stamp}:
             continue
         try:
-            contents = _contents(model, photo, len(files), stamp)
+            contents = dict(zip(files, _contents(model, photo, len(files), stamp), strict=True))
         except (InputError, AccuracyError) as error:
             failures.append(str(error))
             continue
-        for file, content in zip(files, contents, strict=True):
-            # It may be another photo's of the same name, or corrected by hand.
-            if not wanted.named and file.is_file() and file.read_bytes() != content:
-                file.rename(stale_name(file))
+        unchosen = files[1:] if wanted.named else files
+        in_the_way = [f for f in unchosen if f.is_file() and f.read_bytes() != contents[f]]
+        if resume and (foreign := [file for file in in_the_way if not stamps[file]]):
+            failures.append(f"{foreign[0]} differs, and may be yours; --force renames it *.stale")
+            continue
+        for file in in_the_way if not wanted.named else (f for f in in_the_way if not stamps[f]):
+            file.rename(stale := stale_name(file))
+            log.warning("an earlier file is now %s", printable(stale))
+        for file, content in contents.items():
             write_atomically(file, content)
         written += 1
     return written, failures

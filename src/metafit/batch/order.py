@@ -33,13 +33,17 @@ def schedule(pairs: Pairs, network: BundledNetwork, cache_bytes: int) -> Schedul
     # Pairs that share little are served as well by one photo of each side.
     least = min(cache_bytes, sizes[_GARMENT] + _PASSING * sizes[_PERSON])
     options = (_GARMENT, cache_bytes), (_PERSON, cache_bytes), (_GARMENT, least)
+    has_encoder = {cut.photo for cut in network.signature.cuts}
+    costs = int("person" in has_encoder), int("garment" in has_encoder)
     return min(
-        (_blocked(pairs, kept, sizes, room) for kept, room in options),
+        (_blocked(pairs, kept, sizes, costs, room) for kept, room in options),
         key=lambda option: (option.encodings, option.cache_bytes),
     )
 
 
-def _blocked(pairs: Pairs, kept: int, sizes: tuple[int, int], cache_bytes: int) -> Schedule:
+def _blocked(
+    pairs: Pairs, kept: int, sizes: tuple[int, int], costs: tuple[int, int], cache_bytes: int
+) -> Schedule:
     counts, passing = (len(pairs.people), len(pairs.outfits)), 1 - kept
     width = max(1, min(_WIDEST, (cache_bytes - _PASSING * sizes[passing]) // sizes[kept]))
     if pairs.listed is None:
@@ -49,7 +53,9 @@ def _blocked(pairs: Pairs, kept: int, sizes: tuple[int, int], cache_bytes: int) 
         rows, passes = _listed(pairs.listed[:, kept], pairs.listed[:, passing], width)
     ordered = (pairs.pair(row[kept], row[passing]) for row in rows)
     needed = min(width, counts[kept]) * sizes[kept] + _PASSING * sizes[passing]
-    return Schedule(ordered, min(needed, cache_bytes), counts[kept] + passes)
+    return Schedule(
+        ordered, min(needed, cache_bytes), costs[kept] * counts[kept] + costs[passing] * passes
+    )
 
 
 def _crossed(kept: int, passing: int, width: int) -> Iterator[tuple[int, int]]:

@@ -26,7 +26,7 @@ from metafit.batch.run import Renderer
 from metafit.bundle import Bundle
 from metafit.errors import BackendError, MetafitError
 from metafit.pipelines.cache import EncodingCache
-from metafit.pipelines.settings import Settings
+from metafit.pipelines.settings import OUTFIT, Settings
 from metafit.pipelines.tryon import TryOn
 
 log = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 _CORES = 4
 # Pairs in a shard, which is what Ray renders again when a worker is lost. One must end well
 # within the half hour after which Ray Data takes a run for stuck.
-_GPU_SHARD, _CPU_SHARD = 1024, 128
+_GPU_SHARD, _CPU_SHARD, _CPU_OUTFIT_SHARD = 1024, 128, 8
 # Ray Data wants its input listed, so a long run goes in rounds. Each loads the model again; the
 # first is short so that pictures come soon.
 _FIRST_ROUND, _SHARDS_A_WORKER = 10_000, 128
@@ -67,7 +67,8 @@ def ray_renderer(
         with ray_cluster(address) as machines:
             count, cores = size_pool(machines, on_gpu, workers, threads)
             model = _Model(bundle.folder.absolute(), bundle.fingerprint, backend, cores, settings)
-            size = _GPU_SHARD if on_gpu else _CPU_SHARD
+            on_cpu = _CPU_OUTFIT_SHARD if bundle.job == OUTFIT else _CPU_SHARD
+            size = _GPU_SHARD if on_gpu else on_cpu
             first = list(islice(jobs, _FIRST_ROUND))
             log.info("rendering on %d Ray workers", min(count, len(first)))
             # Four shards a worker let all finish at about the same time.

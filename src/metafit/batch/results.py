@@ -22,7 +22,7 @@ from metafit.batch.stamps import Stamp, digest, read_stamp, restamp
 from metafit.bundle import MANIFEST_FILE, Bundle
 from metafit.images import Fit
 from metafit.pipelines.outfits.annotations import annotation_files
-from metafit.pipelines.settings import OUTFIT, Settings
+from metafit.pipelines.settings import OUTFIT, Settings, modes_of
 from metafit.progress import progress
 
 log = logging.getLogger(__name__)
@@ -35,7 +35,8 @@ _FIRST_RELEASE = "0.1.0"
 class Results:
     def __init__(self, outputs: Outputs, bundle: Bundle, settings: Settings) -> None:
         self._outputs, self._folder, self._bundle = outputs, outputs.output, bundle
-        self._annotations = settings.annotations
+        self._annotations, self._mode = settings.annotations, settings.mode
+        self._other_modes = set(modes_of(bundle)) - {settings.mode}
         self._recipe = f"{__version__} {bundle.fingerprint} {settings.fit}"
         if bundle.job == OUTFIT:
             self._recipe += f" {settings.mode}"
@@ -91,6 +92,9 @@ class Results:
             return False
         wanted = job.stamp(self._contents(job.pair))
         self._changed |= earlier.digest != wanted.digest
+        recipes = (job.recipe.replace(f" {self._mode}", f" {mode}") for mode in self._other_modes)
+        if earlier.digest in (digest(recipe, self._contents(job.pair)) for recipe in recipes):
+            self.set_aside(job.picture)  # It is no older than the new one, only another.
         if not all(stamp and stamp.digest == wanted.digest for stamp in found.values()):
             return False
         if earlier != wanted and job.picture.suffix != ".png":

@@ -191,7 +191,7 @@ def _pairs(args: argparse.Namespace) -> "Pairs":
 
 def _outputs(args: argparse.Namespace) -> "Outputs":
     from metafit.batch.outputs import Outputs
-    from metafit.batch.stamps import FORMATS
+    from metafit.batch.stamps import FORMATS, content_of
     from metafit.bundle import Bundle
     from metafit.pipelines.outfits.annotations import annotation_files
     from metafit.sheets import stage_names
@@ -204,8 +204,13 @@ def _outputs(args: argparse.Namespace) -> "Outputs":
                 setattr(args, option, path.absolute())
     inputs = [path for path in (args.person, args.garment, args.mask, args.pairs) if path]
     pairs = _pairs(args)
-    for photo in pairs.photos if args.annotations else ():
+    annotated: dict[Path, Path] = {}
+    for photo in sorted(pairs.photos) if args.annotations else ():
         inputs += annotation_files(args.annotations, photo)
+        if (twin := annotated.setdefault(inputs[-1], photo)) != photo and content_of(
+            twin
+        ) != content_of(photo):
+            raise InputError(f"{twin} and {photo} would share their annotations; rename one")
     stages = stage_names(Bundle.described(args.engine).job) if args.save_stages else ()
 
     many = args.pairs or args.person.is_dir() or args.garment.is_dir()

@@ -40,8 +40,10 @@ def read_pickle(file: IO[bytes], names: Collection[str]) -> Any:
         return Described(whole)
 
     def set_items(target: dict[Any, Any], flat: list[Any]) -> None:
-        if not isinstance(target, dict) or not all(type(key) in (str, int) for key in flat[::2]):
-            raise TypeError("no dictionary's key")  # Hashing a nest of tuples may never end.
+        # Hashing a nest of tuples may never end, and long integers can all hash alike.
+        plain = (type(key) is str or (type(key) is int and abs(key) < 2**31) for key in flat[::2])
+        if not isinstance(target, dict) or not all(plain):
+            raise TypeError("no dictionary's key")
         target.update(zip(flat[::2], flat[1::2], strict=True))
 
     for step, (opcode, argument, _) in enumerate(pickletools.genops(file)):

@@ -16,7 +16,7 @@ Joints = NDArray[np.float64]
 """18 rows of x, y and confidence, or such a table for each person. A missing joint is all zero."""
 
 JOINTS = 18
-NOSE, NECK = 0, 1
+NECK = 1
 # fmt: off
 LIMBS = (
     (1, 2), (1, 5), (2, 3), (3, 4), (5, 6), (6, 7), (1, 8), (8, 9), (9, 10), (1, 11), (11, 12),

@@ -4,6 +4,7 @@ import atexit
 import ctypes
 import os
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -43,6 +44,7 @@ def _keeping_the_signal_stack() -> Iterator[None]:
 
 
 _IMPORTED_BY = os.getpid()
+_LONG_SECONDS = 1
 _WORTH_KEEPING = 5_000_000  # bytes of a stage
 
 
@@ -88,8 +90,14 @@ class CompiledGraph:
         self._request = compiled.create_infer_request()
 
     def __call__(self, inputs: Arrays) -> Arrays:
-        results = self._request.infer(dict(inputs), share_inputs=True, share_outputs=True)
-        return {name: array for port, array in results.items() for name in port.names}
+        start = time.perf_counter()
+        made = self._request.infer(dict(inputs), share_inputs=True, share_outputs=True)
+        results = {name: array for port, array in made.items() for name in port.names}
+        # Such a stage has some 400 MB of scratch, and is slowed by nothing to take it again.
+        if time.perf_counter() - start > _LONG_SECONDS:
+            results = {name: array.copy() for name, array in results.items()}
+            self._request.get_compiled_model().release_memory()
+        return results
 
 
 class _CopyingBackend(HostBackend):

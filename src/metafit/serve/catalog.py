@@ -5,22 +5,26 @@ only decides which garments are offered.
 """
 
 import logging
-import os
+import math
 import threading
 import time
-from collections import Counter
+from collections import deque
 from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from metafit.batch.folders import Finder, folded, photos_in, version_of
-from metafit.batch.layouts import layouts_directly_in
-from metafit.batch.pairs import without_masks
-from metafit.errors import AccuracyError, InputError
+import numpy as np
+
+from metafit.batch.folders import folded, masked_stem, version_of
+from metafit.errors import InputError
+from metafit.images.inputs import read_photo
+from metafit.machine import wall_clock
 from metafit.pipelines.settings import Mode
-from metafit.pipelines.tryon import TryOn
 from metafit.progress import printable
+from metafit.serve.listing import Listing
 from metafit.serve.models import Models
 from metafit.serve.refusals import Refusal
 
@@ -28,7 +32,7 @@ log = logging.getLogger(__name__)
 
 LOOK_SECONDS = 2.0
 _PAGE_SECONDS = 2.0  # A request for a page spends so long on garments that are yet to be checked.
-_SETTLED_NS = 2 * 10**9  # Two changes closer than this may leave a folder the same time stamp.
+_RETRY_SECONDS = 300  # A garment may have failed for want of memory or files.
 _LARGEST_FILE = 256_000_000
 
 
@@ -37,47 +41,7 @@ class _Verdict(NamedTuple):
     """The files' versions and the kind of model."""
     modes: tuple[Mode, ...]
     """In which it works."""
-
-
-class _Listing:
-    """A folder's garments by id. An id is only ever a key here, never part of a path."""
-
-    def __init__(self, folder: Path) -> None:
-        self._garments = self._masks = folder
-        for layout in layouts_directly_in(folder)[:1] if folder.is_dir() else ():
-            if layout.garments != layout.people:
-                self._garments = layout.garments
-                self._masks = layout.masks if layout.masks.is_dir() else layout.garments
-        self._watched, self._find = {folder, self._garments, self._masks}, Finder()
-        self._stamps: object = None
-        self._names = self._read_names()
-        # A name that is not UTF-8, as from a Windows archive, could go into no URL or JSON.
-        named = {
-            Path(os.fsencode(path.name).decode(errors="backslashreplace")): path
-            for path in without_masks(photos_in(self._garments))
-        }
-        taken = Counter(part for name in named for part in (name.stem, name.name))
-        ids = {
-            name.stem if taken[name.stem] == 1 else name.name: path for name, path in named.items()
-        }
-        self.files = dict(sorted(ids.items()))
-
-    def is_current(self) -> bool:
-        now, stamps = time.time_ns(), list(map(version_of, self._watched))
-        if stamps == self._stamps:
-            return True
-        if self._read_names() != self._names:
-            return False
-        if all(stamp is None or stamp[-1] < now - _SETTLED_NS for stamp in stamps):
-            self._stamps = stamps
-        return True
-
-    def outfit(self, garment_id: str) -> list[Path]:
-        garment = self.files[garment_id]
-        return [garment, *filter(None, [self._find.mask(self._masks, self._garments, garment)])]
-
-    def _read_names(self) -> list[set[str]]:
-        return [set(os.listdir(at) if at.is_dir() else ()) for at in self._watched]  # noqa: PTH208
+    lapses: float
 
 
 @dataclass(frozen=True)
@@ -93,9 +57,10 @@ class Catalog:
         if folder and not folder.is_dir():
             raise InputError(f"--catalog {folder} is not a folder")
         self._folder, self._models, self._busy = folder, models, busy
-        self._listing: _Listing | None = None
+        self._listing: Listing | None = None
         self._verdicts: dict[str, _Verdict] = {}
-        self._lock, self._stopping = threading.Lock(), threading.Event()
+        self._listing_lock, self._page_lock = threading.Lock(), threading.Lock()
+        self._stopping = threading.Event()
         self._follower = threading.Thread(target=self._follow, name="metafit-catalog", daemon=True)
 
     def start(self) -> None:
@@ -110,7 +75,7 @@ class Catalog:
     def read(self, garment_id: str) -> list[bytes]:
         """Its photo and any mask. As bytes, so that a complaint names no path of the server's."""
         try:
-            listing = self._current()
+            listing = self._current(garment_id)
             if listing and garment_id in listing.files:
                 return list(map(_content, listing.outfit(garment_id)))
         except FileNotFoundError:
@@ -122,115 +87,123 @@ class Catalog:
         raise Refusal(404, "no_such_garment", detail, "garment")
 
     def page(self, mode: Mode, search: str, after: str, offset: int, limit: int) -> Page:
-        """Of the garments that work in this mode, and have every word of `search` in their id."""
-        listing, words = self._current(), folded(search).split()
+        """Of the garments that work in this mode, and have every word of `search` in their id.
+
+        It ends before the first that is yet to be checked, so that no later page skips that one.
+        """
+        try:
+            listing, words = self._current(), folded(search).split()
+        except OSError as error:
+            raise Refusal(503, "busy", f"the catalogue cannot be read: {error.strerror}") from None
         if listing is None:
             return Page([], 0, False, 0)
         matching = [name for name in listing.files if all(word in folded(name) for word in words)]
-        until, ids, total, checking = time.monotonic() + _PAGE_SECONDS, list[str](), 0, 0
-        for name in matching:
-            verdict = self._verdicts.get(name)
-            if name > after and len(ids) <= offset + limit:
-                verdict = self._verdict(listing, name, may_check=time.monotonic() < until)
-            checking += verdict is None
-            if verdict and mode in verdict.modes:
-                total += 1
-                ids += [name] if name > after else []
-        return Page(ids[offset : offset + limit], total, len(ids) > offset + limit, checking)
+        ids, more = list[str](), False
+        with ExitStack() as stack:
+            until = 0.0  # One request checks at a time, so that thumbnails keep a thread.
+            if self._page_lock.acquire(blocking=False):
+                stack.callback(self._page_lock.release)
+                until = time.monotonic() + _PAGE_SECONDS
+            for name in (name for name in matching if name > after):
+                if time.monotonic() < until:
+                    self._check(listing, name)
+                verdict = self._verdicts.get(name)
+                if more := not verdict or (mode in verdict.modes and len(ids) == offset + limit):
+                    break
+                ids += [name] if verdict and mode in verdict.modes else []
+        verdicts = list(map(self._verdicts.get, matching))
+        total = sum(mode in verdict.modes for verdict in verdicts if verdict)
+        return Page(ids[offset:], total, more, verdicts.count(None))
 
     def counts(self) -> dict[str, int]:
-        verdicts, listed = (
-            list(self._verdicts.values()),
+        verdicts = list(self._verdicts.values())
+        listed, offered = (
             len(self._listing.files) if self._listing else 0,
+            sum(bool(v.modes) for v in verdicts),
         )
-        offered = sum(bool(verdict.modes) for verdict in verdicts)
-        return {
-            "offered": offered,
-            "unusable": len(verdicts) - offered,
-            "checking": max(0, listed - len(verdicts)),
-        }
+        checking = max(0, listed - len(verdicts))
+        return {"offered": offered, "unusable": len(verdicts) - offered, "checking": checking}
 
-    def _current(self) -> _Listing | None:
+    def _current(self, garment_id: str | None = None) -> Listing | None:
+        """Up to date; or, which is quicker while the folder fills, so for this one garment."""
         if self._folder is None:
             return None
-        with self._lock:
-            if not (self._listing and self._listing.is_current()):
-                self._listing = _Listing(self._folder)
+        if (listing := self._listing) and listing.is_current(garment_id):
+            return listing
+        with self._listing_lock:
+            if not (self._listing and self._listing.is_current(garment_id)):
+                self._listing = Listing(self._folder)
                 for gone in self._verdicts.keys() - self._listing.files.keys():
                     self._verdicts.pop(gone, None)
+                if not self._listing.files:
+                    log.warning("there are no garments in %s", self._folder)
             return self._listing
 
-    def _verdict(self, listing: _Listing, name: str, *, may_check: bool = True) -> _Verdict | None:
-        """None if its files have changed since the last."""
+    def _basis(self, listing: Listing, name: str) -> object:
+        model = self._models.current.model
+        with suppress(InputError, OSError):
+            return *map(version_of, listing.outfit(name)), model.bundle.job, model.fit
+        return None
+
+    def _is_due(self, listing: Listing, name: str) -> bool:
+        known = self._verdicts.get(name)
+        return (
+            not known
+            or known.basis != self._basis(listing, name)
+            or known.lapses < time.monotonic()
+        )
+
+    def _check(self, listing: Listing, name: str) -> None:
+        if not self._is_due(listing, name):
+            return
+        basis, known, modes, causes = self._basis(listing, name), self._verdicts.get(name), [], []
         with self._models.using() as loaded:
-            model, known = loaded.model, self._verdicts.get(name)
-            try:
-                outfit, causes = listing.outfit(name), []
-            except InputError as error:
-                outfit, causes = [], [str(error)]
-            basis = *map(version_of, outfit), model.bundle.job, model.fit
-            if known and known.basis == basis:
-                return known
-            if not may_check:
-                return None
-            modes = tuple(
-                mode for mode in model.modes if outfit and _works(model, outfit, mode, causes)
-            )
-        self._verdicts[name] = verdict = _Verdict(basis, modes)
-        if not modes:
+            for mode in loaded.model.modes:
+                try:
+                    files = list(map(_content, listing.outfit(name)))
+                    _refuse_stray_mask(listing.files[name], files[0])
+                    loaded.model.prepare_garment(*files, mode=mode)
+                    modes.append(mode)
+                except Exception as error:  # One garment must not end the checking.
+                    causes.append(str(error))
+        lapses = math.inf if modes else time.monotonic() + _RETRY_SECONDS
+        self._verdicts[name] = _Verdict(basis, tuple(modes), lapses)
+        if not modes and not (known and known[:2] == (basis, ())):
             log.warning("not offering %s: %s", printable(listing.files[name]), printable(causes[0]))
-        return verdict
 
     def _follow(self) -> None:
         pause = 0.0
         while not self._stopping.wait(pause):
             start = time.thread_time()
             try:
-                unchecked = self._look()
-                # With a very large folder, looking must not take a core.
-                pause = max(LOOK_SECONDS, 20 * (time.thread_time() - start))
-                pause = 0 if self._check(unchecked, time.monotonic() + pause) else pause
+                listing = self._current()
             except OSError as error:
                 log.warning("cannot read the catalogue: %s", error)
                 pause = 5 * LOOK_SECONDS
-
-    def _look(self) -> list[str]:
-        listing = self._current()
-        assert listing is not None
-        stale = [
-            name for name in listing.files if not self._verdict(listing, name, may_check=False)
-        ]
-        for name in stale:
-            self._verdicts.pop(name, None)
-        return stale
-
-    def _check(self, names: list[str], until: float) -> bool:
-        """Whether some are left. Shoppers go first, but for no more than a second each time."""
-        listing = self._listing
-        for name in names:
-            for _ in range(20):
-                self._stopping.wait(0.05 if self._busy() else 0)
-            if self._stopping.is_set() or time.monotonic() > until:
-                return True
-            if listing and name in listing.files:
-                self._verdict(listing, name)
-        return False
+                continue
+            assert listing is not None
+            due = deque(name for name in listing.files if self._is_due(listing, name))
+            # With a very large folder, looking must not take a core.
+            until = time.monotonic() + max(LOOK_SECONDS, 20 * (time.thread_time() - start))
+            while due and time.monotonic() < until and not self._stopping.is_set():
+                seconds = wall_clock(partial(self._check, listing, due.popleft()))()
+                self._stopping.wait(2 * seconds if self._busy() else 0)  # Shoppers go first.
+            pause = max(0, until - time.monotonic())
 
 
 def unusable(garment_id: str, cause: object) -> Refusal:
     return Refusal(422, "garment_unusable", f"catalogue garment {garment_id}: {cause}", "garment")
 
 
-def _works(model: TryOn, outfit: list[Path], mode: Mode, causes: list[str]) -> bool:
-    try:
-        model.prepare_garment(*map(_content, outfit), mode=mode)
-    except (InputError, AccuracyError, OSError) as error:
-        causes.append(str(error))
-        return False
-    return True
-
-
 def _content(path: Path) -> bytes:
     if path.stat().st_size > _LARGEST_FILE or not path.is_file():
         raise InputError(f"it is no file, or over {_LARGEST_FILE // 10**6} MB")
     return path.read_bytes()
+
+
+def _refuse_stray_mask(path: Path, content: bytes) -> None:
+    """By its pixels too, since a shop may sell a ski_mask."""
+    if masked_stem(path) != path.stem:
+        levels = np.asarray(read_photo(content, 256).image)
+        if levels[0, 0].max() < 16 and ((levels < 16) | (levels > 240)).mean() > 0.9:
+            raise InputError("it is a mask, and its garment is missing")

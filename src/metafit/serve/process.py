@@ -20,26 +20,29 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 from metafit.errors import InputError
 from metafit.pipelines.tryon import TryOn
 from metafit.serve.service import Service
+from metafit.serve.uploads import HURRIED_SECONDS
 
 log = logging.getLogger(__name__)
 
 HEADER_SECONDS = 10
-_DOWNLOAD_SECONDS = 60
 _MOST_FILES = 65536
 
 Hangups = queue.SimpleQueue[bool]
 
 
 class _Connection(H11Protocol):
-    """uvicorn waits for a request's headers for ever.
+    """uvicorn waits for ever, for a request's headers and for an answer to be read.
 
-    Hypercorn does not, but its 0.18 never frees a connection whose upload was refused unread.
+    Hypercorn limits the first, but its 0.18 never frees a connection whose upload was refused unread.
     """
 
     _timer: asyncio.TimerHandle
+    _download: asyncio.TimerHandle | None = None
+    _download_seconds: float = 60
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
+        transport.set_write_buffer_limits(0)  # so that any unread answer pauses writing
         self._timer = self.loop.call_later(HEADER_SECONDS, self._drop_if_after, None)
 
     def on_response_complete(self) -> None:
@@ -49,12 +52,31 @@ class _Connection(H11Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._timer.cancel()
+        self._watch_download(None)
         super().connection_lost(exc)
+
+    def pause_writing(self) -> None:
+        self._watch_download(self._download_seconds)
+        super().pause_writing()
+
+    def resume_writing(self) -> None:
+        self._watch_download(None)
+        super().resume_writing()
+
+    def shutdown(self) -> None:
+        self._download_seconds = HURRIED_SECONDS
+        if self._download:
+            self._watch_download(HURRIED_SECONDS)
+        super().shutdown()
 
     def _drop_if_after(self, last_request: object) -> None:
         if self.cycle is last_request:
             self.transport.close()  # once what was answered has been read
-            self._timer = self.loop.call_later(_DOWNLOAD_SECONDS, self.transport.abort)
+
+    def _watch_download(self, seconds: float | None) -> None:
+        if self._download:
+            self._download.cancel()
+        self._download = self.loop.call_later(seconds, self.transport.abort) if seconds else None
 
 
 class _Server(uvicorn.Server):

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections import OrderedDict
 from collections.abc import AsyncIterator, Callable, Collection, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -81,11 +81,10 @@ class Service:
                 held = self.people[given] if isinstance(given, str) else Person(given)
                 garment = await self.decoding(partial(self._garment, loaded, upload))
                 person = await self.decoding(partial(held.photo, loaded.model))
-                if await request.is_disconnected():
-                    raise Refusal(_CLIENT_LEFT, "client_left", "the client left")
+                await _require_client(request)
                 try:
-                    answer = await asyncio.wrap_future(
-                        loaded.batcher.submit(person, garment, traced=traced)
+                    answer = await _unless_left(
+                        request, loaded.batcher.submit(person, garment, traced=traced)
                     )
                 except (InputError, AccuracyError) as error:
                     raise Refusal.of(error) from None
@@ -97,7 +96,9 @@ class Service:
     async def add_person(self, request: Request) -> str:
         async with self._admitted(request, PERSON_FIELDS) as (upload, loaded):
             person = Person(upload.file("person"))
-            return self.people.add(person, await self.decoding(partial(person.photo, loaded.model)))
+            photo = await self.decoding(partial(person.photo, loaded.model))
+            await _require_client(request)  # or nobody could delete it
+            return self.people.add(person, photo)
 
     async def person_picture(self, person_id: str) -> bytes:
         person = self.people[person_id]
@@ -193,6 +194,23 @@ class Service:
 
 def mode_for(model: TryOn, named: Any) -> Mode:
     return checked_mode(model.bundle, named or model.settings.mode)
+
+
+async def _require_client(request: Request) -> None:
+    if await request.is_disconnected():
+        raise Refusal(_CLIENT_LEFT, "client_left", "the client left")
+
+
+async def _unless_left(request: Request, job: Future[Answer]) -> Answer:
+    """A shopper who taps ten garments wants only the last, so a waiting job is dropped."""
+    answer, leaving = asyncio.wrap_future(job), asyncio.ensure_future(request.receive())
+    try:
+        await asyncio.wait([answer, leaving], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        leaving.cancel()
+    if not answer.done() and job.cancel():
+        raise Refusal(_CLIENT_LEFT, "client_left", "the client left")
+    return await answer
 
 
 async def _on(pool: ThreadPoolExecutor, work: Callable[[], Result]) -> Result:

@@ -14,7 +14,7 @@ from starlette.requests import ClientDisconnect
 
 from metafit.serve.refusals import Refusal, bad_field
 
-UPLOAD_SECONDS, SILENT_SECONDS = 60, 10
+UPLOAD_SECONDS, SILENT_SECONDS, WAITING_SECONDS = 60, 10, 15
 HURRIED_SECONDS = 3
 """What an upload has left once the server stops, or may be silent while others wait for room."""
 FREE_BYTES, SHARED_BYTES = 250_000, 192_000_000
@@ -115,6 +115,7 @@ class Uploads:
 
     async def _chunks(self, request: Request, upload: Upload) -> AsyncGenerator[bytes, None]:
         now, stream, left = asyncio.get_running_loop().time, request.stream(), float(UPLOAD_SECONDS)
+        waited = 0.0
         while True:
             asked = now()
             until = min(asked + min(left, SILENT_SECONDS), self._stopping_at)
@@ -127,6 +128,8 @@ class Uploads:
             self._require_within(upload.received)
             yield chunk
             while self._must_wait(upload):
+                if (waited := waited + 0.05) > WAITING_SECONDS or now() > self._stopping_at:
+                    raise Refusal(503, "busy", "too many large uploads are in hand; try again")
                 for other in self._in_hand:
                     if other.received > FREE_BYTES:
                         other.cut_short(now() + HURRIED_SECONDS)

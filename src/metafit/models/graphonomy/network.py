@@ -4,11 +4,9 @@ import re
 from collections import OrderedDict
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -21,7 +19,7 @@ from metafit.models.graphonomy.xception import Separable, Xception, convolution
 from metafit.models.network import Network, State, Training, WeightFile
 
 _PERCENTS = (100, 50, 75, 125, 150, 175)
-_MIRRORED_LABELS = [*range(14), 15, 14, 17, 16, 19, 18]
+_FIRST_SIDED = 14  # From this label on, they come in pairs of left and right.
 _WANTED = "metafit runs the CIHP model, inference.pth"
 
 
@@ -69,13 +67,11 @@ class Graphonomy(Network):
         for photo in scales:
             views = torch.stack([photo, photo.flip(3)], 1).flatten(0, 1)
             logits = torch.unflatten(self.logits(views), 0, (-1, 2))
-            swapped = logits[:, 1].index_select(
-                1, torch.tensor(_MIRRORED_LABELS, device=photo.device)
-            )
-            both = logits[:, 0] + swapped.flip(3)
-            down = _enlarging(both.shape[2], photo.shape[2], height) / 2
-            across = _enlarging(both.shape[3], photo.shape[3], width).T
-            terms.append(_like(both, down) @ both @ _like(both, across))
+            unsided, sided = logits[:, 1, :_FIRST_SIDED], logits[:, 1, _FIRST_SIDED:]
+            swapped = torch.unflatten(sided, 1, (-1, 2)).flip(2).flatten(1, 2)
+            both = logits[:, 0] + torch.cat([unsided, swapped], 1).flip(3)
+            down = _enlarging(both, both.shape[2], photo.shape[2], height) / 2
+            terms.append(down @ both @ _enlarging(both, both.shape[3], photo.shape[3], width).T)
         return {"scores": sum(terms[1:], terms[0])}
 
     def logits(self, photo: Tensor) -> Tensor:
@@ -134,15 +130,12 @@ class Graphonomy(Network):
         return Training("aligned", (512, 320), "usual")
 
 
-def _enlarging(source: int, middle: int, target: int) -> NDArray[Any]:
+def _enlarging(like: Tensor, source: int, middle: int, target: int) -> Tensor:
     """Two bilinear resizes in a row, with aligned corners, as one matrix."""
 
-    def tents(old: int, new: int) -> NDArray[Any]:
-        places = np.linspace(0, old - 1, new)[:, np.newaxis]
-        return np.asarray(np.maximum(1 - np.abs(places - np.arange(old)), 0))
+    def tents(old: int, new: int) -> Tensor:
+        olds, news = (torch.arange(side, device=like.device) for side in (old, new))
+        distances = (news[:, None] * (old - 1) - olds * (new - 1)).abs() / (new - 1)
+        return (1 - distances).relu()
 
-    return np.asarray(tents(middle, target) @ tents(source, middle))
-
-
-def _like(tensor: Tensor, values: NDArray[Any]) -> Tensor:
-    return torch.tensor(values.copy(), dtype=tensor.dtype, device=tensor.device)
+    return (tents(middle, target) @ tents(source, middle)).to(like.dtype)

@@ -11,7 +11,9 @@ TAPS = [[a * b / 64 for b in (1, 3, 3, 1)] for a in (1, 3, 3, 1)]
 
 
 def _filters(x: Tensor) -> Tensor:
-    return torch.tensor([[TAPS]] * x.shape[1], dtype=x.dtype, device=x.device)
+    """`TAPS` for each channel. Made on the device, since a CUDA graph can capture no upload."""
+    taps = (4 - (2 * torch.arange(4, dtype=x.dtype, device=x.device) - 3).abs()) / 8
+    return (taps[:, None] * taps).repeat(x.shape[1], 1, 1, 1)
 
 
 def blur(x: Tensor, padding: int, stride: int = 1) -> Tensor:
@@ -82,8 +84,10 @@ class Activation(nn.Module):
         super().__init__()
         self.clamp = nn.Hardtanh(-256, 256)
 
-    def forward(self, x: Tensor, scales: Tensor, *offsets: Tensor) -> Tensor:
-        x = sum((ROOT_2 * offset for offset in offsets), x * scales)
+    def forward(self, x: Tensor, scales: Tensor, bias: Tensor, noise: Tensor | None) -> Tensor:
+        # Side by side, bias and noise would be folded into one constant as large as the map.
+        x = (x + ROOT_2 * bias[:, None, None] / scales) * scales
+        x = x if noise is None else x + ROOT_2 * noise[None, None]
         return torch.as_tensor(self.clamp(functional.leaky_relu(x, 0.2)))
 
 
@@ -107,8 +111,8 @@ class Styled(Weighted):
             x = blur(functional.conv_transpose2d(x, weight.transpose(0, 1), stride=2), 1)
         else:
             x = functional.conv2d(x, weight, padding=1)
-        noise = [self.noise_strength * self.noise_const[None, None]] if self.noise else []
-        return torch.as_tensor(self.activation(x, scales, *noise, self.bias[None, :, None, None]))
+        noise = self.noise_strength * self.noise_const if self.noise else None
+        return torch.as_tensor(self.activation(x, scales, self.bias, noise))
 
 
 class Head(Weighted):

@@ -133,7 +133,8 @@ class PastaGan(Network):
         layout = torch.where(given_layout < CLASSES, given_layout, found)
         guide = self.synthesis.guide(upper, lower, layout)
         details = self.synthesis.fine(x, guide, style, features, layout)
-        return {"tryon": doubled(rgb)[..., LEFT:RIGHT] + details, "layout_scores": scores}
+        tryon = doubled(rgb)[..., LEFT:RIGHT] + details
+        return {"tryon": tryon, "layout_scores": scores, "coarse_rgb": rgb}
 
     @classmethod
     def signature(cls, size: Size) -> Signature:
@@ -156,7 +157,11 @@ class PastaGan(Network):
         return Signature(
             inputs,
             (Output("tryon", "picture", "picture"), Output("layout_scores", "labels", "layout")),
-            (Cut("person", "person"), Cut("layout", makes=("layout_scores",)), Cut("paint")),
+            (
+                Cut("person", "person"),
+                Cut("layout", makes=("layout_scores", "coarse_rgb")),
+                Cut("paint"),
+            ),
             frame=(CANVAS, RIGHT - LEFT),
         )
 

@@ -22,12 +22,13 @@ from metafit.images.placement import Placement
 from metafit.pipelines.annotators import LABEL_COLOURS, BodyParser, JointFinder
 from metafit.pipelines.outfits.wearer import SIZE
 from metafit.pipelines.placing import FAULTS
-from metafit.pipelines.skeletons import JOINTS, NECK, NOSE, Joints
+from metafit.pipelines.skeletons import JOINTS, NECK, Joints
 from metafit.runtime import forks
 
 BACKDROP = 240
 
 _USUAL_EXTENT = np.array([312, 500])
+_LOWEST_HIPS = 340  # The samples have them at 213 to 243; this is a photo that ends at the knees.
 _MOST_ENLARGING = 1.25  # of labels; beyond it, the framed photo is annotated anew
 _REMEMBERED = 4096  # photos, of some 5 kB each
 _LONGEST_JSON = 10**7
@@ -105,7 +106,7 @@ def given_figure(given: Annotated, size: tuple[int, int], fit: Fit) -> Figure:
     alone = _alone(people.reshape(-1, JOINTS, 3), labels.astype(np.uint8))
     figure = Figure(Placement.fitting(size, size[::-1]), *alone, sleeves)
     if fit == "auto" and size[::-1] != SIZE:
-        return figure.moved(_framing(figure.labels))
+        return figure.moved(_framing(figure))
     return figure.moved(Placement.fitting(size, SIZE, fit))
 
 
@@ -118,20 +119,19 @@ class FigureFinder:
         self._lock = forks.watch(self)
 
     def __call__(self, read: ReadPhoto, key: bytes, fit: Fit) -> Figure:
+        if (known := self._known.get(key)) is None:
+            placement, joints, labels, _ = self._find(read, fit)
+            known = placement, joints, zlib.compress(labels.tobytes())
         with self._lock:
-            if key not in self._known:
-                placement, joints, labels, _ = self._find(read, fit)
-                self._known[key] = placement, joints, zlib.compress(labels.tobytes())
+            self._known[key] = known
             self._known.move_to_end(key)
-            placement, joints, packed = self._known[key]
             if len(self._known) > _REMEMBERED:
                 self._known.popitem(last=False)
-        return Figure(
-            placement, joints, np.frombuffer(zlib.decompress(packed), np.uint8).reshape(SIZE)
-        )
+        return Figure(*known[:2], np.frombuffer(zlib.decompress(known[2]), np.uint8).reshape(SIZE))
 
     def forget(self, key: bytes) -> None:
-        self._known.pop(key, None)
+        with self._lock:
+            self._known.pop(key, None)
 
     def forked(self) -> None:
         """A fork waits for the lock, so the child finds all in order."""
@@ -140,7 +140,7 @@ class FigureFinder:
         figure = self._annotated(read, Placement.fitting(read.size, SIZE, fit))
         if fit != "auto" or read.size[::-1] == SIZE:
             return figure
-        framing = _framing(figure.labels)
+        framing = _framing(figure)
         figure = figure.moved(framing)
         return (
             self._annotated(read, figure.placement) if framing.zoom[0] > _MOST_ENLARGING else figure
@@ -159,14 +159,23 @@ def content_key(read: ReadPhoto) -> bytes:
     ).digest()
 
 
-def _framing(labels: Pixels) -> Placement:
-    """The person fills the frame, as in the authors' samples."""
-    left, top, *sides = cv2.boundingRect(labels)
+def _framing(figure: Figure) -> Placement:
+    """The person fills the frame, as in the authors' samples. A bag at the side does not count."""
+    places, slack = figure.joints[figure.joints[:, 2] != 0, :2], 0.15 * _reach(figure.joints)
+    (x, y), (far_x, far_y) = np.clip(
+        [places.min(0) - slack, places.max(0) + slack], 0, None
+    ).astype(int)
+    _, pieces = cv2.connectedComponents(figure.labels)
+    own = np.isin(pieces, np.unique(pieces[y : far_y + 1, x : far_x + 1])) & (pieces > 0)
+    left, top, *sides = cv2.boundingRect(own.view(np.uint8))
     if not (extent := np.array(sides)).all():
         raise _nobody()
     zoom, frame = np.full(2, (_USUAL_EXTENT / extent).min()), np.array(SIZE[::-1])
     shift = frame / 2 - (np.array([left, top]) + extent / 2) * zoom
-    return Placement(np.array(labels.shape[::-1]), frame, zoom, shift)
+    framing = Placement(np.array(own.shape[::-1]), frame, zoom, shift)
+    if framing.joints(figure.joints)[[8, 11], 1].max() > _LOWEST_HIPS:
+        raise InputError("it must show the person from head to foot", "not_full_length")
+    return framing
 
 
 def _alone(people: Joints, labels: Pixels) -> tuple[Joints, Pixels]:
@@ -189,8 +198,8 @@ def _require_one(people: Joints) -> None:
 
 
 def _bystanders(people: Joints) -> Joints:
-    """OpenPose can take a person's own legs for another, but those have no head."""
-    return np.asarray(people[1:][(people[1:, [NOSE, NECK], 2] > 0).all(1)])
+    """OpenPose can take a person's own legs for another, but those have no neck."""
+    return np.asarray(people[1:][people[1:, NECK, 2] != 0])
 
 
 def _reach(joints: Joints) -> float:

@@ -22,7 +22,7 @@ from metafit.pipelines.outfits.annotations import (
 )
 from metafit.pipelines.outfits.pairing import garment_inputs
 from metafit.pipelines.outfits.patches import TORSO
-from metafit.pipelines.outfits.wearer import MARGIN, SIZE, Wearer
+from metafit.pipelines.outfits.wearer import DRESS, MARGIN, SIZE, TROUSERS, Wearer
 from metafit.pipelines.placing import FAULTS
 from metafit.pipelines.settings import Mode, Settings
 from metafit.runtime.backend import Tensors
@@ -91,7 +91,8 @@ class Outfits:
                 figure = self.finder(read, content, fit)
             else:
                 raise InputError(NO_ANNOTATIONS, "bad_annotations")
-            wearer = Wearer(figure.placement.picture(read.image, BACKDROP), *figure[1:])
+            framed = figure.placement.picture(read.image, BACKDROP)
+            wearer = Wearer(framed, figure.joints, _without_specks(figure.labels), figure.sleeves)
             if TORSO not in wearer.quads:
                 raise InputError(FAULTS["torso_cut_off"], "torso_cut_off")
             tensors = _person(wearer) if role == "person" else _donor(wearer, mode)
@@ -111,7 +112,7 @@ class Outfits:
             )
         inputs = garment_inputs(person.wearer, donor.wearer, donor.mode)
         for half in _halves(donor.wearer, donor.mode):
-            if np.count_nonzero(inputs[f"{half}_pixels"]) < _LEAST_CLOTH:
+            if np.count_nonzero(inputs[f"{half}_pixels"]) / 3 < _LEAST_CLOTH:
                 raise InputError(
                     "none of the garment lands on this person; both must face the camera, "
                     "from head to foot",
@@ -151,6 +152,14 @@ NO_ANNOTATIONS = (
     "this bundle cannot find joints and labels; build it with --pose body_pose_model.pth "
     "--parser inference.pth or, outside a server, give --annotations DIR"
 )
+
+
+def _without_specks(labels: Pixels) -> Pixels:
+    """By the authors' rules, one pixel of trousers would make a dress a top."""
+    trousers = labels == TROUSERS
+    if np.count_nonzero(trousers) < _LEAST_CLOTH <= np.count_nonzero(labels == DRESS):
+        return np.where(trousers, np.uint8(DRESS), labels)
+    return labels
 
 
 def _person(wearer: Wearer) -> Tensors:

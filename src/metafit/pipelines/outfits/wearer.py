@@ -19,7 +19,7 @@ MARGIN = 96
 
 Kind = Literal["dress", "trousers", "skirt", "none"]
 
-_TOPS, _DRESS, _TROUSERS, _SKIRT = (5, 7), 6, 9, 12
+_TOPS, DRESS, TROUSERS, _SKIRT = (5, 7), 6, 9, 12
 _KEPT = (1, 2, 4, 13, 18, 19)  # hat, hair, glasses, face and shoes
 _SKIN = (10, 13)
 _ARMS = {14: [5, 6, 7], 15: [2, 3, 4]}  # by label: shoulder, elbow and wrist
@@ -81,14 +81,14 @@ class Wearer:
     @cached_property
     def clothes(self) -> Clothes:
         areas = cv2.calcHist([self.labels], [0], None, [256], [0, 256]).ravel()
-        top, bottom = [*_TOPS], [_TROUSERS, _SKIRT]
-        kind: Kind = "trousers" if areas[_TROUSERS] > areas[_SKIRT] else "skirt"
-        if kind == "skirt" and areas[_DRESS] > areas[top + bottom].sum():
-            top, bottom, kind = [*top, *bottom, _DRESS], [], "dress"
+        top, bottom = [*_TOPS], [TROUSERS, _SKIRT]
+        kind: Kind = "trousers" if areas[TROUSERS] > areas[_SKIRT] else "skirt"
+        if kind == "skirt" and areas[DRESS] > areas[top + bottom].sum():
+            top, bottom, kind = [*top, *bottom, DRESS], [], "dress"
         elif kind == "skirt" and areas[top].sum() > areas[bottom].sum():
-            bottom.append(_DRESS)
+            bottom.append(DRESS)
         else:
-            top.append(_DRESS)
+            top.append(DRESS)
         kind = "none" if bottom and not areas[bottom].any() else kind
         return Clothes(kind, self._labelled(*top), self._labelled(*bottom))
 

@@ -6,7 +6,7 @@ import { call } from "./server.js";
 const PAGE = 60;
 const nextListing = latest();
 const tiles = () => [...byId("rail").querySelectorAll("[data-id]")];
-let shopper, again;
+let shopper, again, shown;
 
 /** `choices` has the shopper's `mode()`, their `picked()` id, and `pick(id)`. */
 export function openRail(choices) {
@@ -22,6 +22,8 @@ export function openRail(choices) {
 export async function list({ more = false } = {}) {
   const signal = nextListing();
   const search = byId("search").value;
+  const asked = JSON.stringify([search, shopper.mode()]);
+  more &&= asked === shown;
   const after = more ? (tiles().at(-1)?.dataset.id ?? "") : "";
   clearTimeout(again);
   report("catalog");
@@ -29,16 +31,18 @@ export async function list({ more = false } = {}) {
     const query = new URLSearchParams({ limit: PAGE, after, search, mode: shopper.mode() });
     const { json: page } = await call(`garments?${query}`, { signal });
     if (signal.aborted) return;
+    shown = asked;
     const known = new Map(tiles().map((each) => [each.dataset.id, each]));
     const added = page.garments.map((garment) => known.get(garment.id) ?? tile(garment));
     if (!more) tiles().forEach((each) => each.remove());
     byId("rail").append(...added);
     if (more) added[0]?.focus({ preventScroll: true });
     if (more) added[0]?.scrollIntoView({ block: "center" });
-    byId("more").hidden = !page.more && !(page.checking && tiles().length >= PAGE);
+    const filling = page.more && tiles().length < PAGE;
+    byId("more").hidden = !page.more || filling;
     byId("search").hidden &&= !page.total;
     byId("count").textContent = summary(page, search);
-    if (page.checking && byId("more").hidden) again = setTimeout(list, 2000);
+    if (filling) again = setTimeout(list, 1000);
     markPicked();
     mendPictures();
   } catch (fault) {

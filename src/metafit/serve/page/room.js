@@ -9,6 +9,7 @@ let server; // what /healthz says
 let person; // its file, and its id once the server has it
 let garment; // a catalogue id, or a file
 let own; // the shopper's own garment, once it has passed
+let refused; // one that has not, but may in another mode
 let worn; // the fields that made the picture in the mirror
 
 const mode = () => document.querySelector("[name=mode]:checked")?.value ?? "upper";
@@ -40,27 +41,32 @@ async function upload(someone, signal) {
 }
 
 async function choosePerson(file) {
-  const signal = nextPerson();
   removePerson();
-  working("Looking at your photo…");
+  const signal = nextPerson();
+  const someone = { pending: true };
+  person = someone;
+  working();
   try {
-    const someone = { file: (file = await copyOf(file)) };
+    file = someone.file = await copyOf(file);
     await upload(someone, signal);
-    const { blob } = await call(`people/${someone.id}`, { signal });
-    if (signal.aborted) return;
-    person = someone;
+    const { blob } = await call(`people/${someone.id}`, { signal }).catch((fault) => {
+      if (fault.code === "no_such_person") return { blob: file }; // another server of several
+      throw fault;
+    });
+    if (signal.aborted) return forget(someone);
+    someone.pending = false;
     show(byId("before"), blob);
     byId("remove").hidden = false;
     tryOn();
   } catch (fault) {
-    if (signal.aborted) return;
-    working();
+    if (signal.aborted) return forget(someone);
+    removePerson();
     report("person", fault, () => choosePerson(file));
   }
 }
 
 function removePerson() {
-  forget();
+  forget(person);
   person = undefined;
   clearPicture();
   report("person");
@@ -68,8 +74,8 @@ function removePerson() {
   byId("remove").hidden = true;
 }
 
-function forget() {
-  if (person) fetch(`people/${person.id}`, { method: "DELETE", keepalive: true }).catch(() => {});
+function forget(someone) {
+  if (someone?.id) fetch(`people/${someone.id}`, { method: "DELETE", keepalive: true }).catch(() => {});
 }
 
 async function chooseGarment(file) {
@@ -87,33 +93,36 @@ async function chooseGarment(file) {
   } catch (fault) {
     if (signal.aborted) return;
     working();
+    refused = file;
     report("garment", fault, () => chooseGarment(file));
   }
 }
 
 function pick(chosen) {
   nextGarment();
-  garment = chosen;
+  [garment, refused] = [chosen, undefined];
   byId("own").ariaPressed = chosen instanceof File;
   markPicked();
   report("garment");
   tryOn();
 }
 
-/** If the server has let the photo go, it is sent again. */
+/** If the server has let the photo go, or another of several answers, it is sent again. */
 async function dress(route, fields, signal) {
   const someone = person;
-  const send = () => call(route, { fields: { ...fields, person_id: someone.id }, signal });
-  return send().catch(async (fault) => {
-    if (fault.code !== "no_such_person") throw fault;
-    await upload(someone, signal);
-    return send();
-  });
+  const send = (who) => call(route, { fields: { ...fields, ...who }, signal });
+  const ifLapsed = (again) => (fault) => {
+    if (fault.code !== "no_such_person" || person !== someone) throw fault;
+    return again();
+  };
+  return send({ person_id: someone.id })
+    .catch(ifLapsed(() => upload(someone, signal).then(() => send({ person_id: someone.id }))))
+    .catch(ifLapsed(() => send({ person: someone.file })));
 }
 
 async function tryOn() {
   const signal = clearPicture();
-  if (!person || !garment) return;
+  if (!person || person.pending || !garment) return;
   report("person");
   working("Working…");
   const start = performance.now();
@@ -153,7 +162,7 @@ function showPicture(blob, fields) {
   showStages();
 }
 
-function working(words = "") {
+function working(words = person?.pending ? "Looking at your photo…" : "") {
   byId("status").textContent = words;
   byId("glass").ariaBusy = Boolean(words);
   if (words) byId("mirror").scrollIntoView({ block: "nearest" });
@@ -193,7 +202,7 @@ addEventListener("drop", (event) => {
 });
 // A picture that is dragged within the page is no choice of the shopper's.
 addEventListener("dragstart", (event) => event.preventDefault());
-addEventListener("pagehide", forget);
+addEventListener("pagehide", () => forget(person));
 byId("remove").addEventListener("click", removePerson);
 byId("own").addEventListener("click", () => pick(own));
 byId("compare").addEventListener("input", ({ target }) => compare(target.valueAsNumber));
@@ -201,7 +210,8 @@ byId("flip").addEventListener("click", () => compare(byId("compare").valueAsNumb
 byId("engineers").addEventListener("toggle", showStages);
 byId("modes").addEventListener("change", () => {
   list();
-  pick(garment);
+  if (refused) chooseGarment(refused);
+  else pick(garment);
 });
 openRail({ mode, pick, picked: () => garment });
 open();

@@ -11,6 +11,7 @@ const WORDS = {
   side_view: `The person is seen from the side. ${STAND}`,
   back_view: `The person is seen from behind. ${STAND}`,
   person_too_small: "The person is too small in this photo. Come closer, or use a larger photo.",
+  not_full_length: "We need to see the person from head to foot. Step back, or use another photo.",
   no_face: "We need to see the face. Use a photo that shows it.",
   person_in_dress: "You are wearing a dress in this photo. Choose “Whole outfit”, or another photo.",
   no_garment: "We could not make out the garment. Use a photo of it alone, on a plain background of another colour.",
