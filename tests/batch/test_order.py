@@ -1,5 +1,6 @@
 import random
 from collections import OrderedDict
+from itertools import groupby
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -8,9 +9,11 @@ import pytest
 
 from metafit.batch.order import schedule
 from metafit.batch.pairs import Pairs
+from metafit.bundle.signature import Cut
 
 BYTES = {"person": 20, "garment": 10}
-MANIFEST = SimpleNamespace(encoding_bytes=BYTES.get)
+SIGNATURE = SimpleNamespace(cuts=[Cut(role, role) for role in BYTES])
+MANIFEST = SimpleNamespace(encoding_bytes=BYTES.get, signature=SIGNATURE)
 
 
 def pairs_of(people, garments, listed=None):
@@ -56,3 +59,12 @@ def test_a_cross_product_does_not_thrash(people, garments, cache_bytes, most):
 def test_garments_with_people_of_their_own_are_encoded_once():
     pairs = pairs_of(600, 30, [(person, person % 30) for person in range(600)])
     assert encodings(pairs, 1000) == 630
+
+
+def test_where_only_people_have_an_encoder_each_is_encoded_once():
+    network = SimpleNamespace(
+        encoding_bytes={"person": 159, "garment": 2}.get,
+        signature=SimpleNamespace(cuts=SIGNATURE.cuts[:1]),
+    )
+    people = [pair.person for pair in schedule(pairs_of(100, 10), network, 250).pairs]
+    assert len(list(groupby(people))) == 100

@@ -18,6 +18,7 @@ from shop import inodes, pictures
 from metafit import TryOn
 from metafit.bundle import Bundle
 from metafit.cli.run import main
+from metafit.pipelines.settings import Settings
 from metafit.runtime.photos import Photo
 
 FIRST_BUNDLE = Path(__file__).parents[1] / "runtime/format_1"
@@ -43,8 +44,8 @@ def shown():
 def model():
     return SimpleNamespace(
         bundle=Bundle.open(FIRST_BUNDLE),
-        fit="pad",
-        max_side=2048,
+        settings=Settings("pad", mode="upper"),
+        method=SimpleNamespace(keeps_photos=False),
         max_batch=2,
         concurrency=1,
         prepare_person=lambda file: Photo("person", {"shade": shade(file)}),

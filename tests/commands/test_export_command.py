@@ -42,7 +42,7 @@ def test_build_from_two_files_then_verify(checkpoint_of, tmp_path, capsys):
     [
         (["build", "no-such-folder", "--target=cpu"], "no-such-folder is missing"),
         (["build", "--warp=a.pth"], "both --warp and --gen"),
-        (["build", "--size=100x64"], "multiples of 32"),
+        (["build", "--target=cpu", "--size=100x64"], "multiples of 32"),
         (["build", "--size=4096x4096"], "from 64 to 2048"),
         (["build", "--target=cpu", "--backend=tensorrt"], "--target cpu runs on"),
         (["build", "--target=cpu", "--gpu=sm_86"], "--target tensorrt"),

@@ -11,7 +11,7 @@ from PIL import Image
 from metafit import EncodingCache, TryOn
 from metafit.errors import InputError
 from metafit.pipelines.composite import composite
-from metafit.pipelines.placing import fault_of, frame_person, place_garment
+from metafit.pipelines.placing import FAULTS, fault_of, frame_person, place_garment
 from metafit.pipelines.pose import Body, Joint
 
 SIZE = (256, 192)
@@ -62,7 +62,7 @@ def test_the_frame_is_found_at_any_scale_and_place(seed):
 )
 def test_what_cannot_work_is_named(bodies, words):
     fault = fault_of(bodies, (400, 600))
-    assert fault is None if words is None else words in fault
+    assert fault is None if words is None else words in FAULTS[fault]
 
 
 def test_spread_sleeves_are_stretched_to_the_usual_box():

@@ -37,6 +37,6 @@ def data_url(picture: Image.Image, image_format: str) -> str:
 
 def thumbnail(garment: bytes) -> bytes:
     with blaming("garment photo", garment):
-        picture = read_photo(garment, _THUMBNAIL[1]).in_proportion()
+        picture = read_photo(garment, 3 * _THUMBNAIL[1] // 2).in_proportion()
     picture.thumbnail(_THUMBNAIL)
     return encode(picture, "jpeg")

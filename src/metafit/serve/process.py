@@ -31,9 +31,9 @@ Hangups = queue.SimpleQueue[bool]
 
 
 class _Connection(H11Protocol):
-    """uvicorn waits for ever, for a request's headers and for an answer to be read.
+    """uvicorn waits for ever for a request's headers, or for an answer to be read.
 
-    Hypercorn limits the first, but its 0.18 never frees a connection whose upload was refused unread.
+    Hypercorn 0.18 limits the first, but never frees a connection whose upload was refused unread.
     """
 
     _timer: asyncio.TimerHandle

@@ -203,7 +203,8 @@ async def _require_client(request: Request) -> None:
 
 async def _unless_left(request: Request, job: Future[Answer]) -> Answer:
     """A shopper who taps ten garments wants only the last, so a waiting job is dropped."""
-    answer, leaving = asyncio.wrap_future(job), asyncio.ensure_future(request.receive())
+    answer = asyncio.wrap_future(job)
+    leaving: asyncio.Future[Any] = asyncio.ensure_future(request.receive())
     try:
         await asyncio.wait([answer, leaving], return_when=asyncio.FIRST_COMPLETED)
     finally:
