@@ -4,6 +4,7 @@ python -m benchmarks.outfits BUNDLE SNAPSHOT POSE PARSER PERSON DONOR ANNOTATION
 """
 
 import argparse
+from functools import partial
 from pathlib import Path
 
 import cv2
@@ -35,6 +36,20 @@ def plain_peaks(heatmaps, size):
         rows, columns = np.nonzero((blurred > 0.1) & (blurred >= np.max(around, 0)))
         peaks += zip(columns, rows, heatmap[rows, columns], strict=True)
     return np.array(peaks).reshape(-1, 3)
+
+
+@torch.inference_mode()
+def plain_labels(network, scales):
+    """Twelve passes, each enlarged by itself."""
+    photos, total = list(network.inputs(scales).values()), 0
+    enlarge = partial(torch.nn.functional.interpolate, mode="bilinear", align_corners=True)
+    for photo in photos:
+        straight, mirrored = enlarge(
+            network.logits(torch.cat([photo, photo.flip(3)])), photo.shape[2:]
+        )
+        both = (straight + mirrored[[*range(14), 15, 14, 17, 16, 19, 18]].flip(2)) / 2
+        total = total + enlarge(both[None], photos[0].shape[2:])
+    return total[0].argmax(0)
 
 
 def main():
@@ -71,7 +86,7 @@ def main():
     )
     rivals = {
         "OpenPose": (lambda: joints(photo), plain_openpose),
-        "Graphonomy": (lambda: labels(photo), lambda: labeller.answer(scales)),
+        "Graphonomy": (lambda: labels(photo), lambda: plain_labels(labeller, scales)),
         "the generator": (
             lambda: model.session.run([item], ["picture"]),
             lambda: generator.answer(pixels),

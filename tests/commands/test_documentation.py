@@ -5,8 +5,12 @@ import re
 import shlex
 from pathlib import Path
 
+import kubernetes_validate
 import pytest
+import yaml
 from drawn_photos import scene, shirt, shirt_mask
+
+from metafit.pipelines.placing import FAULTS
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -39,6 +43,7 @@ def test_the_commands_parse(monkeypatch):
     assert len(commands) > 10
     for name, arguments in commands:
         module = importlib.import_module(f"metafit.cli.{name}")
+        monkeypatch.setattr("metafit.cli.run._annotates", lambda engine: engine.name != "bundle")
         monkeypatch.setattr(module, "run_command", lambda *_: "parsed")
         assert module.main(shlex.split(arguments, comments=True)) == "parsed"
 
@@ -47,3 +52,19 @@ def test_the_commands_parse(monkeypatch):
 def test_links_lead_to_files(page):
     targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_kubernetes_example_fits_its_schema():
+    [example] = blocks(ROOT / "docs/deployment.md", "yaml")
+    deployment, service = yaml.safe_load_all(example)
+    for resource in (deployment, service):
+        kubernetes_validate.validate(resource, "1.34", strict=True)
+    deployment["spec"]["replica"] = 2
+    with pytest.raises(kubernetes_validate.ValidationError):
+        kubernetes_validate.validate(deployment, "1.34", strict=True)
+
+
+def test_every_code_that_a_photo_can_get_is_documented():
+    source = (ROOT / "src/metafit/serve/page/server.js").read_text()
+    codes = set(re.findall(r"^  (\w+_\w+):", source, re.MULTILINE)) - {"file_gone", "no_answer"}
+    assert set(FAULTS) < codes <= set(re.findall(r"`(\w+)`", (ROOT / "docs/server.md").read_text()))

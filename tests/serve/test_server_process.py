@@ -66,25 +66,22 @@ def test_an_answer_that_is_never_read_does_not_hold_up_sigterm(bundle):
         assert process.wait(PATIENCE) == 0
 
 
-def test_connections_without_headers_are_dropped_even_when_files_run_out(bundle):
-    first = "from metafit.serve import process; process.HEADER_SECONDS = 1\n"
-    first += "import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))"
+@pytest.mark.parametrize(("seconds", "count"), [(1, 4), (999, 400)], ids=["in time", "for room"])
+def test_connections_without_headers_are_dropped(bundle, seconds, count):
+    first = f"from metafit.serve import process; process.HEADER_SECONDS = {seconds}\n"
+    first += "import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))"
     with running_server(bundle, first=first) as (process, url), ExitStack() as stack:
-        sockets = [
-            stack.enter_context(socket.create_connection(address_of(url), PATIENCE))
-            for _ in range(80)
-        ]
-        sockets[0].sendall(b"GET /healthz HTTP/1.1\r\nHost: a\r\n\r\n")
-        assert sockets[0].recv(12) == b"HTTP/1.1 200"
-        for each in sockets:
+        sockets = []
+        for start in [b"", b"GET /healthz HTTP/1.1\r\nHost: a\r\n\r\n"] * (count // 2):
+            sockets.append(stack.enter_context(socket.create_connection(address_of(url), PATIENCE)))
+            sockets[-1].sendall(start + b"GET /healthz HTTP/1.1\r\nHost")
+        assert client_of(url).get("/page/room.js").status_code == 200
+        for each in sockets[:4:2]:
             with suppress(ConnectionError):
-                each.sendall(b"GET /healthz HTTP/1.1\r\nHost")
-        assert client_of(url).get("/healthz").status_code == 200
-        for each in sockets:
-            with suppress(ConnectionError):
-                while each.recv(1000):
-                    pass
-    assert process.printed == ["too many connections for `ulimit -n`; new ones wait\n"]
+                assert each.recv(1) == b""
+        process.terminate()
+        assert process.wait(PATIENCE) == 0
+    assert process.printed == []
 
 
 def test_sighup_swaps_the_model_under_load_and_keeps_it_if_the_new_one_fails(build, tmp_path):

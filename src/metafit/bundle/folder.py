@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import json
 import shlex
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any, Self
 from metafit.bundle.manifest import FORMAT_VERSION, BundledNetwork, Manifest
 from metafit.errors import BundleError
 from metafit.files import from_json, sha256
+from metafit.machine import usable_cores
 
 MANIFEST_FILE = "manifest.json"
 PROBE_FILE = "probe.npz"
@@ -39,10 +41,13 @@ class Bundle:
             for name in (network.probe, *(stage.file for stage in network.stages), *hashes):
                 if name not in hashes or Path(name).name != name:
                     raise bundle.unusable(f"its manifest is damaged at the entry for {name}")
-        for name, expected in hashes.items():
+        for name in hashes:
             if not (bundle.folder / name).is_file():
                 raise bundle.unusable(f"{name} is missing")
-            if sha256(bundle.folder / name) != expected:
+        with ThreadPoolExecutor(min(4, usable_cores())) as pool:
+            found = pool.map(sha256, (bundle.folder / name for name in hashes))
+        for (name, expected), digest in zip(hashes.items(), found, strict=True):
+            if digest != expected:
                 raise bundle.unusable(f"{name} is damaged (its hash is not the manifest's)")
         return bundle
 

@@ -5,8 +5,6 @@ from typing import Any
 import cv2
 import numpy as np
 from numpy.typing import NDArray
-from scipy import sparse
-from scipy.sparse import csgraph
 
 Floats = NDArray[np.floating[Any]]
 Region = NDArray[np.bool_]
@@ -109,6 +107,9 @@ def best_region(
     For speed, the pixels of one kind in a 2×2 block go together, and so do all that are
     surely `inside` or `outside`.
     """
+    from scipy import sparse  # slow to import, and only finding a mask needs it
+    from scipy.sparse import csgraph
+
     height, width = evidence.shape
     blocks = np.add.outer(np.arange(height) // 2 * (width // 2 + 1), np.arange(width) // 2)
     cells = 2 + kinds + (kinds.max() + 1) * blocks

@@ -110,6 +110,8 @@ class BodyParser(Annotator):
     def __call__(self, photo: ImageSource) -> Pixels:
         """A label for each pixel of the upright photo, H × W; `LABEL_COLOURS` names them."""
         framed, placement = self.framed(self.session.signature, photo)
+        if (placement.photo == placement.frame).all():
+            return self.in_frame(framed)
         rows, columns = placement.covered
         scores = self._run(framed, "scores")["scores"][:, rows, columns]
         extent = np.ceil(placement.photo * min(1, _SMOOTH_SIDE / placement.photo.max())).astype(int)

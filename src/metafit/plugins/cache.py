@@ -5,15 +5,17 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from metafit.files import sha256, write_atomically
+from metafit.files import write_atomically
+from metafit.machine import usable_cores
 
 FOLDERS_BYTES = 3 * 10**9
 """Of all cached folders with one parent."""
 
-_DIGEST_FILE = "sha256"
+_DIGEST_FILE, _PIECE_BYTES = "sha256", 2**21
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
@@ -73,7 +75,17 @@ def _is_whole(folder: Path) -> bool:
 
 
 def _digest(folder: Path) -> str:
-    return " ".join(sha256(file) for file in sorted(folder.iterdir()) if file.name != _DIGEST_FILE)
+    """Piece by piece, so that one large file is hashed on several cores."""
+
+    def of_piece(file: Path, start: int) -> str:
+        with file.open("rb") as content:
+            content.seek(start)
+            return hashlib.sha256(content.read(_PIECE_BYTES)).hexdigest()
+
+    files = sorted(file for file in folder.iterdir() if file.name != _DIGEST_FILE)
+    pieces = [(file, at) for file in files for at in range(0, file.stat().st_size, _PIECE_BYTES)]
+    with ThreadPoolExecutor(min(4, usable_cores())) as pool:
+        return "".join(pool.map(lambda piece: of_piece(*piece), pieces))
 
 
 def _drop_oldest(parent: Path) -> None:

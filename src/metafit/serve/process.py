@@ -1,7 +1,6 @@
 """The server as a process: its socket, its connections and its signals."""
 
 import asyncio
-import errno
 import logging
 import math
 import queue
@@ -11,7 +10,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, ClassVar
 
 import uvicorn
 from fastapi import FastAPI
@@ -25,7 +24,7 @@ from metafit.serve.uploads import HURRIED_SECONDS
 log = logging.getLogger(__name__)
 
 HEADER_SECONDS = 10
-_MOST_FILES = 65536
+_MOST_FILES, _SPARE_FILES = 16_384, 160
 
 Hangups = queue.SimpleQueue[bool]
 
@@ -36,6 +35,10 @@ class _Connection(H11Protocol):
     Hypercorn 0.18 limits the first, but never frees a connection whose upload was refused unread.
     """
 
+    most: ClassVar[float] = math.inf
+    _waiting: ClassVar[dict["_Connection", object]] = {}
+    """Each one's last request, from when it began to wait for the next; the longest first."""
+
     _timer: asyncio.TimerHandle
     _download: asyncio.TimerHandle | None = None
     _download_seconds: float = 60
@@ -43,15 +46,19 @@ class _Connection(H11Protocol):
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
         transport.set_write_buffer_limits(0)  # so that any unread answer pauses writing
-        self._timer = self.loop.call_later(HEADER_SECONDS, self._drop_if_after, None)
+        self._await_request()
+        # Rather than run out of files, which would fail every request that needs one.
+        while len(self.connections) > self.most and not next(iter(self._waiting))._drop_if_idle():
+            pass
 
     def on_response_complete(self) -> None:
         self._timer.cancel()
-        self._timer = self.loop.call_later(HEADER_SECONDS, self._drop_if_after, self.cycle)
+        self._await_request()
         super().on_response_complete()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._timer.cancel()
+        self._waiting.pop(self, None)
         self._watch_download(None)
         super().connection_lost(exc)
 
@@ -69,9 +76,15 @@ class _Connection(H11Protocol):
             self._watch_download(HURRIED_SECONDS)
         super().shutdown()
 
-    def _drop_if_after(self, last_request: object) -> None:
-        if self.cycle is last_request:
+    def _await_request(self) -> None:
+        self._waiting.pop(self, None)
+        self._waiting[self] = self.cycle
+        self._timer = self.loop.call_later(HEADER_SECONDS, self._drop_if_idle)
+
+    def _drop_if_idle(self) -> bool:
+        if idle := self._waiting.pop(self, False) is self.cycle:
             self.transport.close()  # once what was answered has been read
+        return idle
 
     def _watch_download(self, seconds: float | None) -> None:
         if self._download:
@@ -83,27 +96,25 @@ class _Server(uvicorn.Server):
     def __init__(self, app: FastAPI) -> None:
         # Its access log would have people's ids, and its warnings a line for each bad request.
         config = uvicorn.Config(
-            app, http=_Connection, ws="none", loop="asyncio", log_level="error", access_log=False
+            app,
+            http=_Connection,
+            ws="none",
+            loop="asyncio",
+            backlog=16,
+            log_level="error",
+            access_log=False,
         )
         super().__init__(config)
         self._service: Service = app.state.service
-        self._warned_at = -math.inf
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        asyncio.get_running_loop().set_exception_handler(self._report)
         await super().startup(sockets)
+        for listener in sockets or ():
+            listener.listen(socket.SOMAXCONN)  # asyncio's backlog is also what it accepts at once
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._service.uploads.hurry()
         await super().shutdown(sockets)
-
-    def _report(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-        """Out of files, asyncio would log a traceback for each connection that waits."""
-        if getattr(context.get("exception"), "errno", None) not in (errno.EMFILE, errno.ENFILE):
-            loop.default_exception_handler(context)
-        elif loop.time() > self._warned_at + 60:
-            self._warned_at = loop.time()
-            log.warning("too many connections for `ulimit -n`; new ones wait")
 
 
 @contextmanager
@@ -127,7 +138,7 @@ def serve(app: FastAPI, host: str, port: int, hangups: Hangups, load: Callable[[
         listener = socket.create_server((host, port), family=family)
     except (OSError, OverflowError) as error:
         raise InputError(f"cannot listen on {host} port {port}: {error}") from error
-    _allow_more_files()
+    _Connection.most = _allow_more_files() - _SPARE_FILES
     server = _Server(app)
     # The form parser would log a line for every bad upload, with bytes out of it.
     logging.getLogger("python_multipart").setLevel(logging.CRITICAL)
@@ -154,12 +165,14 @@ def serve(app: FastAPI, host: str, port: int, hangups: Hangups, load: Callable[[
         models.current.model.close()
 
 
-def _allow_more_files() -> None:
-    """The usual soft limit is 1,024, and each connection is a file."""
-    if sys.platform != "win32":
-        import resource
+def _allow_more_files() -> float:
+    """Gives the new limit. The usual one is 1,024, and each connection is a file."""
+    if sys.platform == "win32":
+        return math.inf
+    import resource
 
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        with suppress(ValueError, OSError):
-            wanted = _MOST_FILES if hard < 0 else min(hard, _MOST_FILES)
-            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        wanted = _MOST_FILES if hard < 0 else min(hard, _MOST_FILES)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+    return min(resource.getrlimit(resource.RLIMIT_NOFILE)[0], _MOST_FILES)
