@@ -24,7 +24,7 @@ def fold_batch_norm(model: ir.Model) -> int:
     the convolution after it would be wrong, since that pads with zeros after normalising.
     """
     editor = Editor(model.graph)
-    parameters: dict[object, list[ir.Value]] = {}
+    weights: dict[object, ir.Value] = {}
     for node in nodes_of(model.graph, "BatchNormalization"):
         source, (scale, shift) = operands(node)[0], scale_and_shift(node)
         conv = made_by(source, "Conv") or made_by(source, "ConvTranspose")
@@ -33,13 +33,14 @@ def fold_batch_norm(model: ir.Model) -> int:
             and only_feeds(source, node)
             and all(constant(x) is not None for x in conv.inputs[1:])
         ):
-            # A layer that runs at several scales keeps its one copy of the weights.
-            biases = (np.asarray(constant(bias)).tobytes() for bias in operands(conv)[2:])
-            if (
-                layer := (conv.inputs[1], scale.tobytes(), shift.tobytes(), *biases)
-            ) not in parameters:
-                parameters[layer] = list(map(editor.initializer, _scaled(conv, scale, shift)))
-            folded = editor.add(conv.op_type, conv.inputs[0], *parameters[layer], **conv.attributes)
+            # A layer that runs at several scales keeps its one copy of the weights. With the bias
+            # shared too, OpenVINO would add it in a pass of its own.
+            weight, bias = _scaled(conv, scale, shift)
+            if (layer := (conv.inputs[1], scale.tobytes())) not in weights:
+                weights[layer] = editor.initializer(weight)
+            folded = editor.add(
+                conv.op_type, conv.inputs[0], weights[layer], bias, **conv.attributes
+            )
         else:
             # Variance and epsilon add up to exactly 1, in FP16 too.
             epsilon = 2.0**-10
