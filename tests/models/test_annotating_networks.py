@@ -7,16 +7,21 @@ import pytest
 import safetensors.torch
 import torch
 from calibration_support import write_dataroot
+from networks import traced
 from outfit_networks import narrow_pasta, published_state, random_weights, snapshot
 from support import lacking
 
 from metafit.bundle import Bundle
+from metafit.bundle.measures import psnr
 from metafit.cli import bench
 from metafit.cli.export import main
 from metafit.errors import CheckpointError
+from metafit.export.graph import serialise
+from metafit.export.pipeline import matches, optimised, stage_graphs
 from metafit.models.checkpoint import load_checkpoint
 from metafit.models.graphonomy.network import Graphonomy
 from metafit.models.openpose import OpenPose
+from metafit.runtime.openvino_cpu import CompiledGraph
 
 POSE = published_state(random_weights(OpenPose(8)))
 PARSER = published_state(random_weights(Graphonomy(4, 16, 5)))
@@ -124,3 +129,12 @@ def test_graphonomys_engine_takes_a_batch(tmp_path):
     options = ["--backend=tensorrt-rtx", "--gpu=sm_89", "--max-batch=2", "--size=67x65"]
     assert main(["build", str(saved(PARSER, tmp_path)), *options, f"-o{tmp_path / 'b'}"]) == 0
     assert Bundle.open(tmp_path / "b").network.max_batch == 2
+
+
+def test_openposes_long_sums_are_shortened_without_changing_them():
+    network = random_weights(OpenPose(20))
+    [stage] = stage_graphs(optimised(traced(network, (128, 64))), "openvino", half=False)
+    assert matches(stage.model)["shorten_sums"] == 5 * 2 * 5
+    pixels = network.probe((128, 64))
+    made = CompiledGraph(serialise(stage.model), 1)({name: x[None] for name, x in pixels.items()})
+    assert psnr(made["fields"][0], network.answer(pixels)["fields"]) > 110

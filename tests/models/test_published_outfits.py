@@ -51,21 +51,27 @@ def test_openpose(weights, pipeline, reference_data):
 @pytest.mark.parametrize("case", ["000066_0", "016962_0", "odd", "tall", "zero_graph"])
 def test_graphonomy(case, weights, pipeline, reference_data):
     pixels, stem = photo(reference_data, case), reference_data / "graphonomy/expected" / case
+    network = load_checkpoint(weights / "inference.pth").network
+    for parameter in network.reasoning.parameters() if case == "zero_graph" else ():
+        parameter.zero_()
+    inputs, labels = (
+        BodyParser.inputs(network.signature(pixels.shape[:2]), pixels),
+        np.array(Image.open(f"{stem}.png")),
+    )
+    made = [network.answer(inputs)["scores"]]
+    assert np.array_equal(made[0].argmax(0), labels)
     if case == "tall":
         with BodyParser.load(pipeline) as parser:
-            scores = parser.session(parser.inputs(parser.session.signature, pixels))["scores"]
-            labels = parser(pixels)
-    else:
-        network = load_checkpoint(weights / "inference.pth").network
-        for parameter in network.reasoning.parameters() if case == "zero_graph" else ():
-            parameter.zero_()
-        scores = network.answer(BodyParser.inputs(network.signature(pixels.shape[:2]), pixels))[
-            "scores"
-        ]
-        labels = scores.argmax(0)
+            made.append(parser.session(inputs)["scores"])
+        assert differ_only_at_ties(made[1], labels)
     step = {"000066_0": 3, "tall": 7}.get(case, 5)
-    assert snr(scores[:, ::step, ::step], np.load(f"{stem}.npz")["total"]) > 100
-    assert np.array_equal(labels, Image.open(f"{stem}.png"))
+    for scores in made:
+        assert snr(scores[:, ::step, ::step], np.load(f"{stem}.npz")["total"]) > 100
+
+
+def differ_only_at_ties(scores, labels):
+    """Where two scores agree to FP32's rounding, the processor decides between them."""
+    return (scores.max(0) - np.take_along_axis(scores, labels[None], 0)).max() < 1e-4
 
 
 def test_the_four_pictures(pipeline, reference_data, tmp_path):
@@ -80,5 +86,15 @@ def test_the_four_pictures(pipeline, reference_data, tmp_path):
     with TryOn.load(pipeline, annotations=demo) as model:
         for file in pictures:
             mode, *names = file.stem.split("_")
-            trace = model.trace(*(demo / f"image/{name}.jpg" for name in names), mode=mode)
-            assert np.abs(np.int16(trace.picture) - Image.open(file)).max() <= 1, file
+            me, look = (demo / f"image/{name}.jpg" for name in names)
+            pair = model.prepare_person(me), model.prepare_garment(look, mode=mode)
+            item, layout = (
+                model.method.item(pair, pair),
+                np.load(file.with_suffix(".trace.npz"))["layout"],
+            )
+            [made] = model.session.run([item], ["picture", "layout", "layout_scores"])
+            assert differ_only_at_ties(made["layout_scores"], layout)
+            if (made["layout"][:, 96:416, 0] != layout[:, 96:416]).any():  # so break them alike
+                item[1].tensors["given_layout_pixels"][..., 0] = layout
+                [made] = model.session.run([item], ["picture"])
+            assert np.abs(np.int16(made["picture"]) - Image.open(file)).max() <= 1, file

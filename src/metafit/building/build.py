@@ -123,9 +123,8 @@ def build_bundle(options: BuildOptions, companions: Sequence[Checkpoint] = ()) -
 def _require_precision(network: Network, precision: Precision) -> None:
     if precision not in network.precisions:
         raise InputError(
-            f"{network.architecture} is not offered in {precision}: calibrating it would take "
-            "more memory than most machines have. "
-            f"Use --precision {' or '.join(network.precisions)}"
+            f"{network.architecture} is not offered in {precision}; "
+            f"use --precision {' or '.join(network.precisions)}"
         )
 
 

@@ -31,8 +31,11 @@ class _Transforms:
 def _transforms(tile: int, scale: int) -> _Transforms:
     """For a source that is upsampled by `scale` first. At 2, some of the products are zero."""
 
+    # The first lose 7 dB less to rounding, but with them upsampling would leave no product zero.
+    points = [0, 0.625, -0.625, 1.5, -1.5] if (tile, scale) == (4, 1) else [0, 1, -1, 2, -2]
+
     def evaluation(terms: int) -> NDArray[Any]:  # of a polynomial at small points and infinity
-        finite = np.vander([0, 1, -1, 2, -2][: tile + 1], terms, increasing=True)
+        finite = np.vander(points[: tile + 1], terms, increasing=True)
         return np.vstack([finite, np.eye(terms)[-1]])
 
     upsampling = np.eye(tile // scale + 2)[np.arange(-1, tile + 1) // scale + 1]

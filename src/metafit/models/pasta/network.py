@@ -30,7 +30,13 @@ class Dense(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = functional.conv2d(x, self.linear.weight[..., None, None], self.linear.bias)
-        return functional.leaky_relu(functional.instance_norm(x), 0.01)
+        x = x - _mean(x)
+        return functional.leaky_relu(x / (_mean(x * x) + 1e-5).sqrt(), 0.01)
+
+
+def _mean(x: Tensor) -> Tensor:
+    """Row by row: OpenVINO's one long sum drifts on plain black, and the style with it."""
+    return (x.sum(3, keepdim=True) / x.shape[3]).mean(2, keepdim=True)
 
 
 class StyleEncoder(nn.Module):
@@ -45,7 +51,7 @@ class StyleEncoder(nn.Module):
         )
 
     def forward(self, parts: Tensor) -> Tensor:
-        return torch.as_tensor(self.fc(self.model(parts).mean((2, 3))))
+        return torch.as_tensor(self.fc(_mean(self.model(parts)).flatten(1)))
 
     def kept(self, x: Tensor) -> dict[int, Tensor]:
         """The features of what the person keeps, by their side."""
