@@ -46,6 +46,11 @@ def test_widths_and_weights_come_from_the_checkpoint(architecture, checkpoint_of
     assert_same_weights(loaded, narrow_network(architecture))
 
 
+def test_a_path_may_be_a_string(checkpoint_of):
+    folder = checkpoint_of("pfafn")
+    assert load_checkpoint(str(folder)).sha256 == load_checkpoint(folder).sha256
+
+
 def test_default_widths_have_the_published_parameter_counts():
     with torch.device("meta"):
         network = Pfafn()

@@ -4,6 +4,7 @@ import hashlib
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
+from os import PathLike
 from pathlib import Path
 from typing import get_args
 
@@ -44,12 +45,12 @@ class Checkpoint:
     training: Training
 
 
-def load_checkpoint(*paths: Path, corners: Corners | None = None) -> Checkpoint:
+def load_checkpoint(*paths: str | PathLike[str], corners: Corners | None = None) -> Checkpoint:
     """Load a folder, one file, a warp and a generator file, or the built-in model.
 
     `corners` is the convention that the weights were trained with, where the files cannot tell.
     """
-    checkpoint = _read(paths, corners)
+    checkpoint = _read([Path(path) for path in paths], corners)
     if not (corners or checkpoint.training.corners):
         raise UnknownTrainingError(
             f"{checkpoint.source} does not say how it was trained to sample: pass "
