@@ -33,8 +33,9 @@ def pasted(person, labels, rng):
 
 
 def cut_at_the_chin(person, labels):
+    """A twentieth of the face is left."""
     rows = np.flatnonzero((labels == FACE).any(1))
-    top = round(0.3 * rows[0] + 0.7 * rows[-1]) if len(rows) else 0
+    top = round(0.05 * rows[0] + 0.95 * rows[-1]) if len(rows) else 0
     return person[top:], labels[top:]
 
 

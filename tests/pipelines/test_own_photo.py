@@ -11,8 +11,8 @@ from PIL import Image
 from metafit import EncodingCache, TryOn
 from metafit.errors import InputError
 from metafit.pipelines.composite import composite
-from metafit.pipelines.placing import FAULTS, fault_of, frame_person, place_garment
-from metafit.pipelines.pose import Body, Joint
+from metafit.pipelines.placing import FAULTS, fault_of, find_person, frame_person, place_garment
+from metafit.pipelines.pose import Body, Joint, PoseFinder
 
 SIZE = (256, 192)
 USUAL = {
@@ -63,6 +63,25 @@ def test_the_frame_is_found_at_any_scale_and_place(seed):
 def test_what_cannot_work_is_named(bodies, words):
     fault = fault_of(bodies, (400, 600))
     assert fault is None if words is None else words in FAULTS[fault]
+
+
+@pytest.mark.parametrize(
+    ("columns", "colour", "found"),
+    [
+        ((80, 112), (225, 175, 150), True),
+        ((80, 112), (90, 58, 42), True),
+        ((80, 112), (70, 90, 160), False),  # a collar
+        ((93, 99), (225, 175, 150), False),  # a wooden hanger
+        ((10, 42), (225, 175, 150), False),  # a raised arm
+        ((0, 192), (225, 175, 150), False),  # a wall
+    ],
+)
+def test_a_body_without_a_face_needs_a_neck_that_fits_it(columns, colour, found, monkeypatch):
+    headless, photo = body(corner=(0, -60)), np.full((196, 192, 3), 240, np.uint8)
+    photo[:20, slice(*columns)] = colour
+    monkeypatch.setattr(PoseFinder, "_search", lambda *_: [])
+    monkeypatch.setattr(PoseFinder, "_body", lambda *_: headless)
+    assert find_person(photo, PoseFinder(None, None)) is (headless if found else None)
 
 
 def test_spread_sleeves_are_stretched_to_the_usual_box():
@@ -129,6 +148,8 @@ class Finder:
 
     def look_again(self, photo):
         return []
+
+    below_necks = look_again
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import zipfile
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from metafit.bundle import Bundle
 from metafit.cli.export import main
 from metafit.errors import CheckpointError, InputError
 from metafit.models import blazepose
+from metafit.pipelines.placing import find_person
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick_traces")]
 
@@ -152,5 +154,28 @@ def test_real_photos_the_wrong_way_round_are_refused(model, reference_data):
 def test_people_in_larger_frames_are_dressed_as_well_as_in_their_own(model, reference_data):
     from benchmarks.framing import overlaps
 
-    own, pasted, _ = overlaps(model, reference_data / "viton", 24).T
+    own, pasted, cut = overlaps(model, reference_data / "viton", 24).T
+    assert np.nanmean(cut) > own.mean() - 0.03
     assert pasted.mean() > own.mean() - 0.03
+
+
+def test_people_cut_off_at_the_chin_are_found_and_are_no_garments(model, reference_data):
+    from benchmarks.framing import cut_at_the_chin
+
+    finder, errors, as_garments, faceless = model.method.preparer.finder, [], [], 0
+    for file in sorted(reference_data.glob("viton/test_img/*"))[:24]:
+        labels = Image.open(reference_data / f"viton/test_parse/{file.stem}.png")
+        photo = np.asarray(enlarged(Image.open(file).convert("RGB")))
+        cut, _ = cut_at_the_chin(photo, np.asarray(enlarged(labels)))
+        faceless += not finder.find(cut) + finder.look_again(cut)
+        with suppress(InputError):
+            as_garments.append(model.prepare_garment(cut))
+        with suppress(InputError):
+            [whole] = finder.find(photo)
+            if body := find_person(cut, finder):
+                apart = body.joints + np.array([0, len(photo) - len(cut)]) - whole.joints
+                errors.append(np.abs(apart[[11, 12, 23, 24]]).mean() / whole.torso)
+    assert faceless >= 4  # so many need the neck
+    assert len(errors) >= 22
+    assert len(as_garments) <= 1  # 2 of all 96 pass, and 27 without the neck
+    assert np.percentile(errors, 90) < 0.1

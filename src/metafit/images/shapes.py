@@ -78,6 +78,12 @@ def is_a_rail(region: Region) -> bool:
     return bool(np.percentile(starts.sum(axis=1), 75) >= 3)
 
 
+def like_skin(pixels: Floats) -> Region:
+    """Of any tone, and so also brown hair, wood and tan cloth."""
+    red, green, blue = np.moveaxis(pixels, -1, 0)
+    return np.asarray((red > 1.12 * green) & (red < 1.9 * green) & (green > blue) & (red > 50))
+
+
 def is_a_person(pixels: Floats, figure: Region) -> bool:
     """Three of four signs, since a hood, tan cloth, a yoke or a tight crop each gives one."""
     rows = np.flatnonzero(figure.any(axis=1))
@@ -104,8 +110,6 @@ def _signs_of_a_person(
     face, cloth = pixels[head][body[head]], pixels[chest][body[chest]]
     if not len(cloth):
         return 0
-    red, green, blue = face.T
-    skin = (red > 1.12 * green) & (red < 1.9 * green) & (green > blue) & (red > 50)
     unlike_the_cloth = length(np.median(face, axis=0) - np.median(cloth, axis=0)) > 20
     cut_off = cut_off or figure[-2].sum() > 0.3 * widths.max()
-    return int(sum([head_width < 0.7, skin.mean() > 0.2, unlike_the_cloth, cut_off]))
+    return int(sum([head_width < 0.7, like_skin(face).mean() > 0.2, unlike_the_cloth, cut_off]))

@@ -75,8 +75,8 @@ def find_person(photo: Pixels, finder: PoseFinder) -> Body | None:
     if bodies and not fault_of(bodies, size):
         return bodies[0]
     # Without a face, one look can get the pose wrong, or miss the person. With one, it is trusted.
-    further = finder.look_again(photo)
-    headless = [b for b in further if b.joints[Joint.NOSE, 1] < 0.15 * b.torso]
+    further = finder.look_again(photo) + finder.below_necks(photo)
+    headless = [body for body in further if body.is_headless]
     for body in sorted(headless, key=lambda body: -body.score):
         others = [b for b in distinct(bodies + further) if _gap(b, body) > body.shoulder_width]
         if not fault_of([body, *others], size):

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
-from typing import Any
+from itertools import product
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 
 from metafit.bundle.measures import Arrays
 from metafit.images.decode import Pixels
+from metafit.images.shapes import like_skin
 
 JOBS = ("detector", "landmarks")
 
@@ -23,6 +25,9 @@ _SURE = 0.5
 _ALIVE = 0.72
 """Among 110 photos of each, people scored 0.75 or more, and garments alone 0.68 or less."""
 _MOST_PEOPLE = 3
+_TORSO_SHARES = (0.65, 0.45, 0.3)
+"""First guesses at a torso's length, as shares of the photo's height."""
+_CROP_IN_TORSOS = 2.1
 
 
 class Joint(IntEnum):
@@ -59,6 +64,11 @@ class Body:
     def shoulder_width(self) -> float:
         return math.dist(*self.both(Joint.LEFT_SHOULDER))
 
+    @property
+    def is_headless(self) -> bool:
+        """Whether the top of the photo cuts off the eyes, or more."""
+        return bool(self.joints[Joint.NOSE, 1] < 0.15 * self.torso)
+
 
 @dataclass(frozen=True)
 class PoseFinder:
@@ -76,19 +86,48 @@ class PoseFinder:
         levels, windows = _Pyramid(photo), _windows(*photo.shape[1::-1])
         return [body for window in windows for body in self._search(levels, *window)]
 
+    def below_necks(self, photo: Pixels) -> list[Body]:
+        """People cut off at the chin, whom the detector misses, since it looks for faces.
+
+        The landmark network takes a shirt for a person too, so a neck must fit what it finds.
+        """
+        levels = _Pyramid(photo)
+        return [
+            body
+            for neck, share in product(_necks(photo), _TORSO_SHARES)
+            for body in self._followed(levels, neck.centre, share * len(photo))
+            if body.score > _SURE and neck.belongs_to(body)
+        ]
+
+    def _followed(self, levels: "_Pyramid", x: float, torso: float) -> Iterator[Body]:
+        """From a guess at a torso under the top edge, each look framed by the last one's answer."""
+        hips, shoulders = np.array([x, 1.2 * torso]), np.array([x, 0.2 * torso])
+        for look in range(3):
+            body = self._body(levels, hips, _CROP_IN_TORSOS * (shoulders - hips))
+            hips, shoulders = body.between(Joint.LEFT_HIP), body.between(Joint.LEFT_SHOULDER)
+            if look:  # The first mostly echoes the guess.
+                yield body
+
     def _search(self, levels: "_Pyramid", centre: NDArray[np.float64], side: float) -> list[Body]:
         square, to_photo = levels.square(centre, np.array([0, -side / 2]), _DETECTOR_SIDE)
         made = self.detector({"square_pixels": square})
         bodies = []
         for score, places in _merged(made["scores"], made["places"]):
             hips, above = _mapped(to_photo, places[4:8].reshape(2, 2) * _DETECTOR_SIDE)
-            square, crop_to_photo = levels.square(hips, 1.25 * (above - hips), _LANDMARKS_SIDE)
-            found = self.landmarks({"square_pixels": square})
-            joints = _mapped(crop_to_photo, found["joints"][:, :2] * _LANDMARKS_SIDE)
-            body = Body(joints, found["joints"][:, 3], score, found["body"][0], crop_to_photo)
-            if found["presence"][0] > _SURE and body.torso >= 1:
-                bodies.append(body)
+            body = self._body(levels, hips, 1.25 * (above - hips))
+            if body.score > _SURE and body.torso >= 1:
+                bodies.append(replace(body, score=score))
         return bodies
+
+    def _body(
+        self, levels: "_Pyramid", hips: NDArray[np.floating], up: NDArray[np.floating]
+    ) -> Body:
+        """What the landmark network makes of one square; its score is that network's own."""
+        square, to_photo = levels.square(hips, up, _LANDMARKS_SIDE)
+        found = self.landmarks({"square_pixels": square})
+        joints = _mapped(to_photo, found["joints"][:, :2] * _LANDMARKS_SIDE)
+        seen, [score], [mask] = found["joints"][:, 3], found["presence"], found["body"]
+        return Body(joints, seen, float(score), mask, to_photo)
 
 
 def distinct(bodies: Iterable[Body]) -> list[Body]:
@@ -161,3 +200,27 @@ def _windows(width: int, height: int) -> Iterator[tuple[NDArray[np.float64], flo
         for length in (width, height)
     )
     yield from ((np.array([x, y]), side) for x in xs for y in ys)
+
+
+class _Neck(NamedTuple):
+    """A stretch of skin along a photo's top edge. It may take in hair."""
+
+    centre: float
+    width: float
+
+    def belongs_to(self, body: Body) -> bool:
+        (x, y), span = body.between(Joint.LEFT_SHOULDER).tolist(), body.shoulder_width
+        # Shoulders that lie further down are those of a small body, imagined on the chest.
+        attached = abs(x - self.centre) < 0.3 * span and y < 0.45 * body.torso
+        return body.is_headless and attached and 0.15 * span < self.width < 1.2 * span
+
+
+def _necks(photo: Pixels) -> list[_Neck]:
+    height = len(photo)
+    skin = like_skin(photo[: 1 + height // 100].mean(0, np.float32)).astype(np.uint8)[np.newaxis]
+    # A lock of hair or a shadow may cross a neck.
+    joined = cv2.morphologyEx(skin, cv2.MORPH_CLOSE, np.ones((1, height // 50 | 1), np.uint8))
+    runs = np.flatnonzero(np.diff(joined[0], prepend=0, append=0)).reshape(-1, 2).tolist()
+    necks = [_Neck((start + stop) / 2, stop - start) for start, stop in runs]
+    wide = (neck for neck in necks if neck.width > 0.03 * height)
+    return sorted(wide, key=lambda neck: -neck.width)[:_MOST_PEOPLE]

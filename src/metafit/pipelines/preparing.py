@@ -78,7 +78,7 @@ class Preparer:
                     Framing.of(read.size, read.size, "pad").mask(grey),
                 )
                 cloth = cloth_of(garment, silhouette[..., 0], garment, silhouette[..., 0])
-            elif mask is None and finder.find(photo):
+            elif mask is None and (finder.find(photo) or finder.below_necks(photo)):
                 raise InputError(
                     "it shows a person; give a photo of the garment alone, or its mask. "
                     "Are the two photos swapped?",
