@@ -19,6 +19,7 @@ from metafit.export.rewrites.custom_nodes import (
     fuse_leaky_relu,
     fuse_warps,
 )
+from metafit.export.rewrites.fourier import use_fourier
 from metafit.export.rewrites.pyramid import compose_coarsest_level, compose_pyramid
 from metafit.export.rewrites.upsampled_conv import (
     fuse_upsampling,
@@ -158,6 +159,22 @@ def test_winograd_leaves_maps_that_its_tiles_do_not_cover():
     draft = Draft(0)
     model = draft.model(draft.conv(draft.input("x", 1, 2, 8, 5), 2))
     assert assert_exact(ALWAYS_WINOGRAD, model) == {"Conv": 1}
+
+
+def test_fourier(draft):
+    batch, inputs, outputs = draft.sizes(3)
+    x = draft.input("x", batch, inputs, *draft.sizes(2, high=30))
+    model = draft.model(draft.conv(x, outputs, kernel=7))
+    counts = assert_exact(partial(use_fourier, fewest_inputs=1), model)
+    [conv] = nodes_of(model.graph, "Conv")
+    assert (counts["MatMul"], conv.inputs[1].shape) == (2, (17 * outputs, inputs, 1, 7))
+
+
+@pytest.mark.parametrize(("inputs", "rows", "kernel"), [(3, 8, 7), (40, 64, 7), (40, 8, 5)])
+def test_fourier_leaves_narrow_layers_large_maps_and_other_kernels(inputs, rows, kernel):
+    draft = Draft(0)
+    model = draft.model(draft.conv(draft.input("x", 1, inputs, rows, 4), 2, kernel=kernel))
+    assert use_fourier(model) == 0
 
 
 def test_maps_stay_channels_last_between_winograd_convolutions(draft):

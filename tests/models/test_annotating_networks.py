@@ -131,10 +131,10 @@ def test_graphonomys_engine_takes_a_batch(tmp_path):
     assert Bundle.open(tmp_path / "b").network.max_batch == 2
 
 
-def test_openposes_long_sums_are_shortened_without_changing_them():
+def test_openposes_wide_kernels_are_transformed_without_changing_them():
     network = random_weights(OpenPose(20))
     [stage] = stage_graphs(optimised(traced(network, (128, 64))), "openvino", half=False)
-    assert matches(stage.model)["shorten_sums"] == 5 * 2 * 5
+    assert matches(stage.model)["use_fourier"] == 5 * 2 * 5
     pixels = network.probe((128, 64))
     made = CompiledGraph(serialise(stage.model), 1)({name: x[None] for name, x in pixels.items()})
     assert psnr(made["fields"][0], network.answer(pixels)["fields"]) > 110

@@ -13,13 +13,14 @@ from metafit.export.precision import convert_to_half, emulate_half
 from metafit.export.rewrites.banded_nodes import band_correlations, band_warps
 from metafit.export.rewrites.batch_norm import fold_batch_norm
 from metafit.export.rewrites.channels_last import cancel_transposes
-from metafit.export.rewrites.concatenation import shorten_sums, split_by_photo, split_concatenations
+from metafit.export.rewrites.concatenation import split_by_photo, split_concatenations
 from metafit.export.rewrites.custom_nodes import (
     fuse_composed_warps,
     fuse_flow_composition,
     fuse_leaky_relu,
     fuse_warps,
 )
+from metafit.export.rewrites.fourier import use_fourier
 from metafit.export.rewrites.pyramid import compose_coarsest_level, compose_pyramid
 from metafit.export.rewrites.upsampled_conv import (
     fuse_upsampling,
@@ -45,7 +46,7 @@ _CONVOLUTIONS = (use_winograd, transpose_upsampling)
 
 STAGE_REWRITES: dict[BackendName, tuple[Rewrite, ...]] = {
     "onnxruntime": _CONVOLUTIONS,
-    "openvino": (*_CONVOLUTIONS, shorten_sums, band_correlations, band_warps, cancel_transposes),
+    "openvino": (*_CONVOLUTIONS, use_fourier, band_correlations, band_warps, cancel_transposes),
     "tensorrt": (fuse_composed_warps,),
     "tensorrt-rtx": (compose_coarsest_level, fuse_composed_warps, split_concatenations),
 }

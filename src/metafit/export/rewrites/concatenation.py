@@ -1,4 +1,4 @@
-"""Convolving some channels apart from the others, such as the parts of a concatenation."""
+"""Convolving the parts of a concatenation apart."""
 
 import math
 
@@ -19,7 +19,6 @@ from metafit.export.graph import (
 from metafit.export.rewrites.convolution import Convolution
 
 _CHANNEL_STEP = 8
-_SUMMED_CHANNELS = 32
 
 
 def split_by_photo(model: ir.Model) -> int:
@@ -78,28 +77,6 @@ def split_concatenations(model: ir.Model) -> int:
                 editor.add(node.op_type, parts[1], second, **node.attributes),
             )
             editor.replace(result, editor.add("Add", *terms))
-    return editor.finish(model)
-
-
-def shorten_sums(model: ir.Model) -> int:
-    """A wide 7×7 convolution → a sum of narrow ones.
-
-    OpenVINO adds its 6,000 products one after another, and its rounding grows with their number.
-    """
-    editor = Editor(model.graph)
-    for conv in map(Convolution.of, nodes_of(model.graph, "Conv")):
-        if conv is None or not conv.keeps_size(7) or conv.weight.shape[1] <= _SUMMED_CHANNELS:
-            continue
-        total = None
-        for first in range(0, conv.weight.shape[1], _SUMMED_CHANNELS):
-            start, end, axis = np.array([[first], [first + _SUMMED_CHANNELS], [1]])
-            part = editor.add("Slice", conv.source, start, end, axis)
-            term = conv.again(
-                editor, part, conv.weight[:, first : end[0]], None if first else conv.bias
-            )
-            total = term if total is None else editor.add("Add", term, total)
-        assert total is not None
-        editor.replace(conv.result, total)
     return editor.finish(model)
 
 
