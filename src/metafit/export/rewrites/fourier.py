@@ -1,7 +1,7 @@
-"""Wide 7×7 convolutions through a Fourier transform down the columns, for CPU runtimes.
+"""Wide 7×7 convolutions through a Fourier transform down the columns, for OpenVINO.
 
-Winograd's real points would round too much at this size; the twelfth roots of unity do not. A
-transform along the rows too would save more work, but take five times the weights.
+Winograd's real points would round too much at this size; the twelfth roots of unity do not. The
+weights grow by 17/7, and would by as much again with a transform along the rows too.
 """
 
 from typing import Any
