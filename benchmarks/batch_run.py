@@ -12,9 +12,9 @@ from pathlib import Path
 
 from metafit import TryOn
 from metafit.batch.outputs import Outputs
-from metafit.batch.pairs import crossed_pairs
 from metafit.batch.run import local_renderer, run_batch
 from metafit.bench.benchmark import benchmark
+from metafit.datasets.pairs import crossed_pairs
 from metafit.machine import wall_clock
 from metafit.pipelines.cache import DEFAULT_CACHE_BYTES
 

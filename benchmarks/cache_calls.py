@@ -23,7 +23,8 @@ from metafit.bench.benchmark import Workload
 from metafit.bundle import Bundle
 from metafit.plugins.driver import open_device
 from metafit.runtime.gpu.backend import GpuBackend
-from metafit.runtime.session import Session, read_probe
+from metafit.runtime.probe import read_probe
+from metafit.runtime.session import Session
 
 
 class Counts(NamedTuple):

@@ -14,8 +14,8 @@ import numpy as np
 from PIL import Image
 
 from metafit import TryOn
-from metafit.batch.pairs import dataroot_pairs
 from metafit.bundle.measures import mask_iou
+from metafit.datasets.pairs import dataroot_pairs
 from metafit.errors import InputError
 
 WORN_TOP, FACE = (5, 6, 7), 13

@@ -20,8 +20,8 @@ from unittest import mock
 from metafit.engines.targets import compile_stage
 from metafit.engines.tensorrt.builder import EngineBuilder
 from metafit.export import pipeline
-from metafit.export.graph import serialise
 from metafit.export.trace import trace
+from metafit.graphs.nodes import serialise
 from metafit.models.checkpoint import load_checkpoint
 from metafit.models.warping import VITON_SIZE
 

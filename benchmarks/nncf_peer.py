@@ -19,10 +19,10 @@ from metafit import TryOn  # noqa: E402
 from metafit.bench.benchmark import Workload  # noqa: E402
 from metafit.bench.timing import interleaved  # noqa: E402
 from metafit.bundle.measures import psnr  # noqa: E402
-from metafit.calibration.photos import Photos, divide_photos, given_pairs  # noqa: E402
-from metafit.export.graph import nodes_of, serialise  # noqa: E402
+from metafit.evaluation.samples import Photos, divide_photos, given_pairs  # noqa: E402
 from metafit.export.pipeline import optimised, single_graph  # noqa: E402
 from metafit.export.trace import trace  # noqa: E402
+from metafit.graphs.nodes import nodes_of, serialise  # noqa: E402
 from metafit.machine import wall_clock  # noqa: E402
 from metafit.models.checkpoint import network_behind  # noqa: E402
 

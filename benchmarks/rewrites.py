@@ -16,8 +16,8 @@ from unittest import mock
 from metafit.backends import BACKENDS, BackendName
 from metafit.bench.timing import interleaved
 from metafit.export import pipeline
-from metafit.export.graph import CONVOLUTIONS, operands, serialise, shape
 from metafit.export.trace import trace
+from metafit.graphs.nodes import CONVOLUTIONS, operands, serialise, shape
 from metafit.machine import wall_clock
 from metafit.models.checkpoint import load_checkpoint
 from metafit.models.drawn_probe import figure_and_shirt

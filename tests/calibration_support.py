@@ -11,8 +11,8 @@ from PIL import Image
 
 from metafit.calibration.layers import Layer, find_layers, tensors_around
 from metafit.calibration.ranges import collect_ranges
-from metafit.export.graph import Editor, tidy
 from metafit.export.pipeline import optimised
+from metafit.graphs.nodes import Editor, tidy
 from metafit.models.warping import WarpingNetwork
 
 

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from metafit.bundle.signature import Cut, Input, Output, Signature
-from metafit.export.graph import set_signature
 from metafit.export.trace import trace
+from metafit.graphs.nodes import set_signature
 from metafit.models.dmvton import DmVton
 from metafit.models.flowstyle import FlowStyle, ModulatedConv
 from metafit.models.generator import ResidualGenerator

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from metafit.batch.order import schedule
-from metafit.batch.pairs import Pairs
 from metafit.bundle.signature import Cut
+from metafit.datasets.pairs import Pairs
 
 BYTES = {"person": 20, "garment": 10}
 SIGNATURE = SimpleNamespace(cuts=[Cut(role, role) for role in BYTES])

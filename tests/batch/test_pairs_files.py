@@ -5,8 +5,8 @@ import re
 
 import pytest
 
-from metafit.batch.pairs import Pair, crossed_pairs, dataroot_pairs, garments_with_masks
-from metafit.batch.pairs_file import read_names
+from metafit.datasets.pairs import Pair, crossed_pairs, dataroot_pairs, garments_with_masks
+from metafit.datasets.pairs_file import read_names
 from metafit.errors import InputError
 
 

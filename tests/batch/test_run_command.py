@@ -16,8 +16,8 @@ from shop import FOLDERS, inodes, pictures, stock
 
 from metafit.batch import render
 from metafit.batch.outputs import Outputs
-from metafit.batch.pairs import Pairs, crossed_pairs
 from metafit.batch.run import local_renderer, run_batch
+from metafit.datasets.pairs import Pairs, crossed_pairs
 from metafit.errors import AccuracyError
 from metafit.pipelines.cache import EncodingCache
 from metafit.sheets import STAGES

@@ -13,11 +13,11 @@ from support import lacking
 
 from metafit import TryOn
 from metafit.bundle import Bundle
-from metafit.calibration.executor import execute
 from metafit.calibration.half import fit_into_half, with_half_sums
-from metafit.calibration.ops import apply
 from metafit.cli.export import main
-from metafit.export.graph import Editor, set_signature, signature_of, tidy
+from metafit.graphs.nodes import Editor, set_signature, signature_of, tidy
+from metafit.graphs.ops import apply
+from metafit.graphs.walker import execute
 
 pytestmark = pytest.mark.usefixtures("quick_traces")
 

@@ -9,7 +9,7 @@ from metafit.cli.bench import main as bench
 from metafit.cli.export import main
 from metafit.errors import AccuracyError
 from metafit.export import pipeline
-from metafit.export.graph import nodes_of
+from metafit.graphs.nodes import nodes_of
 from metafit.runtime.host import HostBackend
 
 pytestmark = pytest.mark.usefixtures("quick_traces")

@@ -11,9 +11,9 @@ from calibration_support import calibrated, inputs, pixels
 from metafit.bundle.measures import psnr
 from metafit.calibration.cache import Origin, read_ranges, write_ranges
 from metafit.calibration.dialects import choose_dialect
-from metafit.calibration.executor import apply, execute
 from metafit.calibration.ranges import Range, Statistics
 from metafit.errors import BuildError, CheckpointError, InputError
+from metafit.graphs.walker import apply, execute
 
 ORIGIN = Origin("a" * 64, (256, 192), "b" * 64)
 RANGES = {'a "layer":input': Range((-2.0, 9.0), (-1.0, 5.5), (0.0, 4.0), (0.25, -1.0))}

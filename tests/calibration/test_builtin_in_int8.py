@@ -5,12 +5,12 @@ import pytest
 from PIL import Image
 
 from metafit import TryOn
-from metafit.batch.pairs import dataroot_pairs
 from metafit.building.build import build_bundle
 from metafit.building.options import BuildOptions
-from metafit.building.parity import verify_bundle
 from metafit.bundle.measures import mask_iou
-from metafit.calibration.photos import Photos
+from metafit.datasets.pairs import dataroot_pairs
+from metafit.evaluation.parity import verify_bundle
+from metafit.evaluation.samples import Photos
 from metafit.models.checkpoint import load_checkpoint
 
 WORN_TOP = (5, 6, 7)

@@ -13,14 +13,14 @@ from calibration_support import calibrated, inputs
 from scipy import stats
 
 from metafit.calibration.dialects import choose_dialect
-from metafit.calibration.executor import apply, execute
 from metafit.calibration.plan import plan_layers
 from metafit.calibration.qdq import quantised
 from metafit.calibration.ranking import rank
 from metafit.calibration.search import NEGLIGIBLE_WORK, assured_mean, fewest_in_float
-from metafit.export.graph import constant, made_by, nodes_of, operands, serialise
 from metafit.export.pipeline import stage_graphs
 from metafit.export.precision import exact_nodes
+from metafit.graphs.nodes import constant, made_by, nodes_of, operands, serialise
+from metafit.graphs.walker import apply, execute
 from metafit.runtime.openvino_cpu import openvino
 
 QDQ = ("QuantizeLinear", "DequantizeLinear")

@@ -16,15 +16,15 @@ from PIL import Image
 from support import lacking
 
 from metafit import TryOn
-from metafit.batch.pairs import Pair, dataroot_pairs
 from metafit.bundle import Bundle
 from metafit.bundle.measures import mask_iou, ssim
-from metafit.calibration.photos import Photos, divide_photos
 from metafit.calibration.report import Sidecars, compare_speed
 from metafit.cli.export import main
+from metafit.datasets.pairs import Pair, dataroot_pairs
 from metafit.errors import AccuracyError
-from metafit.export.graph import nodes_of
+from metafit.evaluation.samples import Photos, divide_photos
 from metafit.files import sha256, to_json
+from metafit.graphs.nodes import nodes_of
 from metafit.pipelines.preparing import Preparer
 
 FLOOR = 64  # quantising every layer of the narrow network gives about 60 dB

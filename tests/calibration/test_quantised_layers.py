@@ -14,10 +14,10 @@ from scipy.ndimage import gaussian_filter
 
 from metafit.bundle.measures import psnr
 from metafit.calibration.dialects import choose_dialect, nearest_level
-from metafit.calibration.executor import apply
 from metafit.calibration.plan import Plan, quantise_weights
 from metafit.calibration.qdq import quantised
-from metafit.export.graph import serialise
+from metafit.graphs.nodes import serialise
+from metafit.graphs.walker import apply
 from metafit.machine import is_x86
 from metafit.runtime.onnxruntime_cpu import load_graph
 from metafit.runtime.openvino_cpu import CompiledGraph

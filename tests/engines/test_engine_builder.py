@@ -17,8 +17,8 @@ from small_graphs import (
 )
 
 from metafit.bundle import Bundle
+from metafit.disk_cache import CacheFile
 from metafit.errors import BackendError, BuildError, InputError
-from metafit.plugins.cache import CacheFile
 from metafit.plugins.tensorrt import library
 
 pytestmark = pytest.mark.usefixtures("trt")

@@ -8,10 +8,10 @@ import onnx_ir as ir
 import torch
 from networks import sign
 
-from metafit.calibration.executor import execute
 from metafit.export.functions import attach_functions
-from metafit.export.graph import OPSET, Editor, serialise, shape, tidy
 from metafit.export.rewrites.upsampled_conv import transpose_upsampling
+from metafit.graphs.nodes import OPSET, Editor, serialise, shape, tidy
+from metafit.graphs.walker import execute
 from metafit.runtime.onnxruntime_cpu import load_graph
 
 

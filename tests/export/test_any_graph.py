@@ -11,15 +11,15 @@ from torch.nn import functional
 
 from metafit.bundle.signature import Cut, Input, Output, Signature
 from metafit.calibration.half import HalfLayers, with_half_sums
-from metafit.calibration.ops import apply
 from metafit.errors import BuildError
-from metafit.export.graph import nodes_of, serialise, shape
 from metafit.export.pipeline import matches, optimised, single_graph
 from metafit.export.precision import convert_to_half, emulate_half, keep_in_fp32
 from metafit.export.rewrites.batch_norm import fold_batch_norm
 from metafit.export.rewrites.upsampled_conv import fuse_upsampling, transpose_upsampling
 from metafit.export.stages import with_dynamic_batch
 from metafit.export.trace import trace
+from metafit.graphs.nodes import nodes_of, serialise, shape
+from metafit.graphs.ops import apply
 from metafit.models.network import Network
 from metafit.runtime.onnxruntime_cpu import load_graph
 

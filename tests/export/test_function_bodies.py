@@ -6,13 +6,12 @@ import pytest
 import torch
 from graphs import Draft, run
 
-from metafit.calibration.executor import execute as execute_graph
 from metafit.export.functions import inline_functions
-from metafit.export.graph import DOMAIN, nodes_of, serialise
 from metafit.export.rewrites.banded_nodes import band_correlations, band_warps
 from metafit.export.stages import with_dynamic_batch
-from metafit.models.sampling import offset_to_flow
-from metafit.plugins.torch_ops import plain_correlation
+from metafit.graphs.nodes import DOMAIN, nodes_of, serialise
+from metafit.graphs.walker import execute as execute_graph
+from metafit.plugins.torch_ops import offset_to_flow, plain_correlation
 from metafit.runtime.openvino_cpu import CompiledGraph
 
 

@@ -11,8 +11,8 @@ from networks import SIZE, narrow_network
 from metafit.bundle.measures import psnr
 from metafit.cli.export import main
 from metafit.errors import BuildError
-from metafit.export.graph import nodes_of
 from metafit.export.precision import convert_to_half, emulate_half
+from metafit.graphs.nodes import nodes_of
 from metafit.models.drawn_probe import figure_and_shirt
 from metafit.models.warping import WarpingNetwork
 

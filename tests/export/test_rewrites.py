@@ -9,7 +9,6 @@ from graphs import Draft, assert_calibration_agrees, assert_exact, op_counts
 from networks import narrow_network, traced
 
 from metafit.errors import BuildError
-from metafit.export.graph import DOMAIN, TO_FIRST, TO_LAST, nodes_of, photo_sources
 from metafit.export.rewrites.batch_norm import fold_batch_norm
 from metafit.export.rewrites.channels_last import cancel_transposes
 from metafit.export.rewrites.concatenation import split_by_photo, split_concatenations
@@ -27,6 +26,7 @@ from metafit.export.rewrites.upsampled_conv import (
 )
 from metafit.export.rewrites.winograd import use_winograd
 from metafit.export.trace import fold_constants
+from metafit.graphs.nodes import DOMAIN, TO_FIRST, TO_LAST, nodes_of, photo_sources
 
 ALWAYS_WINOGRAD = partial(use_winograd, smallest=1, fewest={4: 1, 2: 1})
 

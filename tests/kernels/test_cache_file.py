@@ -2,7 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-from metafit.plugins.cache import CacheFile
+from metafit.disk_cache import CacheFile
 
 
 def test_a_cache_file_is_whole_or_empty(tmp_path, monkeypatch):

@@ -16,8 +16,8 @@ from metafit.bundle.measures import psnr
 from metafit.cli import bench
 from metafit.cli.export import main
 from metafit.errors import CheckpointError
-from metafit.export.graph import serialise
 from metafit.export.pipeline import matches, optimised, stage_graphs
+from metafit.graphs.nodes import serialise
 from metafit.models.checkpoint import load_checkpoint
 from metafit.models.graphonomy.network import Graphonomy
 from metafit.models.openpose import OpenPose

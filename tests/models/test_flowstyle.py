@@ -9,8 +9,8 @@ from whole_builds import BUILDS, assert_it_builds, rewrites_matched
 
 from metafit.cli.export import main
 from metafit.errors import CheckpointError, InputError
-from metafit.export.graph import nodes_of
 from metafit.export.pipeline import optimised, stage_graphs
+from metafit.graphs.nodes import nodes_of
 from metafit.models.checkpoint import load_checkpoint, load_for_export
 from metafit.models.flowstyle import FlowStyle, ModulatedConv, Modulation
 

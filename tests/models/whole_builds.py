@@ -9,8 +9,8 @@ from support import lacking
 
 from metafit.bundle import Bundle
 from metafit.cli.export import main
-from metafit.export.graph import nodes_of
 from metafit.export.pipeline import matches, optimised
+from metafit.graphs.nodes import nodes_of
 
 BUILDS = [
     ("openvino", "fp32"),

@@ -22,8 +22,8 @@ from metafit.bundle.measures import psnr
 from metafit.cli.export import main
 from metafit.errors import AccuracyError, BundleError, InputError
 from metafit.export import pipeline
-from metafit.export.graph import nodes_of
 from metafit.files import replacing_folder, sha256, write_atomically
+from metafit.graphs.nodes import nodes_of
 
 pytestmark = pytest.mark.usefixtures("quick_traces")
 

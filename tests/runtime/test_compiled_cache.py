@@ -5,7 +5,7 @@ import pytest
 from drawn_photos import scene, shirt
 
 from metafit import TryOn
-from metafit.plugins import cache
+from metafit import disk_cache as cache
 from metafit.runtime import openvino_cpu
 
 

@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from metafit.models.lite import PfafnLite
-from metafit.models.sampling import offset_to_flow, sample
+from metafit.models.sampling import sample
 from metafit.models.warping import composite
+from metafit.plugins.torch_ops import offset_to_flow
 from tools.drawing.canvas import Array, blur, noise
 from tools.drawing.sample import draw_sample
 from tools.training import carry, data, fast

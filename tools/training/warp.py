@@ -9,8 +9,9 @@ from numpy.random import Generator
 from torch import Tensor, nn
 from torch.nn import functional
 
-from metafit.models.sampling import offset_to_flow, sample
+from metafit.models.sampling import sample
 from metafit.models.warping import LEVELS
+from metafit.plugins.torch_ops import offset_to_flow
 from tools.drawing.canvas import WIDTH, Array
 from tools.drawing.sample import draw_sample
 from tools.training import data, fast

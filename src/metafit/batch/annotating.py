@@ -12,10 +12,10 @@ import numpy as np
 from PIL import Image
 
 from metafit import __version__
-from metafit.batch.folders import folded
-from metafit.batch.pairs import photos_at
 from metafit.batch.results import stale_name
 from metafit.batch.stamps import Stamp, content_of, encoded, read_stamp
+from metafit.datasets.folders import folded
+from metafit.datasets.pairs import photos_at
 from metafit.errors import AccuracyError, InputError
 from metafit.files import write_atomically
 from metafit.images.inputs import read_photo

@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from metafit.batch.folders import folded
-from metafit.batch.pairs import Pair, Pairs
+from metafit.datasets.folders import folded
+from metafit.datasets.pairs import Pair, Pairs
 
 _LONGEST = 220  # bytes; file systems stop at 255
 _TAG = re.compile(r"-[0-9a-f]{12}$")

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from metafit.batch.pairs import Pair, Pairs
 from metafit.bundle.manifest import BundledNetwork
+from metafit.datasets.pairs import Pair, Pairs
 
 _WIDEST = 16  # a passing photo then costs each pair 1/16 of an encoder; more saves little
 _PASSING = 3  # the last one is still among the recently used, and threads may be on the next two

@@ -8,10 +8,10 @@ from functools import cached_property
 from itertools import chain
 from pathlib import Path
 
-from metafit.batch.folders import folded
 from metafit.batch.names import PlainNames, untagged
-from metafit.batch.pairs import Pairs
 from metafit.batch.stamps import FORMATS
+from metafit.datasets.folders import folded
+from metafit.datasets.pairs import Pairs
 from metafit.errors import InputError
 from metafit.progress import printable, progress
 from metafit.sheets import STAGES

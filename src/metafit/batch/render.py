@@ -12,10 +12,10 @@ from typing import NamedTuple, TypeVar
 
 from PIL import Image
 
-from metafit.batch.folders import version_of
-from metafit.batch.pairs import Pair
 from metafit.batch.sources import Place
 from metafit.batch.stamps import Source, Stamp, content_of, digest, read_stamp, save_picture
+from metafit.datasets.folders import version_of
+from metafit.datasets.pairs import Pair
 from metafit.errors import AccuracyError, InputError
 from metafit.images.decode import Pixels
 from metafit.machine import usable_cores

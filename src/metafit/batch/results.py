@@ -15,11 +15,11 @@ from typing import get_args
 from metafit import __version__
 from metafit.batch.names import family, plain_stem, tagged_stems, untagged
 from metafit.batch.outputs import Outputs, pictures_in
-from metafit.batch.pairs import Pair
 from metafit.batch.render import Job, Outcome
 from metafit.batch.sources import Sources
 from metafit.batch.stamps import Stamp, digest, read_stamp, restamp
 from metafit.bundle import MANIFEST_FILE, Bundle
+from metafit.datasets.pairs import Pair
 from metafit.images import Fit
 from metafit.pipelines.outfits.annotations import annotation_files
 from metafit.pipelines.settings import OUTFIT, Settings, modes_of

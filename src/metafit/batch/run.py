@@ -11,11 +11,11 @@ from pathlib import Path
 
 from metafit.batch.order import schedule
 from metafit.batch.outputs import PAIRS_ON_A_SHEET, Outputs
-from metafit.batch.pairs import Pair
 from metafit.batch.render import Job, Outcome, render
 from metafit.batch.results import SHEET, Results
 from metafit.batch.stamps import save_picture
 from metafit.bundle import Bundle
+from metafit.datasets.pairs import Pair
 from metafit.errors import InputError
 from metafit.files import write_atomically
 from metafit.images import person_pixels

@@ -10,8 +10,8 @@ from functools import cache, cached_property
 from itertools import chain
 from pathlib import Path
 
-from metafit.batch.folders import folded, photos_in
 from metafit.batch.stamps import Source, Stamp, content_of
+from metafit.datasets.folders import folded, photos_in
 
 Place = tuple[str, str]
 """A `Source` without its content."""

@@ -13,7 +13,8 @@ from metafit.errors import AccuracyError, InputError
 from metafit.machine import peak_memory_bytes, processor_name, wall_clock
 from metafit.runtime.backend import Tensors
 from metafit.runtime.photos import Prepared
-from metafit.runtime.session import Session, read_probe
+from metafit.runtime.probe import read_probe
+from metafit.runtime.session import Session
 
 
 @dataclass(frozen=True)

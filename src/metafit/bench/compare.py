@@ -21,7 +21,8 @@ from metafit.errors import BackendError, BuildError
 from metafit.machine import wall_clock
 from metafit.models.checkpoint import network_behind
 from metafit.plugins.torch_ops import correlation, plain_correlation
-from metafit.runtime.session import Session, read_probe
+from metafit.runtime.probe import read_probe
+from metafit.runtime.session import Session
 
 log = logging.getLogger(__name__)
 

@@ -16,12 +16,12 @@ from metafit.building.builder import NetworkBuilder
 from metafit.bundle import Bundle
 from metafit.bundle.signature import Cut
 from metafit.engines.targets import open_compiler
-from metafit.export.graph import keep_outputs, set_signature
 from metafit.export.pixels import use_pixels
 from metafit.export.precision import convert_to_half
 from metafit.export.rewrites.batch_norm import fold_batch_norm
 from metafit.export.stages import StageGraph, cut_into_stages, with_dynamic_batch
 from metafit.export.trace import trace
+from metafit.graphs.nodes import keep_outputs, set_signature
 from metafit.models.network import Network
 from metafit.plugins.torch_ops import plain_correlation
 from metafit.runtime.backend import Tensors

@@ -19,17 +19,17 @@ from metafit import __version__
 from metafit.backends import BACKENDS, QUANTISED, BackendName, Precision
 from metafit.building.builder import NOTICE_FILE, HalfTrial, NetworkBuilder
 from metafit.building.options import DEFAULT_RANGE_METHOD, BuildOptions
-from metafit.building.parity import Score, compare_stages, require_floor, stage_samples
 from metafit.bundle import MANIFEST_FILE, PROBE_FILE, Bundle
 from metafit.bundle.manifest import FORMAT_VERSION, BundledNetwork, Manifest
 from metafit.bundle.measures import PSNR, measure_of
 from metafit.bundle.signature import Size
 from metafit.calibration.half import fit_into_half
-from metafit.calibration.photos import Photos, given_pairs
 from metafit.calibration.quantiser import Quantiser
 from metafit.calibration.report import QuantisationReport, Sidecars, write_report
 from metafit.engines.targets import Compiler, choose_backend, open_compiler
 from metafit.errors import CheckpointError, InputError
+from metafit.evaluation.parity import Score, compare_stages, require_floor, stage_samples
+from metafit.evaluation.samples import Photos, given_pairs
 from metafit.export.pipeline import optimised
 from metafit.export.trace import trace
 from metafit.files import replacing_folder, to_json, write_atomically

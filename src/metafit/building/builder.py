@@ -13,18 +13,18 @@ import numpy as np
 import onnx_ir as ir
 
 from metafit.backends import BACKENDS, QUANTISED, Precision
-from metafit.building.parity import compare_stages
 from metafit.bundle import PROBE_FILE, Bundle
 from metafit.bundle.manifest import BundledNetwork, Manifest, Stage
 from metafit.bundle.measures import Arrays, lowest_score, measure_of, probed
 from metafit.calibration.half import with_half_sums
 from metafit.engines.targets import Compiler, compile_stage
 from metafit.errors import AccuracyError, BackendError
-from metafit.export.graph import serialise
+from metafit.evaluation.parity import compare_stages
 from metafit.export.pipeline import stage_graphs
 from metafit.export.precision import float_nodes
 from metafit.export.stages import StageGraph
 from metafit.files import sha256, write_atomically
+from metafit.graphs.nodes import serialise
 from metafit.models.network import Network
 from metafit.runtime.backend import Backend
 from metafit.runtime.host import HostBackend

@@ -11,15 +11,15 @@ import onnx_ir as ir
 
 from metafit.backends import QUANTISED, Precision
 from metafit.building.options import check_size
-from metafit.building.parity import mirrored
 from metafit.bundle.measures import measure_of
 from metafit.bundle.signature import Corners, Size
 from metafit.calibration.half import fit_into_half
 from metafit.errors import AccuracyError, InputError
-from metafit.export.graph import serialise
+from metafit.evaluation.parity import mirrored
 from metafit.export.pipeline import optimised, single_graph
 from metafit.export.trace import trace
 from metafit.files import write_atomically
+from metafit.graphs.nodes import serialise
 from metafit.models.checkpoint import load_for_export
 from metafit.models.weight_files import SUFFIXES
 from metafit.runtime.onnxruntime_cpu import load_graph

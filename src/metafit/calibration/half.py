@@ -18,13 +18,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from metafit.calibration.executor import Inputs, execute
 from metafit.calibration.layers import Layer, convolution_names, work
-from metafit.calibration.ops import apply
 from metafit.calibration.search import fewest_in_float
-from metafit.export.graph import CONVOLUTIONS, Editor, attribute, constant, operands, shape, tidy
 from metafit.export.precision import TOUCHY, float_nodes, keep_in_fp32, own_type
 from metafit.export.rewrites.upsampled_conv import transpose_upsampling
+from metafit.graphs.nodes import CONVOLUTIONS, Editor, attribute, constant, operands, shape, tidy
+from metafit.graphs.ops import apply
+from metafit.graphs.walker import Inputs, execute
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,9 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from metafit.export.graph import (
+from metafit.export.precision import exact_nodes, float_nodes
+from metafit.export.rewrites.upsampled_conv import TRANSPOSED
+from metafit.graphs.nodes import (
     CONVOLUTIONS,
     UPSAMPLED_CONV,
     attribute,
@@ -19,9 +21,8 @@ from metafit.export.graph import (
     operands,
     shape,
     signature_of,
+    transposed_weight,
 )
-from metafit.export.precision import exact_nodes, float_nodes
-from metafit.export.rewrites.upsampled_conv import TRANSPOSED, transposed_weight
 
 _FEWEST_CHANNELS = 8  # below it, 8-bit kernels mostly multiply padding
 _ACTIVATIONS = ("Relu", "LeakyRelu")

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from metafit.calibration.dialects import FP8, Dialect, Grid, nearest_level
 from metafit.calibration.layers import Layer
 from metafit.calibration.ranges import Range
-from metafit.export.graph import operands
+from metafit.graphs.nodes import operands
 
 NEIGHBOUR_CORRELATION = 0.9
 """Taken to hold between adjacent pixels of every feature map."""

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from metafit.calibration.dialects import Dialect, Grid
 from metafit.calibration.plan import Plan, Weights
-from metafit.export.graph import TO_FIRST, TO_LAST, Editor, operands, replace, shape, tidy
+from metafit.graphs.nodes import TO_FIRST, TO_LAST, Editor, operands, replace, shape, tidy
 
 QDQ_OPSET = 19  # the first with FP8 and FP16 scales, and the last that TensorRT samples right
 _QDQ_IR_VERSION = 9

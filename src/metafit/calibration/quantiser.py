@@ -16,10 +16,7 @@ from metafit.bundle.manifest import BundledNetwork
 from metafit.bundle.measures import Arrays, measure_of
 from metafit.calibration.cache import Origin, StaleRangesError, read_ranges, write_ranges
 from metafit.calibration.dialects import choose_dialect
-from metafit.calibration.executor import Inputs
-from metafit.calibration.fidelity import Compared, Fidelity, HeldOut
 from metafit.calibration.layers import find_layers, tensors_around
-from metafit.calibration.photos import Photos, divide_photos
 from metafit.calibration.plan import plan_layers
 from metafit.calibration.ranges import Range, collect_ranges
 from metafit.calibration.ranking import Ranking, rank
@@ -34,7 +31,10 @@ from metafit.calibration.report import (
 )
 from metafit.calibration.search import assured_mean, fewest_in_float
 from metafit.errors import AccuracyError, BuildError, InputError
-from metafit.export.graph import shape
+from metafit.evaluation.fidelity import Compared, Fidelity, HeldOut
+from metafit.evaluation.samples import Photos, divide_photos
+from metafit.graphs.nodes import shape
+from metafit.graphs.walker import Inputs
 from metafit.models.network import Network
 from metafit.progress import progress
 from metafit.runtime.backend import Backend

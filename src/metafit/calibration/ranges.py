@@ -10,9 +10,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from metafit.calibration.executor import Inputs, execute
-from metafit.calibration.ops import apply
 from metafit.errors import CheckpointError
+from metafit.graphs.ops import apply
+from metafit.graphs.walker import Inputs, execute
 
 PERCENTILE = 99.999
 

@@ -18,12 +18,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from metafit.calibration.dialects import Dialect, Grid
-from metafit.calibration.executor import Inputs, execute
 from metafit.calibration.layers import work
-from metafit.calibration.ops import apply
 from metafit.calibration.plan import Plan
 from metafit.calibration.qdq import quantised
-from metafit.export.graph import CONVOLUTIONS, nodes_of, signature_of
+from metafit.graphs.nodes import CONVOLUTIONS, nodes_of, signature_of
+from metafit.graphs.ops import apply
+from metafit.graphs.walker import Inputs, execute
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,8 @@ from PIL.PngImagePlugin import PngInfo
 from metafit.backends import BackendName, Precision
 from metafit.bundle.measures import Arrays
 from metafit.bundle.signature import Signature
-from metafit.calibration.fidelity import Fidelity
 from metafit.errors import InputError
+from metafit.evaluation.fidelity import Fidelity
 from metafit.files import to_json, write_atomically
 from metafit.runtime.backend import Backend
 from metafit.sheets import Picture, sheet, tensor_picture

@@ -16,8 +16,8 @@ from metafit.extras import needs_extra
 from metafit.files import to_json, write_atomically
 
 if TYPE_CHECKING:
-    from metafit.building.parity import Score
-    from metafit.calibration.fidelity import Fidelity
+    from metafit.evaluation.fidelity import Fidelity
+    from metafit.evaluation.parity import Score
 
 
 @dataclass
@@ -131,9 +131,9 @@ def _verify(args: argparse.Namespace, verdict: Verdict) -> None:
         if not (weights or args.dataroot or args.pairs):
             return
         with _exporting(args):
-            from metafit.building.parity import mean_floor, require_floor, verify_bundle
-            from metafit.calibration.photos import Photos, given_pairs
             from metafit.cli.figures import print_fidelity, print_scores
+            from metafit.evaluation.parity import mean_floor, require_floor, verify_bundle
+            from metafit.evaluation.samples import Photos, given_pairs
             from metafit.models.checkpoint import network_behind
             from metafit.pipelines.pose import JOBS, PoseFinder
             from metafit.pipelines.preparing import Preparer

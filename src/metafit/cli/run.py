@@ -27,8 +27,8 @@ from metafit.progress import printable
 
 if TYPE_CHECKING:
     from metafit.batch.outputs import Outputs
-    from metafit.batch.pairs import Pairs
     from metafit.batch.run import BatchOutcome, Renderer
+    from metafit.datasets.pairs import Pairs
 
 _EXAMPLES = """examples:
   metafit-run --engine bundle --person me.jpg --garment shirt.jpg -o out.png
@@ -175,8 +175,8 @@ def _run(args: argparse.Namespace) -> int:
 
 
 def _pairs(args: argparse.Namespace) -> "Pairs":
-    from metafit.batch.layouts import Layout, layouts_in
-    from metafit.batch.pairs import crossed_pairs, listed_pairs
+    from metafit.datasets.layouts import Layout, layouts_in
+    from metafit.datasets.pairs import crossed_pairs, listed_pairs
 
     if args.dataroot:
         return listed_pairs(layouts_in(args.dataroot, args.pairs), args.pairs)

@@ -10,7 +10,7 @@ from onnx import TensorProto
 from onnxscript import opset18, script
 from onnxscript.values import Opset
 
-from metafit.export.graph import DOMAIN
+from metafit.graphs.nodes import DOMAIN
 
 # The library's types do not describe what a script may write.
 op: Any = opset18

@@ -4,7 +4,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from metafit.export import function_bodies
-from metafit.export.graph import DOMAIN, operands, tidy
+from metafit.graphs.nodes import DOMAIN, operands, tidy
 from metafit.plugins.tensorrt.ops import LAYOUT, OPS, VERSION
 
 _PLUGIN = [

@@ -7,7 +7,6 @@ import onnx_ir as ir
 
 from metafit.backends import BACKENDS, BackendName
 from metafit.export.functions import attach_functions, inline_functions
-from metafit.export.graph import keep_outputs, signature_of
 from metafit.export.pixels import add_checksums, use_pixels
 from metafit.export.precision import convert_to_half, emulate_half
 from metafit.export.rewrites.banded_nodes import band_correlations, band_warps
@@ -28,6 +27,7 @@ from metafit.export.rewrites.upsampled_conv import (
 )
 from metafit.export.rewrites.winograd import use_winograd
 from metafit.export.stages import StageGraph, cut_into_stages, with_dynamic_batch
+from metafit.graphs.nodes import keep_outputs, signature_of
 
 Rewrite = Callable[[ir.Model], int]
 

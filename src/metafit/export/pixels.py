@@ -6,7 +6,8 @@ import numpy as np
 import onnx_ir as ir
 
 from metafit.bundle.manifest import CHECKSUM
-from metafit.export.graph import (
+from metafit.export.stages import assign_stages, stage_checksum
+from metafit.graphs.nodes import (
     CONVOLUTIONS,
     TO_FIRST,
     TO_LAST,
@@ -17,7 +18,6 @@ from metafit.export.graph import (
     tidy,
     upstream,
 )
-from metafit.export.stages import assign_stages, stage_checksum
 
 FLOAT, UINT8 = ir.DataType.FLOAT, ir.DataType.UINT8
 

@@ -7,7 +7,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from metafit.errors import BuildError
-from metafit.export.graph import (
+from metafit.graphs.nodes import (
     CONVOLUTIONS,
     Editor,
     attribute,

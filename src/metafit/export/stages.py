@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from metafit.bundle.manifest import CHECKSUM, TensorSpec
 from metafit.bundle.signature import Cut
-from metafit.export.graph import (
+from metafit.graphs.nodes import (
     TO_FIRST,
     TO_LAST,
     Editor,

@@ -14,8 +14,8 @@ import torch
 from onnx_ir.passes import common as passes
 
 from metafit.bundle.signature import Size
-from metafit.export.graph import DOMAIN, OPSET, nodes_of, operands, set_signature, tidy
 from metafit.export.precision import TOUCHY, keep_in_fp32
+from metafit.graphs.nodes import DOMAIN, OPSET, nodes_of, operands, set_signature, tidy
 from metafit.models.network import Network
 
 _Parameter = onnx.defs.OpSchema.FormalParameter

@@ -15,11 +15,11 @@ from torch import Tensor
 
 from metafit.bundle.measures import Arrays
 from metafit.bundle.signature import Cut, Input, Output, Signature, Size
+from metafit.disk_cache import CacheFile
 from metafit.errors import CheckpointError
 from metafit.models.drawn_probe import figure_and_shirt
 from metafit.models.network import Network
 from metafit.models.tflite_graph import TfliteGraph
-from metafit.plugins.cache import CacheFile
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from metafit.models.generator import UNet
 from metafit.models.network import State, Training, WeightFile
-from metafit.models.sampling import offset_to_flow, upsample_bilinear, upsample_nearest
+from metafit.models.sampling import upsample_bilinear, upsample_nearest
 from metafit.models.warping import (
     COST_CHANNELS,
     LEVELS,
@@ -20,7 +20,7 @@ from metafit.models.warping import (
     conv3x3,
     output_widths,
 )
-from metafit.plugins.torch_ops import correlation
+from metafit.plugins.torch_ops import correlation, offset_to_flow
 
 BUILT_IN = Path(__file__).with_name("builtin.safetensors")
 

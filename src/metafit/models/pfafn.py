@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from metafit.models.generator import Names, ResidualGenerator
 from metafit.models.halves import TwoFileNetwork, generator_like, half_of
 from metafit.models.network import State, Training, WeightFile
-from metafit.models.sampling import Sampler, offset_to_flow, upsample_bilinear, upsample_nearest
+from metafit.models.sampling import Sampler, upsample_bilinear, upsample_nearest
 from metafit.models.warping import (
     COST_CHANNELS,
     LEVELS,
@@ -21,6 +21,7 @@ from metafit.models.warping import (
     leaky,
     output_widths,
 )
+from metafit.plugins.torch_ops import offset_to_flow
 
 
 class PreActivatedConv(nn.Sequential):

@@ -6,11 +6,11 @@ whatever the features' type: FP16 resolves only a tenth of a pixel near the fram
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 from torch.nn import functional
 
 from metafit.bundle.signature import Corners
+from metafit.plugins.torch_ops import offset_to_flow
 
 
 def sample(
@@ -35,20 +35,6 @@ class Sampler:
     def compose(self, flow: Tensor, offset: Tensor) -> Tensor:
         """The flow that first steps `offset` pixels aside, and then follows `flow`."""
         return self.sample(flow, offset_to_flow(offset))
-
-
-def offset_to_flow(offset: Tensor) -> Tensor:
-    """The flow that reads each pixel `offset` pixels away from itself, if corners are aligned.
-
-    Weights trained with unaligned corners used this same formula, and have learnt its error.
-    """
-    height, width = offset.shape[2:]
-    device, dtype = offset.device, torch.promote_types(offset.dtype, torch.float32)
-    rows = torch.arange(height, device=device, dtype=dtype).view(height, 1).expand(height, width)
-    columns = torch.arange(width, device=device, dtype=dtype).expand(height, width)
-    # Made on the device, not copied to it, so that a CUDA graph can capture this.
-    pixel = torch.stack([rows.new_full((1, 1), 2 / (size - 1)) for size in (width, height)])
-    return offset.to(dtype) * pixel + (torch.stack([columns, rows]) * pixel - 1)
 
 
 def upsample_bilinear(x: Tensor) -> Tensor:

@@ -7,9 +7,9 @@ from typing import Any
 
 from cuda.bindings import nvrtc
 
+from metafit.disk_cache import CacheFile
 from metafit.errors import BackendError
 from metafit.extras import install_command
-from metafit.plugins.cache import CacheFile
 
 SOURCES = Path(__file__).with_name("kernels")
 OLDEST_SM = 75

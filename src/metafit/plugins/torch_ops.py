@@ -131,3 +131,17 @@ def _gradient_backward(ctx: Any, outer: Tensor) -> tuple[Tensor, Tensor, None]:
 
 correlation.register_autograd(_correlation_backward, setup_context=_save)
 _gradient.register_autograd(_gradient_backward, setup_context=_save)
+
+
+def offset_to_flow(offset: Tensor) -> Tensor:
+    """The flow that reads each pixel `offset` pixels away from itself, if corners are aligned.
+
+    Weights trained with unaligned corners used this same formula, and have learnt its error.
+    """
+    height, width = offset.shape[2:]
+    device, dtype = offset.device, torch.promote_types(offset.dtype, torch.float32)
+    rows = torch.arange(height, device=device, dtype=dtype).view(height, 1).expand(height, width)
+    columns = torch.arange(width, device=device, dtype=dtype).expand(height, width)
+    # Made on the device, not copied to it, so that a CUDA graph can capture this.
+    pixel = torch.stack([rows.new_full((1, 1), 2 / (size - 1)) for size in (width, height)])
+    return offset.to(dtype) * pixel + (torch.stack([columns, rows]) * pixel - 1)

@@ -15,8 +15,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from metafit.bundle import MANIFEST_FILE, Bundle
+from metafit.disk_cache import cached_folder
 from metafit.machine import processor_name, release_free_memory, usable_cores
-from metafit.plugins.cache import cached_folder
 from metafit.runtime import forks
 from metafit.runtime.host import Arrays, HostBackend
 

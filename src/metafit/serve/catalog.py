@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from metafit.batch.folders import folded, masked_stem, version_of
+from metafit.datasets.folders import folded, masked_stem, version_of
 from metafit.errors import InputError
 from metafit.images.inputs import read_photo
 from metafit.machine import wall_clock

@@ -5,9 +5,9 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from metafit.batch.folders import Finder, folded, masked_stem, photos_in, version_of
-from metafit.batch.layouts import layouts_directly_in
-from metafit.batch.pairs import without_masks
+from metafit.datasets.folders import Finder, folded, masked_stem, photos_in, version_of
+from metafit.datasets.layouts import layouts_directly_in
+from metafit.datasets.pairs import without_masks
 
 _SETTLED_NS = 2 * 10**9  # Two changes closer than this may leave a folder the same time stamp.
 

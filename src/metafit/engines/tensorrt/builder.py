@@ -11,11 +11,11 @@ from polygraphy.exception import PolygraphyException
 from polygraphy.logger import G_LOGGER
 
 from metafit.backends import Precision
+from metafit.disk_cache import CacheFile
 from metafit.engines.tensorrt.network import Source, inputs
 from metafit.engines.tensorrt.strides import copy_strided_tensors
 from metafit.engines.tensorrt.target import Target, choose_target
 from metafit.errors import BuildError, InputError
-from metafit.plugins.cache import CacheFile
 from metafit.plugins.driver import Device
 from metafit.plugins.launch import launcher
 from metafit.plugins.tensorrt import library, register_plugins

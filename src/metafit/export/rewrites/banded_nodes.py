@@ -10,7 +10,8 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from metafit.export.graph import (
+from metafit.export.rewrites import bands
+from metafit.graphs.nodes import (
     TO_FIRST,
     TO_LAST,
     Editor,
@@ -19,7 +20,6 @@ from metafit.export.graph import (
     operands,
     shape,
 )
-from metafit.export.rewrites import bands
 from metafit.plugins.torch_ops import RADIUS
 
 _SPAN = 2 * RADIUS + 1

@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from metafit.export.graph import TO_LAST, Editor, shape
+from metafit.graphs.nodes import TO_LAST, Editor, shape
 
 BAND_NUMBERS = 2**20
 """Of what one band gathers: 4 MB. Half or twice as much measures about the same."""

@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from metafit.export.graph import (
+from metafit.graphs.nodes import (
     Editor,
     attribute,
     constant,

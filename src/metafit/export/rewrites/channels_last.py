@@ -3,7 +3,8 @@
 import numpy as np
 import onnx_ir as ir
 
-from metafit.export.graph import (
+from metafit.export.rewrites.batch_norm import scale_and_shift
+from metafit.graphs.nodes import (
     TO_FIRST,
     TO_LAST,
     Editor,
@@ -12,7 +13,6 @@ from metafit.export.graph import (
     operands,
     shape,
 )
-from metafit.export.rewrites.batch_norm import scale_and_shift
 
 
 def cancel_transposes(model: ir.Model) -> int:

@@ -5,7 +5,8 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from metafit.export.graph import (
+from metafit.export.rewrites.convolution import Convolution
+from metafit.graphs.nodes import (
     Editor,
     attribute,
     constant,
@@ -16,7 +17,6 @@ from metafit.export.graph import (
     photo_sources,
     shape,
 )
-from metafit.export.rewrites.convolution import Convolution
 
 _CHANNEL_STEP = 8
 

@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from metafit.export.graph import (
+from metafit.graphs.nodes import (
     UPSAMPLED_CONV,
     Editor,
     attribute,

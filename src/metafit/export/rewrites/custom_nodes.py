@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from metafit.export.graph import (
+from metafit.graphs.nodes import (
     DOMAIN,
     TO_LAST,
     Editor,

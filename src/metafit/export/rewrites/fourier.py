@@ -10,9 +10,9 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from metafit.export.graph import TO_FIRST, Editor, nodes_of, shape
 from metafit.export.rewrites import bands
 from metafit.export.rewrites.convolution import Convolution
+from metafit.graphs.nodes import TO_FIRST, Editor, nodes_of, shape
 
 _TAPS, _TILE = 7, 6
 _PATCH = _TILE + _TAPS - 1

@@ -6,7 +6,8 @@ import numpy as np
 import onnx_ir as ir
 from numpy.lib.stride_tricks import sliding_window_view
 
-from metafit.export.graph import (
+from metafit.export.rewrites.convolution import Convolution, doubled_from
+from metafit.graphs.nodes import (
     Editor,
     made_by,
     nodes_of,
@@ -14,7 +15,6 @@ from metafit.export.graph import (
     operands,
     shape,
 )
-from metafit.export.rewrites.convolution import Convolution, doubled_from
 
 
 def compose_pyramid(model: ir.Model) -> int:

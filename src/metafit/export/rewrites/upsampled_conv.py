@@ -1,19 +1,12 @@
 """Convolving on the small map instead of its upsampling."""
 
-from typing import Any
-
-import numpy as np
 import onnx_ir as ir
-from numpy.typing import NDArray
 
-from metafit.export.graph import DOMAIN, UPSAMPLED_CONV, Editor, nodes_of
 from metafit.export.rewrites.convolution import Convolution, doubled_from
+from metafit.graphs.nodes import DOMAIN, UPSAMPLED_CONV, Editor, nodes_of, transposed_weight
 
 TRANSPOSED = {"kernel_shape": [4, 4], "strides": [2, 2], "pads": [1, 1, 1, 1]}
 """The transposed convolution that does an `UpsampledConv`'s arithmetic, in 4/9 of the work."""
-
-# Along one axis a small pixel reaches four outputs; row i sums the taps through which it meets i.
-_TAPS = np.array([[0, 0, 1], [0, 1, 1], [1, 1, 0], [1, 0, 0]], np.float32)
 
 
 def fuse_upsampling(model: ir.Model) -> int:
@@ -36,8 +29,3 @@ def transpose_upsampling(model: ir.Model) -> int:
         parameters = conv.source, transposed_weight(conv.weight), conv.bias
         editor.replace(conv.result, editor.add("ConvTranspose", *parameters, **TRANSPOSED))
     return editor.finish(model)
-
-
-def transposed_weight(weight: NDArray[Any]) -> NDArray[Any]:
-    """Outputs × inputs × 3 × 3 → inputs × outputs × 4 × 4."""
-    return np.asarray(_TAPS @ weight.swapaxes(0, 1) @ _TAPS.T)

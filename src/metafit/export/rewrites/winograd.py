@@ -8,9 +8,9 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from metafit.export.graph import CONVOLUTIONS, TO_FIRST, Editor, nodes_of, shape
 from metafit.export.rewrites import bands
 from metafit.export.rewrites.convolution import Convolution
+from metafit.graphs.nodes import CONVOLUTIONS, TO_FIRST, Editor, nodes_of, shape
 
 SMALLEST_MATRIX = 64 * 64
 """Of inputs × outputs. Below it, the transforms cost what the products save."""

@@ -9,9 +9,9 @@ import numpy as np
 
 from metafit.bundle import Bundle
 from metafit.bundle.manifest import Stage, TensorSpec
+from metafit.disk_cache import CacheFile
 from metafit.errors import BackendError, BundleError
 from metafit.extras import tensorrt_cuda, tensorrt_package
-from metafit.plugins.cache import CacheFile
 from metafit.plugins.driver import Device, check_driver, open_device
 from metafit.plugins.launch import launcher
 from metafit.plugins.tensorrt import library, register_plugins, trust

@@ -7,8 +7,8 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from metafit.calibration.ops import apply
-from metafit.export.graph import attribute, constant, operands, shape
+from metafit.graphs.nodes import attribute, constant, operands, shape
+from metafit.graphs.ops import apply
 
 Inputs = Mapping[str, Tensor]
 Step = Callable[[ir.Node, Sequence[Any]], Tensor]

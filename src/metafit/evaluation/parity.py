@@ -9,9 +9,9 @@ import numpy as np
 from metafit.backends import QUANTISED
 from metafit.bundle.manifest import BundledNetwork
 from metafit.bundle.measures import PSNR, Arrays, Measure, measure_of, psnr
-from metafit.calibration.fidelity import Compared, Fidelity, compared_outputs
-from metafit.calibration.photos import Photos
 from metafit.errors import AccuracyError
+from metafit.evaluation.fidelity import Compared, Fidelity, compared_outputs
+from metafit.evaluation.samples import Photos
 from metafit.models.network import Network
 from metafit.progress import progress
 from metafit.runtime.backend import Backend

@@ -199,3 +199,12 @@ def serialise(model: ir.Model) -> bytes:
 def _type_proto(value: ir.Value) -> onnx.TypeProto:
     assert value.dtype is not None, value
     return onnx.helper.make_tensor_type_proto(value.dtype, shape(value))
+
+
+# Along one axis a small pixel reaches four outputs; row i sums the taps through which it meets i.
+_TAPS = np.array([[0, 0, 1], [0, 1, 1], [1, 1, 0], [1, 0, 0]], np.float32)
+
+
+def transposed_weight(weight: NDArray[Any]) -> NDArray[Any]:
+    """Outputs × inputs × 3 × 3 → inputs × outputs × 4 × 4."""
+    return np.asarray(_TAPS @ weight.swapaxes(0, 1) @ _TAPS.T)

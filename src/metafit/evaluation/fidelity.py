@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
-from metafit.batch.pairs import Pair
 from metafit.bundle.measures import Arrays, figures, measure_of
 from metafit.bundle.signature import Signature
+from metafit.datasets.pairs import Pair
 from metafit.models.network import Network
 from metafit.progress import progress
 from metafit.runtime.backend import Backend

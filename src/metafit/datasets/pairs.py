@@ -11,9 +11,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from metafit.batch.folders import Finder, folded, masked_stem, photos_in
-from metafit.batch.layouts import Layout, layouts_in
-from metafit.batch.pairs_file import read_names
+from metafit.datasets.folders import Finder, folded, masked_stem, photos_in
+from metafit.datasets.layouts import Layout, layouts_in
+from metafit.datasets.pairs_file import read_names
 from metafit.errors import InputError
 from metafit.progress import printable, progress
 

@@ -15,10 +15,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from metafit.errors import BuildError
-from metafit.export.graph import UPSAMPLED_CONV, attribute, shape
-from metafit.export.rewrites.upsampled_conv import transposed_weight
-from metafit.models.sampling import offset_to_flow
-from metafit.plugins.torch_ops import correlation
+from metafit.graphs.nodes import UPSAMPLED_CONV, attribute, shape, transposed_weight
+from metafit.plugins.torch_ops import correlation, offset_to_flow
 
 Ints = tuple[int, ...]
 

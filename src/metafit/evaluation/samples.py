@@ -11,8 +11,8 @@ from itertools import islice
 from pathlib import Path
 
 from metafit.backends import Precision
-from metafit.batch.pairs import Pair, dataroot_pairs
 from metafit.bundle.measures import Arrays
+from metafit.datasets.pairs import Pair, dataroot_pairs
 from metafit.errors import InputError
 from metafit.files import sha256
 from metafit.pipelines.preparing import Preparer

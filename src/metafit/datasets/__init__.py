@@ -1,0 +1,1 @@
+"""Folders of photos, the layouts of public data sets, and pairs files."""

@@ -1,0 +1,1 @@
+"""ONNX graphs: reading and editing them, and running them node by node in PyTorch."""
