@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from networks import narrow_network, save_checkpoint
 from PIL import Image
@@ -27,6 +28,17 @@ BUNDLE_1 = Path(__file__).with_name("format_1")
 
 INT8_1 = Path(__file__).with_name("format_1_int8")
 """Weights, and the INT8 bundle, the ranges and the probe's picture that 0.1.0 made of them."""
+
+FP32_2, INT8_2 = (Path(__file__).with_name(name) for name in ("format_2", "format_2_int8"))
+"""What 0.2.0 made of the same weights. The FP32 bundle takes batches of two."""
+
+STORED = {
+    "format 1, FP32": (BUNDLE_1, BUNDLE_1.with_suffix(".png")),
+    "format 1, INT8": (INT8_1 / "bundle", INT8_1 / "picture.png"),
+    "format 2, FP32": (FP32_2 / "bundle", FP32_2 / "picture.png"),
+    "format 2, INT8": (INT8_2 / "bundle", INT8_2 / "picture.png"),
+}
+"""Bundles, each with the picture that a release gave for its probe's photos."""
 
 RANGES_1 = """{
   "format": "metafit-ranges",
@@ -63,17 +75,40 @@ def striped_dataroot(folder):
     return [f"--dataroot={folder}", f"--pairs={folder / 'pairs.txt'}"]
 
 
-def picture_of_the_probe(bundle):
+def photos_of_the_probe(bundle):
     probe = np.load(bundle / "probe.npz")
+    return [probe[f"{role}_pixels"] for role in ("person", "garment", "mask")]
+
+
+def picture_of_the_probe(bundle):
     with TryOn.load(bundle) as model:
-        return np.int16(model(*(probe[f"{x}_pixels"] for x in ("person", "garment", "mask"))))
+        return np.int16(model(*photos_of_the_probe(bundle)))
 
 
-def test_a_format_1_int8_bundle_and_its_ranges_give_the_same_pixels(tmp_path, capsys, quick_traces):
+@pytest.mark.parametrize("kind", STORED)
+def test_a_stored_bundle_gives_the_pixels_that_its_release_gave(kind):
+    bundle, picture = STORED[kind]
+    difference = np.abs(picture_of_the_probe(bundle) - np.int16(Image.open(picture)))
+    # Another processor rounds some values the other way.
+    assert difference.max() <= 1
+    assert difference.mean() < (0.25 if "INT8" in kind else 0.001)
+
+
+@pytest.mark.parametrize("kind", STORED)
+def test_a_stored_bundle_verifies(kind):
+    assert main(["verify", str(STORED[kind][0])]) == 0
+
+
+def test_a_format_2_bundle_still_takes_batches():
+    person, garment, mask = photos_of_the_probe(FP32_2 / "bundle")
+    with TryOn.load(FP32_2 / "bundle") as model:
+        other, first = model.batch([(255 - person, garment, mask), (person, garment, mask)])
+    stored = np.int16(Image.open(FP32_2 / "picture.png"))
+    assert np.abs(np.int16(first) - stored).max() <= 1 < np.abs(np.int16(other) - stored).max()
+
+
+def test_stored_ranges_rebuild_the_same_int8_pixels(tmp_path, capsys, quick_traces):
     stored = picture_of_the_probe(INT8_1 / "bundle")
-    # Another processor rounds some 8-bit values the other way.
-    assert np.abs(stored - np.int16(Image.open(INT8_1 / "picture.png"))).max() <= 1
-
     ranges = shutil.copy(INT8_1 / "bundle.ranges.json", tmp_path)
     options = ["--size=64x64", "--backend=onnxruntime", "--precision=int8", f"--ranges={ranges}"]
     options += [*striped_dataroot(tmp_path), f"-o{tmp_path / 'again'}"]
