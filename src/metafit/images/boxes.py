@@ -4,6 +4,8 @@ from typing import NamedTuple, Self
 
 from PIL import Image
 
+from metafit.bundle.signature import Size
+
 
 class Box(NamedTuple):
     left: float = 0
@@ -26,9 +28,11 @@ class Box(NamedTuple):
             min(1, (bottom + down) / mask.height),
         )
 
-    def pixels(self, size: tuple[int, int]) -> tuple[float, float, float, float]:
-        width, height = size
+    def within(self, image: Image.Image) -> tuple[float, float, float, float]:
+        """The box in the pixels of `image`, as Pillow takes it."""
+        width, height = image.size
         return self.left * width, self.top * height, self.right * width, self.bottom * height
 
-    def size(self, whole: tuple[int, int]) -> tuple[float, float]:
-        return (self.right - self.left) * whole[0], (self.bottom - self.top) * whole[1]
+    def size(self, whole: Size) -> tuple[float, float]:
+        """The box's height and width, in a picture of the size `whole`."""
+        return (self.bottom - self.top) * whole[0], (self.right - self.left) * whole[1]

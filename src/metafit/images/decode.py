@@ -19,6 +19,7 @@ from PIL.PngImagePlugin import PngImageFile
 from PIL.TiffImagePlugin import TiffImageFile
 from PIL.WebPImagePlugin import WebPImageFile
 
+from metafit.bundle.signature import Size
 from metafit.errors import InputError
 from metafit.images import footprint
 from metafit.images.budget import budget
@@ -42,8 +43,8 @@ class Decoded:
     """An image in its stored mode. It may be the caller's: never change it."""
 
     image: Image.Image
-    size: tuple[int, int]
-    """Width and height of the upright original."""
+    size: Size
+    """Height and width of the upright original."""
     orientation: int
     """How the file stores the picture."""
     is_upright: bool
@@ -118,7 +119,7 @@ class _Picture:
         self._lock = lock_of(content) if isinstance(content, Image.Image) else nullcontext()
         with _explaining(), self._lock:
             self._image, self._heif = image, heif = _open(content)
-            self._size = image.size
+            self._size = image.height, image.width
             _check_size(*image.size)
             if longest:
                 detail = max(1, detail * min(image.size) // max(image.size))
@@ -140,7 +141,7 @@ class _Picture:
                 return Decoded(image, size, applied, True, self._detail)
             image.load()
             if image.format == "TIFF":  # a turn that only its XMP asks for shows no sooner
-                size = image.size
+                size = image.height, image.width
             if (left := _orientation(image)) != 1:
                 return Decoded(image, turned_size(size, left), left, False, self._detail)
             return Decoded(image, size, applied, True, self._detail)

@@ -6,6 +6,7 @@ from typing import Literal, Self, get_args
 import numpy as np
 from PIL import Image
 
+from metafit.bundle.signature import Size
 from metafit.errors import InputError
 from metafit.images.boxes import Box
 from metafit.images.decode import Pixels
@@ -21,27 +22,26 @@ _MARGIN = 0.035  # as in the photos that the network was trained on
 class Framing:
     """Where a photo goes in the frame. Its mask, at whatever resolution, goes the same way."""
 
-    frame: tuple[int, int]
-    """Width and height of the result."""
-    filled: tuple[int, int]
-    """Width and height of the part that the photo covers, in the middle."""
+    frame: Size
+    filled: Size
+    """The part of the frame that the photo covers, in the middle."""
     shown: Box
     """The part of the photo that is kept."""
 
     @classmethod
-    def of(cls, photo: tuple[float, float], frame: tuple[int, int], fit: Fit) -> Self:
+    def of(cls, photo: tuple[float, float], frame: Size, fit: Fit) -> Self:
         if fit not in get_args(Fit):
             raise InputError(f"fit must be one of {', '.join(get_args(Fit))}, not {fit!r}")
-        wider = (photo[0] * frame[1]) / (photo[1] * frame[0])
+        wider = (photo[1] * frame[0]) / (photo[0] * frame[1])
         across, down = min(1, wider), min(1, 1 / wider)
         if fit in ("auto", "pad"):
-            filled = max(1, round(frame[0] * across)), max(1, round(frame[1] * down))
+            filled = max(1, round(frame[0] * down)), max(1, round(frame[1] * across))
             return cls(frame, filled, Box())
         middle = Box((1 - down) / 2, (1 - across) / 2, (1 + down) / 2, (1 + across) / 2)
         return cls(frame, frame, middle if fit == "crop" else Box())
 
     @classmethod
-    def of_garment(cls, photo: tuple[int, int], frame: tuple[int, int], mask: Image.Image) -> Self:
+    def of_garment(cls, photo: Size, frame: Size, mask: Image.Image) -> Self:
         """Padded, and without the margins if they would leave the garment small."""
         whole = cls.of(photo, frame, "pad")
         if np.divide(Box.around(mask).size(whole.filled), frame).max() >= _LEAST_SPAN:
@@ -55,7 +55,7 @@ class Framing:
         if self.filled == self.frame:
             return np.array(scaled)
         pixels = np.asarray(scaled)
-        edges = pixels[:, [0, -1]] if self.filled[0] < self.frame[0] else pixels[[0, -1]]
+        edges = pixels[:, [0, -1]] if self.filled[1] < self.frame[1] else pixels[[0, -1]]
         return self._padded(scaled, tuple(int(level) for level in np.median(edges, axis=(0, 1))))
 
     def mask(self, grey: Image.Image) -> Pixels:
@@ -64,10 +64,10 @@ class Framing:
         return np.where(levels[..., None] >= 128, np.uint8(255), np.uint8(0))
 
     def _scaled(self, image: Image.Image, resampling: Image.Resampling) -> Image.Image:
-        return image.resize(self.filled, resampling, self.shown.pixels(image.size))
+        return image.resize(self.filled[::-1], resampling, self.shown.within(image))
 
     def _padded(self, image: Image.Image, colour: tuple[int, ...]) -> Pixels:
-        canvas = Image.new(image.mode, self.frame, colour)
+        canvas = Image.new(image.mode, self.frame[::-1], colour)
         canvas.paste(
             image, ((canvas.width - image.width) // 2, (canvas.height - image.height) // 2)
         )

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from PIL import Image
 
-from metafit.bundle.signature import Input
+from metafit.bundle.signature import Input, Size
 from metafit.errors import InputError
 from metafit.images import colour
 from metafit.images.budget import budget
@@ -22,15 +22,15 @@ class ReadPhoto(NamedTuple):
     """What outlives decoding."""
 
     image: Image.Image
-    size: tuple[int, int]
+    size: Size
     orientation: int
 
     def in_proportion(self) -> Image.Image:
         """Decoding shrinks each side of `image` by a factor of its own."""
-        zooms = [now / own for now, own in zip(self.image.size, self.size, strict=True)]
+        zooms = [now / own for now, own in zip(self.image.size[::-1], self.size, strict=True)]
         if max(zooms) < 1.02 * min(zooms):
             return self.image
-        width, height = (max(1, round(side * min(zooms))) for side in self.size)
+        height, width = (max(1, round(side * min(zooms))) for side in self.size)
         return self.image.resize((width, height), Image.Resampling.BILINEAR)
 
 
@@ -53,23 +53,23 @@ def photo_pixels(
     return {x.pixels: silhouette if x.kind == "mask" else picture for x in inputs}
 
 
-def person_pixels(source: ImageSource, size: tuple[int, int], fit: Fit = "pad") -> Pixels:
+def person_pixels(source: ImageSource, size: Size, fit: Fit = "pad") -> Pixels:
     """The upright photo as H×W×3 sRGB, where `size` is (H, W)."""
     with blaming("person photo", source):
         person = decode(source, _detail(size), _photo)
-        return Framing.of(person.size, size[::-1], fit).photo(person.image)
+        return Framing.of(person.size, size, fit).photo(person.image)
 
 
 def garment_pixels(
-    source: ImageSource, mask: ImageSource | None, size: tuple[int, int], fit: Fit = "pad"
+    source: ImageSource, mask: ImageSource | None, size: Size, fit: Fit = "pad"
 ) -> tuple[Pixels, Pixels]:
     """The photo as H×W×3 sRGB and its mask as H×W×1 of 0 and 255, found if none is given."""
     garment, grey = read_garment(source, mask, _detail(size))
     with blaming("garment photo", source):
-        if fit in ("auto", "pad") and garment.size != size[::-1]:
-            framing = Framing.of_garment(garment.size, size[::-1], grey)
+        if fit in ("auto", "pad") and garment.size != size:
+            framing = Framing.of_garment(garment.size, size, grey)
         else:
-            framing = Framing.of(garment.size, size[::-1], fit)
+            framing = Framing.of(garment.size, size, fit)
         silhouette = framing.mask(grey)
         if not silhouette.any():
             raise InputError(
@@ -106,11 +106,11 @@ def garment_mask(source: ImageSource) -> Image.Image:
     with blaming("garment photo", source):
         garment, grey = decode(source, _MASK_DETAIL, _with_own_mask)
         with budget.share(full_size_mask_bytes(garment.size)):
-            return grey.resize(garment.size, Image.Resampling.BILINEAR).point(
+            return grey.resize(garment.size[::-1], Image.Resampling.BILINEAR).point(
                 [0] * 128 + [255] * 128
             )
 
 
-def _detail(size: tuple[int, int]) -> int:
+def _detail(size: Size) -> int:
     """From twice the final size up, the cheap first shrinking leaves no visible trace."""
     return 2 * max(size)

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from metafit.bundle.signature import Size
 from metafit.errors import InputError
 from metafit.images import colour
 from metafit.images.decode import Decoded, Pixels
@@ -26,9 +27,7 @@ def own_mask(garment: Decoded, photo: Image.Image) -> Image.Image:
     return cutout
 
 
-def given_mask(
-    mask: Decoded, photo: Image.Image, size: tuple[int, int], orientation: int
-) -> Image.Image:
+def given_mask(mask: Decoded, photo: Image.Image, size: Size, orientation: int) -> Image.Image:
     """Upright grey levels, 128 or more on the garment. `size` and `orientation` are the photo's."""
     grey = _cutout(mask) or colour.grey_levels(mask)
     levels = np.asarray(grey)
@@ -48,7 +47,7 @@ def given_mask(
             fitting.append(candidate)
     if not fitting:
         raise InputError(
-            "it is {}×{}, another shape than the garment photo's {}×{}; "
+            "it is {1}×{0}, another shape than the garment photo's {3}×{2}; "
             "was one of them cropped or turned?".format(*mask.size, *size),
             "bad_mask",
         )
@@ -93,9 +92,9 @@ def _inverted(inside: NDArray[np.bool_]) -> bool:
     return bool(edge > 0.6 and edge > inside.mean() + 0.02)
 
 
-def _same_shape(one: tuple[int, int], other: tuple[int, int]) -> bool:
+def _same_shape(one: Size, other: Size) -> bool:
     rounding = 1 / min(*one, *other)
-    return math.isclose(one[0] / one[1], other[0] / other[1], rel_tol=0.02 + rounding)
+    return math.isclose(one[1] / one[0], other[1] / other[0], rel_tol=0.02 + rounding)
 
 
 def _edges_along(grey: Image.Image, photo: Image.Image) -> float:
@@ -112,7 +111,7 @@ def _thumbnail(image: Image.Image) -> Floats:
     return np.asarray(image.resize((192, 192)), np.float32)
 
 
-def _lines_up(grey: Image.Image, photo: Image.Image, size: tuple[int, int]) -> bool:
+def _lines_up(grey: Image.Image, photo: Image.Image, size: Size) -> bool:
     """Whether a mask of another shape is the photo's own, squeezed as segmenters' outputs are."""
     try:
         silhouette = find_silhouette(photo, size)

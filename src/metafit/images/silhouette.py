@@ -5,6 +5,7 @@ import math
 import numpy as np
 from PIL import Image
 
+from metafit.bundle.signature import Size
 from metafit.errors import InputError
 from metafit.images import cloth, planes, shapes
 from metafit.images.backdrop import Contrast
@@ -18,14 +19,14 @@ _SEVERAL = "several things stand out from the backdrop, not one garment"
 _NO_GARMENT = "no garment stands out from the backdrop"
 
 
-def find_silhouette(photo: Image.Image, size: tuple[int, int]) -> Image.Image:
+def find_silhouette(photo: Image.Image, size: Size) -> Image.Image:
     """An "L" image of the whole frame, no larger than `photo`. `size` has its true proportions."""
     pixels = _working_copy(photo, size)
     contrast, inner = _against_the_backdrop(pixels)
     near = _surroundings(contrast, inner, pixels.shape)
     close = math.prod(near.size(size)) < 0.6 * math.prod(size)
     if close:  # wide margins would leave the garment few pixels
-        left, top, right, bottom = (round(edge) for edge in near.pixels(photo.size))
+        left, top, right, bottom = (round(edge) for edge in near.within(photo))
         close_up = photo.crop((left, top, right, bottom))
         pixels = _working_copy(close_up, near.size(size))
         contrast, inner = _against_the_backdrop(pixels)
@@ -50,8 +51,10 @@ def find_silhouette(photo: Image.Image, size: tuple[int, int]) -> Image.Image:
 
 
 def _working_copy(photo: Image.Image, size: tuple[float, float]) -> Floats:
-    scale = min(math.sqrt(_WORKING_PIXELS / math.prod(size)), *np.divide(photo.size, size))
-    working = round(size[0] * scale), round(size[1] * scale)
+    height, width = size
+    largest = math.sqrt(_WORKING_PIXELS / (height * width))
+    scale = min(largest, photo.height / height, photo.width / width)
+    working = round(width * scale), round(height * scale)
     if min(working) < 16:
         raise _refusal("the picture, or what stands out in it, is too small or narrow")
     return np.asarray(photo.resize(working, Image.Resampling.BOX), np.float32)

@@ -4,6 +4,8 @@ from collections.abc import Iterable
 
 from PIL import Image
 
+from metafit.bundle.signature import Size
+
 TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -25,7 +27,7 @@ def turned_back(image: Image.Image, orientation: int) -> Image.Image:
     return turned(image, {6: 8, 8: 6}.get(orientation, orientation))
 
 
-def turned_size(size: tuple[int, int], orientation: int) -> tuple[int, int]:
+def turned_size(size: Size, orientation: int) -> Size:
     return size[::-1] if orientation >= 5 else size
 
 

@@ -60,7 +60,7 @@ class Annotator:
     def framed(cls, signature: Signature, photo: ImageSource) -> tuple[Pixels, Placement]:
         with blaming("photo", photo):
             read = read_photo(photo, 2 * max(signature.size))
-        placement = Placement.fitting(read.size, signature.size)
+        placement = Placement.fitting(read.size[::-1], signature.size)
         return placement.picture(read.image, cls.backdrop), placement
 
     @staticmethod

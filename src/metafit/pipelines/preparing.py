@@ -48,7 +48,7 @@ class Preparer:
     def _person(self, finder: PoseFinder, inputs: Sequence[Input], source: ImageSource) -> Photo:
         [x], side = inputs, max(self.max_side, _LEAST_WORKING_SIDE)
         read = read_photo(source, round(_NEARLY * side))
-        if read.size == x.size[::-1]:
+        if read.size == x.size:
             return Photo("person", {x.pixels: np.array(read.image)})
         photo = within(np.asarray(read.image), read.size, side)
         if (body := find_person(photo, finder)) is None:
@@ -72,7 +72,7 @@ class Preparer:
         read, grey = read_garment(source, mask, _GARMENT_SIDE, longest=True)
         with blaming("garment photo", source):
             photo = np.asarray(read.in_proportion())
-            if read.size == size[::-1]:
+            if read.size == size:
                 garment, silhouette = (
                     photo.copy(),
                     Framing.of(read.size, read.size, "pad").mask(grey),
@@ -91,6 +91,6 @@ class Preparer:
 
 
 def within(pixels: Pixels, own_size: tuple[int, int], side: int) -> Pixels:
-    """At the photo's own width and height, or smaller so that neither is over `side`."""
-    width, height = (max(1, round(n * min(1, side / max(own_size)))) for n in own_size)
+    """At the photo's own height and width, or smaller so that neither is over `side`."""
+    height, width = (max(1, round(n * min(1, side / max(own_size)))) for n in own_size)
     return pixels if pixels.shape[:2] == (height, width) else resized(pixels, (height, width))

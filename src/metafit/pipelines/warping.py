@@ -62,7 +62,7 @@ class Warping:
         if scene is None:
             return made["picture"]
         picture = composite(scene, cloth, made, self._corners)
-        return within(picture, picture.shape[1::-1], self.max_side)
+        return within(picture, picture.shape[:2], self.max_side)
 
     def trace(self, pair: Pair, item: Pair, made: Tensors) -> Trace:
         scene = pair[0].original
@@ -77,7 +77,7 @@ class Warping:
         """A person's photo as a result will show it."""
         if photo.original is None:
             return np.asarray(photo.tensors["person_pixels"])
-        return within(photo.original.photo, photo.original.photo.shape[1::-1], self.max_side)
+        return within(photo.original.photo, photo.original.photo.shape[:2], self.max_side)
 
     def forget(self, photo: Photo) -> None:
         """It remembers nothing."""

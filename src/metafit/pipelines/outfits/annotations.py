@@ -137,8 +137,8 @@ class FigureFinder:
         """A fork waits for the lock, so the child finds all in order."""
 
     def _find(self, read: ReadPhoto, fit: Fit) -> Figure:
-        figure = self._annotated(read, Placement.fitting(read.size, SIZE, fit))
-        if fit != "auto" or read.size[::-1] == SIZE:
+        figure = self._annotated(read, Placement.fitting(read.size[::-1], SIZE, fit))
+        if fit != "auto" or read.size == SIZE:
             return figure
         framing = _framing(figure)
         figure = figure.moved(framing)

@@ -83,10 +83,10 @@ class Outfits:
         with blaming(f"{role} photo", source := given.photo if given else source):
             read, fit = read_photo(source, _READ_SIDE), self._settings.fit
             if not given and self._settings.annotations:
-                given = read_annotations(self._settings.annotations, source, read.size)
+                given = read_annotations(self._settings.annotations, source, read.size[::-1])
             content = content_key(read)
             if given:
-                figure = given_figure(given, read.size, fit)
+                figure = given_figure(given, read.size[::-1], fit)
             elif self.finder:
                 figure = self.finder(read, content, fit)
             else:
