@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import json
 import os
+import re
 import secrets
 import shutil
 import signal
@@ -16,16 +17,16 @@ from typing import TypeVar
 
 from metafit.errors import InputError
 
-# Even when it leads to an ordinary file, /dev/stdout is written to and never replaced.
+# /dev/stdin and /dev/stdout are streams even when they lead to ordinary files.
 _STREAM_FOLDERS = (Path("/dev"), Path("/dev/fd"))
 _DRAFTS = f".metafit-{'[0-9a-f]' * 12}.partial"
-
+_LARGEST_OUTPUT = 10**8  # bytes; a larger file is no report or sheet, and is not read
 
 Record = TypeVar("Record")
 
 
 def to_json(record: object, indent: int | None = 2) -> bytes:
-    """Of dataclasses too. JSON has no NaN or infinity, so they become null."""
+    """Encode plain data or dataclasses as JSON. NaN and infinity become null."""
     text = json.dumps(record, default=dataclasses.asdict)
     return (
         json.dumps(json.loads(text, parse_constant=lambda _: None), indent=indent) + "\n"
@@ -33,20 +34,40 @@ def to_json(record: object, indent: int | None = 2) -> bytes:
 
 
 def from_json(kind: type[Record], parsed: object) -> Record:
-    """Raises ValueError, naming the field that does not fit."""
+    """Convert parsed JSON to `kind`, or raise a ValueError that names the wrong field."""
     import msgspec  # late: the GPU report runs where only PyTorch and NumPy are installed
 
     return msgspec.convert(parsed, kind)
 
 
 def sha256(path: Path) -> str:
+    """Hash a file's content, and return the hexadecimal digits."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def is_stream(path: Path) -> bool:
+    """Tell whether `path` is a pipe or a device, which cannot be read twice or replaced."""
+    return path.is_char_device() or path.is_fifo() or path.absolute().parent in _STREAM_FOLDERS
+
+
+def check_replaceable(path: Path, kind: str, mark: bytes) -> None:
+    """Raise InputError if writing `path` would destroy anything but an earlier output.
+
+    `mark` is a regular expression that is found in every output of this `kind`.
+    """
+    file = Path(os.path.realpath(path))  # new/../a is a, once new/ has been made
+    if file.is_dir():
+        raise InputError(f"cannot write {path}: it is a folder")
+    if is_stream(path) or not file.exists() or not (size := file.stat().st_size):
+        return
+    if size > _LARGEST_OUTPUT or not re.search(mark, file.read_bytes()):
+        raise InputError(f"{path} exists and is not an earlier {kind}; move it, or write elsewhere")
+
+
 def write_atomically(path: Path, content: bytes) -> None:
     """Write `path` so that readers see the old content or the new, never a part."""
-    if path.is_char_device() or path.is_fifo() or path.absolute().parent in _STREAM_FOLDERS:
+    if is_stream(path):
         with path.open("ab") as file:
             file.write(content)
         return
@@ -81,23 +102,23 @@ def replacing_folder(folder: Path) -> Iterator[Path]:
                 folder.rename(previous)
             draft.rename(folder)
         finally:
-            # Only drafts are ever swept up, so what was there survives even a kill in between.
+            # Only drafts are ever deleted, so the old folder survives a kill between the renames.
             if previous.exists():
                 previous.rename(draft if folder.exists() else folder)
 
 
 @contextmanager
 def _draft_beside(folder: Path) -> Iterator[Path]:
-    """A hidden folder, locked while its process lives. Those of dead processes go first."""
+    """Make a hidden folder, locked while in use, and delete those that dead processes left."""
     for stale in filter(Path.is_dir, folder.parent.glob(_DRAFTS)):
         with suppress(OSError), _locked(stale, wait=False):
             shutil.rmtree(stale)
     with ExitStack() as stack:
-        while True:  # until no other process sweeps it up between its making and its locking
+        while True:  # another process may delete it before it is locked
             draft = _hidden_sibling(folder, "partial")
             with _blaming(folder):
                 draft.mkdir(parents=True)
-            with suppress(OSError):  # where there are no locks, nothing is swept either
+            with suppress(OSError):  # without locks, no process deletes drafts either
                 stack.enter_context(_locked(draft, wait=True))
             if draft.exists():
                 break
@@ -142,7 +163,7 @@ def _no_signal_lost() -> Iterator[None]:
 
 @contextmanager
 def _blaming(path: Path) -> Iterator[None]:
-    """An error would name the hidden draft or, on a full disk, no file at all."""
+    """Name `path` in an OSError, which would name the hidden draft or no file at all."""
     try:
         yield
     except OSError as error:
