@@ -79,8 +79,9 @@ def save_checkpoint(network, folder):
     if isinstance(network, PfafnLite):
         safetensors.torch.save_file(network.state_dict(), folder / "lite.safetensors")
         return folder
-    for half, state in zip(("warp", "gen"), released_states(network), strict=True):
-        torch.save(state, folder / f"{half}_model_final.pth", _use_new_zipfile_serialization=False)
+    zipped = network.released_container == "zip"
+    for name, state in zip(network.released_names, released_states(network), strict=True):
+        torch.save(state, folder / name, _use_new_zipfile_serialization=zipped)
     return folder
 
 

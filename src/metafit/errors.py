@@ -26,7 +26,7 @@ class UnknownTrainingError(CheckpointError):
     def __init__(self, message: str, released: tuple[str, ...] = ()) -> None:
         super().__init__(message)
         self.released = released
-        """The options that say so for the authors' own weights."""
+        """The missing options as the authors' release has them; none if those given rule it out."""
 
 
 class BundleError(MetafitError):

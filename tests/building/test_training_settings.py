@@ -1,6 +1,8 @@
 """The corners and the size that weights were trained with are known, or asked for."""
 
+import re
 import shlex
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,7 +18,10 @@ from metafit.calibration.cache import Origin, StaleRangesError, read_ranges, wri
 from metafit.cli.export import main
 from metafit.errors import CheckpointError, InputError, UnknownTrainingError
 from metafit.models.checkpoint import load_checkpoint, load_for_export, network_behind
+from metafit.models.dmvton import DmVton
 from metafit.models.drawn_probe import figure_and_shirt
+from metafit.models.network import WeightFile
+from metafit.models.pfafn import Pfafn
 
 pytestmark = pytest.mark.usefixtures("quick_traces")
 
@@ -27,45 +32,83 @@ def old_container(state, file):
     torch.save(state, file, _use_new_zipfile_serialization=False)
 
 
-def saved(folder, *savers):
+def saved(folder, savers, name="{}_model_final.pth", architecture="pfafn"):
     folder.mkdir()
-    for half, state, save in zip(
-        ("warp", "gen"), released_states(narrow_network()), savers, strict=True
-    ):
-        save(state, folder / f"{half}_model_final.pth")
+    states = released_states(narrow_network(architecture))
+    for half, state, save in zip(("warp", "gen"), states, savers, strict=True):
+        save(state, folder / name.format(half))
     return folder
 
 
 @pytest.fixture
 def resaved(tmp_path):
-    return saved(tmp_path / "my weights", torch.save, torch.save)
+    return saved(tmp_path / "my weights", ZIP)
 
 
-def test_the_old_container_is_aligned_at_the_released_size(checkpoint_of, caplog):
-    loaded, size = load_for_export([checkpoint_of("pfafn")], None, None)
-    assert (loaded.network.corners, size, caplog.text) == ("aligned", (256, 192), "")
-    assert load_checkpoint(checkpoint_of("pfafn"), corners="unaligned").network.corners != "aligned"
+ZIP, OLD = (torch.save,) * 2, (old_container,) * 2
+RELEASES = [
+    ("pfafn", "{}_model_final.pth", OLD),
+    ("flowstyle", "PFAFN_{}_epoch_101.pth", OLD),
+    ("dmvton", "dmvton_pf_{}.pt", ZIP),
+]
+
+
+@pytest.mark.parametrize(("architecture", "name", "savers"), RELEASES)
+def test_a_release_is_assumed_aligned_and_a_line_says_so(
+    architecture, name, savers, tmp_path, caplog
+):
+    folder = saved(tmp_path / "weights", savers, name, architecture)
+    loaded, size = load_for_export([folder], None, None)
+    assert loaded.network.corners == "aligned"
+    assert size == (SIZE if architecture == "flowstyle" else (256, 192))
+    [line] = caplog.messages
+    assert line.startswith("assuming --corners aligned")
+    assert load_for_export([folder], "unaligned", size)[0].network.corners == "unaligned"
+    assert caplog.messages == [line]
 
 
 @pytest.mark.parametrize(
-    "savers",
-    [(torch.save,) * 2, (old_container, torch.save), (safetensors.torch.save_file, old_container)],
+    ("architecture", "name", "savers"),
+    [
+        ("pfafn", "{}_model_final.pth", ZIP),
+        ("pfafn", "{}_model_final.pth", (old_container, torch.save)),
+        ("pfafn", "{}_model_final.pth", (safetensors.torch.save_file, old_container)),
+        ("pfafn", "PFAFN_{}_epoch_101.pth", OLD),  # as PyTorch 1.3 to 1.5 train it
+        ("flowstyle", "PFAFN_{}_epoch_201.pth", OLD),
+        ("dmvton", "pf_{}_best.pt", ZIP),
+        ("dmvton", "dmvton_pf_{}.pt", OLD),
+    ],
 )
-def test_any_other_container_has_to_be_explained(savers, tmp_path):
-    folder = saved(tmp_path / "weights", *savers)
+def test_other_names_or_containers_have_to_be_explained(architecture, name, savers, tmp_path):
+    folder = saved(tmp_path / "weights", savers, name, architecture)
     with pytest.raises(UnknownTrainingError, match='corners="unaligned"'):
         load_checkpoint(folder)
-    for corners, size in (("aligned", None), (None, SIZE)):
-        with pytest.raises(UnknownTrainingError, match=r"--size.*--corners"):
-            load_for_export([folder], corners, size)
+    with pytest.raises(UnknownTrainingError, match="Give --corners"):
+        load_for_export([folder], None, SIZE)
     with pytest.raises(InputError, match="aligned or unaligned"):
         load_checkpoint(folder, corners=True)
 
 
+@pytest.mark.parametrize(
+    ("corners", "size", "asked", "suggested"),
+    [
+        (None, None, ["--corners", "--size"], "--corners aligned --size 256x192"),
+        ("aligned", None, ["--size"], "--size 256x192"),
+        (None, (256, 192), ["--corners"], "--corners aligned"),
+        ("unaligned", None, ["--size"], ""),
+        (None, (512, 384), ["--corners"], ""),
+    ],
+)
+def test_only_what_is_missing_is_asked_for(corners, size, asked, suggested, resaved):
+    with pytest.raises(UnknownTrainingError) as caught:
+        load_for_export([resaved], corners, size)
+    assert re.findall(r"Give (\S+)", str(caught.value)) == asked
+    assert " ".join(caught.value.released) == suggested
+
+
 @pytest.mark.parametrize("command", ["build", "onnx"])
-@pytest.mark.parametrize("given", [[], ["--corners=unaligned"], ["--size=64x64"]])
-def test_the_refusal_has_the_line_to_paste(command, given, resaved, tmp_path, capsys, monkeypatch):
-    assert main([command, str(resaved), *given, "-o", str(tmp_path / "out")]) == 1
+def test_the_refusal_has_the_line_to_paste(command, resaved, tmp_path, capsys, monkeypatch):
+    assert main([command, str(resaved), "-o", str(tmp_path / "out")]) == 1
     assert not (tmp_path / "out").exists()
     program, *arguments = shlex.split(capsys.readouterr().err.rpartition("saved again: ")[2])
     monkeypatch.setattr("metafit.cli.export.run_command", lambda _, args: args)
@@ -93,11 +136,18 @@ def test_an_unaligned_bundle_remembers_it(resaved, tmp_path, capsys):
         network_behind(Bundle.open(bundle), [], "--checkpoint")
 
 
-def test_another_size_than_the_trained_one_is_said_aloud(checkpoint_of, caplog):
-    for paths in ([checkpoint_of("pfafn")], []):
-        caplog.clear()
-        assert load_for_export(paths, None, (512, 384))[1] == (512, 384)
-        assert "trained at 256x192. At --size 512x384" in caplog.text
+@pytest.mark.parametrize("kind", [Pfafn, DmVton])
+def test_the_size_of_a_release_is_known_at_its_widths(kind):
+    files = [WeightFile(Path(name), {}, kind.released_container) for name in kind.released_names]
+    with torch.device("meta"):
+        assert kind().trained_as(files).size_is == "known"
+    assert narrow_network(kind.architecture).trained_as(files).size_is == "usual"
+
+
+def test_a_size_that_is_known_to_be_wrong_is_refused():
+    assert load_for_export([], None, (256, 192))[1] == (256, 192)
+    with pytest.raises(InputError, match="trained at 256x192, and at --size 512x384"):
+        load_for_export([], None, (512, 384))
     with pytest.raises(InputError, match="trained with aligned corners"):
         load_checkpoint(corners="unaligned")
 

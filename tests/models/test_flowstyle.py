@@ -17,7 +17,7 @@ from metafit.models.flowstyle import FlowStyle, ModulatedConv, Modulation
 pytestmark = pytest.mark.usefixtures("quick_traces")
 
 
-def test_the_old_container_is_aligned_and_the_weights_fix_the_size(checkpoint_of):
+def test_the_release_is_aligned_and_the_weights_fix_the_size(checkpoint_of):
     loaded, size = load_for_export([checkpoint_of("flowstyle")], None, None)
     assert (loaded.network.architecture, loaded.network.corners) == ("flowstyle", "aligned")
     assert size == SIZE

@@ -1,4 +1,3 @@
-import logging
 import os
 import pickle
 import random
@@ -8,9 +7,10 @@ import tracemalloc
 import pytest
 import torch
 from outfit_networks import WIDTH, Persistent, narrow_pasta, random_weights, snapshot
+from support import bundle_of
 
 from metafit.errors import CheckpointError
-from metafit.models.checkpoint import load_checkpoint
+from metafit.models.checkpoint import load_checkpoint, load_for_export, network_behind
 from metafit.models.pasta import checks
 from metafit.models.pasta.network import PastaGan
 from metafit.models.snapshots import read_snapshot
@@ -106,16 +106,20 @@ def test_other_files(load, content, cause):
         load(content)
 
 
-def test_a_changed_source_is_a_warning_that_names_the_definitions(load, caplog):
+def test_a_changed_source_is_refused_by_name_unless_allowed(load, caplog, tmp_path):
     source = "@decorated\nclass ResBlock(Base):  # why\n    x = (1,\n)\nother = 2\ndef f(): pass"
     alike = "class ResBlock( Base ):\n\n# why not\n  x = (1,)\ndef f(): 1"
     assert checks.source_digests(source)["ResBlock"] == checks.source_digests(alike)["ResBlock"]
     assert checks.source_digests(source)["f"] != checks.source_digests(alike)["f"]
-    with caplog.at_level(logging.WARNING):
-        load(snapshot())
-        assert not caplog.text
+    with pytest.raises(CheckpointError, match=r"(?s)ResBlock, Spade_Conv2dLayer.*--allow-changed"):
         load(snapshot(edit=setting("", "module_src", source)))
-    assert "ResBlock, Spade_Conv2dLayer" in caplog.text
+    with narrow_pasta():
+        with pytest.raises(CheckpointError, match="differs from the published code"):
+            load_for_export([tmp_path], None, None)
+        allowed, _ = load_for_export([tmp_path], None, None, allow_changed_source=True)
+        assert "ResBlock, Spade_Conv2dLayer" in caplog.text
+        built = bundle_of(tmp_path, corners="aligned", checkpoint_sha256=allowed.sha256)
+        assert isinstance(network_behind(built, [tmp_path], "--checkpoint"), PastaGan)
 
 
 def only_the_mapping(modules):

@@ -4,6 +4,7 @@ import hashlib
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from os import PathLike
 from pathlib import Path
 from typing import get_args
@@ -30,9 +31,10 @@ ARCHITECTURES: list[type[Network]] = [
 ]
 """The first that recognises one of a checkpoint's files loads it."""
 
+_ASSUMING = "assuming %s, since the files have the names and the format of the authors' release"
 _WHICH_CORNERS = (
-    "the authors' weights have aligned corners, and their code trains unaligned ones on "
-    "PyTorch 1.3 or later, unless it sets align_corners=True"
+    "the authors' weights have aligned corners, but their code trains unaligned ones on "
+    "PyTorch 1.3 or later, unless it is given align_corners=True (DM-VTON: --align_corners)"
 )
 
 
@@ -45,49 +47,94 @@ class Checkpoint:
     training: Training
 
 
-def load_checkpoint(*paths: str | PathLike[str], corners: Corners | None = None) -> Checkpoint:
-    """Load a folder, one file, a warp and a generator file, or the built-in model.
+def load_checkpoint(
+    *paths: str | PathLike[str], corners: Corners | None = None, allow_changed_source: bool = False
+) -> Checkpoint:
+    """Load a folder, one file, a warp and a generator file, or with no path the built-in model.
 
-    `corners` is the convention that the weights were trained with, where the files cannot tell.
+    `corners` is the sampling convention that the weights were trained with. PF-AFN, DM-VTON and
+    Flow-Style-VTON need it, unless the files have the names and the format of the authors' release.
+    `allow_changed_source` accepts a PASTA-GAN++ snapshot whose source is not the published code.
     """
     checkpoint = _read([Path(path) for path in paths], corners)
+    _check_source(checkpoint, allow_changed_source)
     if not (corners or checkpoint.training.corners):
         raise UnknownTrainingError(
             f"{checkpoint.source} does not say how it was trained to sample: pass "
             f'corners="aligned" or corners="unaligned"; {_WHICH_CORNERS}'
         )
+    if checkpoint.training.assumed and not corners:
+        log.warning(_ASSUMING, 'corners="aligned"')
     return checkpoint
 
 
 def load_for_export(
-    paths: Sequence[Path], corners: Corners | None, size: Size | None
+    paths: Sequence[Path],
+    corners: Corners | None,
+    size: Size | None,
+    *,
+    allow_changed_source: bool = False,
 ) -> tuple[Checkpoint, Size]:
-    """The checkpoint and the size to export it at. No later check would catch a wrong guess."""
+    """Load a checkpoint and choose the size to export it at, from the command's options.
+
+    No later check would catch the wrong corners or size, so what is unknown is asked for.
+    """
     checkpoint = _read(paths, corners)
-    training, usual = checkpoint.training, "{}x{}".format(*checkpoint.training.size)
-    other = "{}x{}".format(*size) if size and size != training.size else None
-    if other and training.size_is == "fixed":
-        raise InputError(f"the shapes of these weights fix the size at {usual}; leave --size out")
-    if size and any(side % checkpoint.network.size_step for side in size):
-        step = checkpoint.network.size_step
-        raise InputError(f"--size {other}: height and width must be multiples of {step}")
-    ask_size = training.size_is == "unknown"
-    if not (corners or training.corners) or (ask_size and not size):
-        asked = "--size HxW, the size that it was trained at, and " if ask_size else ""
+    _check_source(checkpoint, allow_changed_source)
+    training = checkpoint.training
+    if size:
+        _check_size(checkpoint, size)
+    defaults = {} if corners else {"--corners": "aligned"}
+    if not size and training.size_is != "fixed":
+        defaults["--size"] = _as_option(training.size)
+    unknown = {"--corners": training.corners is None, "--size": training.size_is == "unknown"}
+    if missing := {option: value for option, value in defaults.items() if unknown[option]}:
+        questions = {
+            "--corners": f"--corners aligned|unaligned: {_WHICH_CORNERS}",
+            "--size": "--size HxW: the size that it was trained at, which in the authors' code is "
+            + _as_option(training.size),
+        }
+        may_be_released = corners != "unaligned" and size in (None, training.size)
         raise UnknownTrainingError(
             f"{checkpoint.source} does not say how it was trained, and a wrong guess gives a wrong "
-            f"picture. Give {asked}--corners aligned|unaligned: {_WHICH_CORNERS}.",
-            released=("--corners", "aligned", *(("--size", usual) if ask_size else ())),
+            "picture." + "".join(f"\nGive {questions[option]}." for option in missing),
+            released=tuple(chain(*missing.items())) if may_be_released else (),
         )
-    if other and training.size_is == "known":
-        log.warning(
-            "these weights were trained at %s. At --size %s they put the garment in the "
-            "wrong place, and the comparison with PyTorch will not show it: leave --size out, "
-            "unless you trained them at that size",
-            usual,
-            other,
-        )
+    if training.assumed and defaults:
+        log.warning(_ASSUMING, " ".join(chain(*defaults.items())))
     return checkpoint, size or training.size
+
+
+def _check_size(checkpoint: Checkpoint, size: Size) -> None:
+    training, step = checkpoint.training, checkpoint.network.size_step
+    given, trained = _as_option(size), _as_option(training.size)
+    if given != trained and training.size_is == "fixed":
+        raise InputError(f"the shapes of these weights fix the size at {trained}; leave --size out")
+    if any(side % step for side in size):
+        raise InputError(f"--size {given}: height and width must be multiples of {step}")
+    if given != trained and training.size_is == "known":
+        own = "If you trained them yourself, give the files other names than the authors' release."
+        raise InputError(
+            f"these weights were trained at {trained}, and at --size {given} they would put the "
+            "garment in the wrong place; leave --size out."
+            + (f"\n{own}" if training.assumed else "")
+        )
+
+
+def _check_source(checkpoint: Checkpoint, allow_changed: bool) -> None:
+    if changed := checkpoint.network.changed_source:
+        fault = (
+            f"the source inside {checkpoint.source} differs from the published code in "
+            f"{', '.join(changed)}. metafit computes what the published code does, so the pictures "
+            "will be wrong unless the changes are cosmetic."
+        )
+        if not allow_changed:
+            raise CheckpointError(f"{fault}\nIf they are, give --allow-changed-source.")
+        log.warning("%s", fault)
+
+
+def _as_option(size: Size) -> str:
+    return "{}x{}".format(*size)
 
 
 def pose_checkpoints(wheel: Path | None) -> list[Checkpoint]:
@@ -102,7 +149,7 @@ def pose_checkpoints(wheel: Path | None) -> list[Checkpoint]:
 
 def network_behind(bundle: Bundle, paths: Sequence[Path], option: str) -> Network:
     """Load the checkpoint that `option` named, provided that `bundle` was built from it."""
-    loaded = load_checkpoint(*paths, corners=bundle.network.corners if paths else None)
+    loaded = _read(paths, bundle.network.corners if paths else None)
     if loaded.sha256 != bundle.network.checkpoint_sha256:
         raise CheckpointError(
             f"{bundle.folder} was built from another checkpoint; give that one with {option}"

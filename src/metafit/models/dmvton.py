@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from metafit.models.generator import Names
 from metafit.models.halves import generator_like
 from metafit.models.mobile import MobileGenerator, block, stem
-from metafit.models.network import State, Training, WeightFile
+from metafit.models.network import State, WeightFile
 from metafit.models.pfafn import CorrelatingNetwork
 from metafit.models.sampling import upsample_bilinear
-from metafit.models.warping import LEVELS, VITON_SIZE, conv3x3, output_widths
+from metafit.models.warping import LEVELS, conv3x3, output_widths
 
 _BLOCKS = LEVELS + 2
 
@@ -53,6 +53,7 @@ class MobileEncoder(nn.Module):
 
 class DmVton(CorrelatingNetwork):
     architecture = "dmvton"
+    released_names, released_container = ("dmvton_pf_warp.pt", "dmvton_pf_gen.pt"), "zip"
 
     def __init__(
         self,
@@ -87,7 +88,3 @@ class DmVton(CorrelatingNetwork):
             output_widths(state, "flow.0.match.hidden.{}", 3),
             generator_like(state),
         )
-
-    def trained_as(self, files: Sequence[WeightFile]) -> Training:
-        """No file records it, but all of the authors' scripts train so."""
-        return Training("aligned", VITON_SIZE, "known")

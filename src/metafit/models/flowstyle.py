@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise, product
 from typing import NamedTuple, Self
@@ -86,6 +87,8 @@ class StyleConv(nn.Conv2d):
 
 class FlowStyle(TwoFileNetwork):
     architecture = "flowstyle"
+    released_names = "PFAFN_warp_epoch_101.pth", "PFAFN_gen_epoch_101.pth"
+    released_container = "legacy"
     fp32_modules = ("person_style", "garment_style", "modulation")
 
     def __init__(
@@ -143,9 +146,7 @@ class FlowStyle(TwoFileNetwork):
         )
 
     def trained_as(self, files: Sequence[WeightFile]) -> Training:
-        """Corners are as for PF-AFN, whose training code this is."""
-        aligned = all(file.predates_zip for file in files)
-        return Training("aligned" if aligned else None, self.size, "fixed")
+        return replace(super().trained_as(files), size=self.size, size_is="fixed")
 
     def estimate_flow(self, person: Sequence[Tensor], garment: Sequence[Tensor]) -> Tensor:
         style = torch.cat([self.person_style(person[0]), self.garment_style(garment[0])], 1)

@@ -2,15 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Self
+from typing import ClassVar, Self
 
+import torch
 from torch import Tensor, nn
 
 from metafit.errors import CheckpointError
 from metafit.models.generator import Names, ResidualGenerator
 from metafit.models.mobile import MobileGenerator
-from metafit.models.network import State, WeightFile
-from metafit.models.warping import WarpingNetwork
+from metafit.models.network import Container, State, Training, WeightFile
+from metafit.models.warping import VITON_SIZE, WarpingNetwork
 
 GENERATORS = (ResidualGenerator, MobileGenerator)
 """Any warp network may have been trained with any of them."""
@@ -25,6 +26,11 @@ _STUDENT_CHANNELS = {
 
 
 class TwoFileNetwork(WarpingNetwork):
+    """A published network. Its constructor's defaults are the widths of the authors' release."""
+
+    released_names: ClassVar[tuple[str, str]]
+    released_container: ClassVar[Container]
+
     @classmethod
     def warp_names(cls) -> Names:
         raise NotImplementedError
@@ -61,6 +67,23 @@ class TwoFileNetwork(WarpingNetwork):
             theirs |= {our_name: their_name for their_name, our_name in ours.items()}
         source = " with ".join(str(file.path) for file in files)
         return cls.filled(state, source, partial(renamed, theirs))
+
+    def trained_as(self, files: Sequence[WeightFile]) -> Training:
+        """Assume the release's settings only for its own file names in its own container.
+
+        The container alone is no evidence: PyTorch changed the corners in 1.3 and the container in
+        1.6, and DM-VTON's training leaves corners unaligned unless it is given a switch.
+        """
+        release = [(name, self.released_container) for name in self.released_names]
+        if [(file.path.name, file.container) for file in files] != release:
+            return Training(None, VITON_SIZE, "unknown")
+        with torch.device("meta"):
+            same_widths = _shapes(type(self)()) == _shapes(self)
+        return Training("aligned", VITON_SIZE, "known" if same_widths else "usual", assumed=True)
+
+
+def _shapes(network: nn.Module) -> list[torch.Size]:
+    return [weight.shape for weight in network.parameters()]
 
 
 def generator_like(state: State) -> nn.Module:

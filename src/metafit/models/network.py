@@ -19,14 +19,15 @@ from metafit.plugins.torch_ops import correlation
 
 State = Mapping[str, Tensor]
 Correlate = Callable[[Tensor, Tensor], Tensor]
+Container = Literal["zip", "legacy", "safetensors", "snapshot"]
+"""A file's format. `torch.save` writes "zip", and wrote "legacy" before PyTorch 1.6."""
 
 
 @dataclass(frozen=True)
 class WeightFile:
     path: Path
     state: State
-    predates_zip: bool
-    """It has the container that `torch.save` wrote until PyTorch 1.6."""
+    container: Container
     modules: Mapping[str, PickledModule] = field(default_factory=dict)
     """By path, for a snapshot, which stores whole modules."""
 
@@ -46,7 +47,10 @@ class Training:
     """None if only its owner can say."""
     size: Size
     size_is: Literal["unknown", "usual", "known", "fixed"]
-    """An unknown one is asked for. To depart from a known one is a warning; if fixed, an error."""
+    """An unknown size is asked for, and a usual one is a default. Any other than a known size, or
+    one that the weights' shapes fix, is refused."""
+    assumed: bool = False
+    """Whether this rests only on the files looking like the authors' release."""
 
 
 class Network(nn.Module):
@@ -70,6 +74,8 @@ class Network(nn.Module):
 
     notice = ""
     """What its licence asks a bundle to carry."""
+    changed_source: Sequence[str] = ()
+    """The classes and functions whose source, stored in the checkpoint, is not as published."""
 
     # Benchmarks put other implementations here, to time the network with and without our kernels.
     correlate: Correlate = correlation

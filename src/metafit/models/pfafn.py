@@ -10,12 +10,11 @@ from torch import Tensor, nn
 
 from metafit.models.generator import Names, ResidualGenerator
 from metafit.models.halves import TwoFileNetwork, generator_like, half_of
-from metafit.models.network import State, Training, WeightFile
+from metafit.models.network import State, WeightFile
 from metafit.models.sampling import Sampler, upsample_bilinear, upsample_nearest
 from metafit.models.warping import (
     COST_CHANNELS,
     LEVELS,
-    VITON_SIZE,
     OffsetHead,
     conv3x3,
     leaky,
@@ -153,6 +152,7 @@ class CorrelatingNetwork(TwoFileNetwork):
 
 class Pfafn(CorrelatingNetwork):
     architecture = "pfafn"
+    released_names, released_container = ("warp_model_final.pth", "gen_model_final.pth"), "legacy"
 
     def __init__(
         self,
@@ -182,9 +182,3 @@ class Pfafn(CorrelatingNetwork):
             output_widths(state, "flow.0.match.hidden.{}", 3),
             generator_like(state),
         )
-
-    def trained_as(self, files: Sequence[WeightFile]) -> Training:
-        """The authors' code aligned corners until PyTorch 1.3, and their files are from then."""
-        if all(file.predates_zip for file in files):
-            return Training("aligned", VITON_SIZE, "known")
-        return Training(None, VITON_SIZE, "unknown")

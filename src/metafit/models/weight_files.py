@@ -18,7 +18,7 @@ from torch import Tensor
 
 from metafit.errors import CheckpointError
 from metafit.models.halves import is_teacher
-from metafit.models.network import WeightFile
+from metafit.models.network import Container, WeightFile
 from metafit.models.snapshots import read_snapshot
 
 log = logging.getLogger(__name__)
@@ -115,10 +115,9 @@ def _epoch(file: Path) -> int:
 def read_weight_file(path: Path, unused: Collection[str] = ()) -> WeightFile:
     """The file's state dict, unwrapped, on the CPU and in FP32. `unused` keys may hold anything."""
     _refuse_other_files(path)
-    predates_zip = _OLD_MAGIC in _head(path)[:32]
-    is_snapshot = re.match(rb"\x80[\3-\5][}\x95]", _head(path)) and _head(path)[8:9] != b"{"
+    container = _container(path)
     content, modules = (
-        read_snapshot(path) if is_snapshot and not predates_zip else (_load(path), {})
+        read_snapshot(path) if container == "snapshot" else (_load(path, container), {})
     )
     while isinstance(content, Mapping):
         inner = [content[key] for key in WRAPPERS if isinstance(content.get(key), Mapping)]
@@ -137,7 +136,16 @@ def read_weight_file(path: Path, unused: Collection[str] = ()) -> WeightFile:
                 raise CheckpointError(f"{path}: {name} has NaN or infinite weights")
             if name.endswith("running_var") and (value < 0).any():
                 raise CheckpointError(f"{path}: {name} has a negative variance")
-    return WeightFile(path, tensors, predates_zip, modules)
+    return WeightFile(path, tensors, container, modules)
+
+
+def _container(path: Path) -> Container:
+    head = _head(path)
+    if head[8:9] == b"{":
+        return "safetensors"
+    if _OLD_MAGIC in head[:32]:
+        return "legacy"
+    return "snapshot" if re.match(rb"\x80[\3-\5][}\x95]", head) else "zip"
 
 
 def _head(path: Path) -> bytes:
@@ -170,9 +178,9 @@ def _refuse_other_files(path: Path) -> None:
     _refuse_archive(path)
 
 
-def _load(path: Path) -> Any:
+def _load(path: Path, container: Container) -> Any:
     try:
-        if _head(path)[8:9] == b"{":
+        if container == "safetensors":
             return safetensors.torch.load_file(path)
         with torch.serialization.safe_globals(_PLAIN_DATA), warnings.catch_warnings():
             warnings.simplefilter("ignore")

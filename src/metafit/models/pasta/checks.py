@@ -5,7 +5,6 @@ settings and text are all that can show it.
 """
 
 import hashlib
-import logging
 import math
 import re
 from collections.abc import Iterator
@@ -18,8 +17,6 @@ from torch import nn
 from metafit.errors import CheckpointError
 from metafit.models.network import WeightFile
 from metafit.models.pasta import layers, synthesis
-
-log = logging.getLogger(__name__)
 
 GENERATOR = "GeneratorFull_v20"
 
@@ -125,18 +122,12 @@ def _conv(path: str, conv: layers.Conv) -> dict[str, Any]:
     }
 
 
-def compare_source(file: WeightFile) -> None:
-    """A mismatch may be cosmetic, so it is only a warning."""
+def changed_definitions(file: WeightFile) -> list[str]:
+    """Name the classes and functions whose source in the snapshot is not the published one."""
     table = Path(__file__).with_name("source_digests.tsv").read_text()
     found = source_digests(file.modules[""].source)
     published = (line.split("\t") for line in table.splitlines())
-    if found and (changed := [name for name, digest in published if found.get(name) != digest]):
-        log.warning(
-            "the source inside %s differs from the published code in %s. If that is more than "
-            "cosmetic, the pictures will be wrong: look at the first ones",
-            file.path,
-            ", ".join(changed),
-        )
+    return [name for name, digest in published if found and found.get(name) != digest]
 
 
 def source_digests(source: str) -> dict[str, str]:

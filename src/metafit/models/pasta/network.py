@@ -205,7 +205,7 @@ class PastaGan(Network):
         state = {key: x for key, x in file.state.items() if not key.endswith(".resample_filter")}
         network = cls.filled(state, str(file.path))
         checks.require_settings(file, network)
-        checks.compare_source(file)
+        network.changed_source = checks.changed_definitions(file)
         for name, module in list(network.named_modules()):
             if isinstance(module, nn.Hardtanh) and not checks.clamps(file):
                 network.set_submodule(name, nn.Identity())
