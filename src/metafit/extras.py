@@ -1,13 +1,16 @@
 """metafit's extras: what is installed, and the command that adds one without breaking the rest."""
 
 import importlib.metadata
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from metafit.errors import BackendError
 
-GPU_EXTRAS = ("cuda", "kernels", "tensorrt", "tensorrt-rtx")
+GPU_EXTRAS = ("cuda", "kernels", "pytorch-cuda", "tensorrt", "tensorrt-rtx")
 """Each is for CUDA 13, and has a twin for CUDA 12 whose name ends in `-cu12`."""
+
+TENSORRT_SIZE = "TensorRT is a 3.8 GB download; --backend pytorch-cuda needs only PyTorch."
 
 _ONNXRUNTIMES = ("onnxruntime", "onnxruntime-gpu")  # Each overwrites the other's files.
 
@@ -21,17 +24,16 @@ def needs_extra(extra: str) -> Iterator[None]:
         if error.name == "onnxruntime" and extra != "cuda":  # Back ends bring it; `export` doesn't.
             extra = "cuda" if installed_version("onnxruntime-gpu") else "cpu"
         command = install_command(extra)
-        older = install_command(extra, cuda=12) if extra in GPU_EXTRAS else command
-        if older != command:
-            command += f"; with an NVIDIA driver older than R580: {older}"
+        if extra in GPU_EXTRAS and not installed_cuda():
+            command += f"; with an NVIDIA driver older than R580: {install_command(extra, 12)}"
         raise BackendError(
             f"{error.name} is not installed; install metafit's {extra} extra "
-            f"(in its checkout: {command})"
+            f"(in its checkout: {command})" + (f". {TENSORRT_SIZE}" if extra == "tensorrt" else "")
         ) from error
 
 
 def install_command(extra: str, cuda: int | None = None) -> str:
-    """Adds `extra` to this environment, by default for the CUDA that its bindings are from."""
+    """Give the command that adds `extra`, by default for the CUDA version that is installed."""
     extras, packages, first = [extra], [], ""
     on_cpu, on_gpu = map(installed_version, _ONNXRUNTIMES)
     if extra == "cuda" and (on_cpu or on_gpu):
@@ -43,12 +45,9 @@ def install_command(extra: str, cuda: int | None = None) -> str:
     elif extra == "export" and not (on_cpu or on_gpu):
         extras.append("cpu")
 
-    if (cuda or bindings_cuda()) == 12:
-        # PyTorch depends on the bindings, so pip has to choose the two together.
-        if extra == "export":
+    if (cuda or installed_cuda()) == 12:
+        if extra == "export":  # PyTorch depends on the bindings, so pip must choose both together.
             extras.append("kernels")
-        elif extra in GPU_EXTRAS and installed_version("torch"):
-            extras.insert(0, "export")
         extras = [f"{name}-cu12" if name in GPU_EXTRAS else name for name in extras]
         packages = [f"{name}-cu12" for name in packages]
     return " ".join([f"{first}pip install '.[{','.join(extras)}]'", *packages])
@@ -59,6 +58,23 @@ def installed_version(package: str) -> str | None:
         return importlib.metadata.version(package)
     except importlib.metadata.PackageNotFoundError:
         return None
+
+
+def installed_cuda() -> int | None:
+    """Give the major CUDA version that new packages must match: PyTorch's, else the bindings'.
+
+    The driver cannot decide it: Colab has a driver for CUDA 13 and a PyTorch for CUDA 12.
+    """
+    return torch_cuda() or bindings_cuda()
+
+
+def torch_cuda() -> int | None:
+    """Read the major CUDA version of PyTorch without importing it; None for a CPU build."""
+    with suppress(importlib.metadata.PackageNotFoundError, OSError):
+        file = importlib.metadata.distribution("torch").locate_file("torch/version.py")
+        if found := re.search(r"(?m)^cuda\b.*= .(\d+)\.", file.read_text()):
+            return int(found[1])
+    return None
 
 
 def bindings_cuda() -> int | None:

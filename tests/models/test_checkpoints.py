@@ -171,6 +171,46 @@ def test_a_file_cut_anywhere_is_refused(architecture, checkpoint_of, tmp_path):
             load_checkpoint(folder)
 
 
+SAVERS = {
+    "zip": torch.save,
+    "legacy": functools.partial(torch.save, _use_new_zipfile_serialization=False),
+    "safetensors": safetensors.torch.save_file,
+}
+LARGE = "cond_FPN.smooth.3.weight"
+
+
+@pytest.mark.parametrize("container", SAVERS)
+def test_a_hole_in_a_file_is_refused(container, tmp_path, states):
+    file = saved(tmp_path, states, save=SAVERS[container]) / "warp_model_final.pth"
+    whole, values = file.read_bytes(), states[0][LARGE].numpy().tobytes()
+    for start in random.Random(0).sample(range(len(values) - 4096), 3):
+        at = whole.index(values) + start
+        file.write_bytes(whole[:at] + bytes(4096) + whole[at + 4096 :])
+        with pytest.raises(CheckpointError, match=r"warp_model_final\.pth is damaged"):
+            load_checkpoint(tmp_path)
+
+
+def test_one_flipped_bit_in_the_zip_format_is_refused(tmp_path, states):
+    file = saved(tmp_path, states) / "warp_model_final.pth"
+    content = bytearray(file.read_bytes())
+    content[content.index(states[0][LARGE].numpy().tobytes())] ^= 1
+    file.write_bytes(content)
+    with pytest.raises(CheckpointError, match="fails its CRC"):
+        load_checkpoint(tmp_path)
+
+
+def test_a_file_saved_without_crcs_loads(tmp_path, states, network, request):
+    request.addfinalizer(lambda: torch.serialization.set_crc32_options(True))
+    torch.serialization.set_crc32_options(False)
+    assert_same_weights(load_checkpoint(saved(tmp_path, states)).network, network)
+
+
+@pytest.mark.parametrize("pruned", [np.s_[3:9], np.s_[:, 16:], np.s_[:], np.s_[..., 1]], ids=str)
+def test_pruning_is_no_hole(pruned, tmp_path, states):
+    states[0][LARGE][pruned] = 0
+    load_checkpoint(saved(tmp_path, states, save=SAVERS["legacy"]))
+
+
 def test_a_newer_pickle_protocol_is_not_called_damage(tmp_path, states):
     torch.save(states[0], saved(tmp_path, states) / "warp_model_final.pth", pickle_protocol=4)
     with pytest.raises(CheckpointError, match="pickle protocol"):

@@ -128,15 +128,9 @@ def _downloaded(folder: Path) -> Path:
     # One platform's wheel serves all, and pip runs nothing from a wheel.
     options = "--no-deps --only-binary=:all: --platform=manylinux_2_28_x86_64 --python-version=3.11"
     options += " --quiet --no-input --disable-pip-version-check"
-    command = [
-        sys.executable,
-        "-m",
-        "pip",
-        "download",
-        *options.split(),
-        f"--dest={folder}",
-        PACKAGE,
-    ]
+    # Without -P, Python would run a pip.py that lies in the working folder.
+    pip = [sys.executable, "-P", "-m", "pip"]
+    command = [*pip, "download", *options.split(), f"--dest={folder}", PACKAGE]
     done = subprocess.run(command, capture_output=True, text=True, errors="replace")
     if done.returncode:
         cause = done.stderr.strip().rpartition("\n")[2]

@@ -28,6 +28,7 @@ WRAPPERS = ("state_dict", "model_state_dict", "model", "net")
 
 _TEACHER_NAME = re.compile(r"pbafn|(?<![a-z])pb_", re.IGNORECASE)
 _OLD_MAGIC = torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")
+_SHORTEST_HOLE = 128  # values: a 512-byte sector of FP32
 _ARCHIVES = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"7z\xbc\xaf", b"Rar!")
 
 # Training scripts save their options and scores beside the weights. None of these runs code.
@@ -116,6 +117,8 @@ def read_weight_file(path: Path, unused: Collection[str] = ()) -> WeightFile:
     """The file's state dict, unwrapped, on the CPU and in FP32. `unused` keys may hold anything."""
     _refuse_other_files(path)
     container = _container(path)
+    if container == "zip":
+        _check_crcs(path)
     content, modules = (
         read_snapshot(path) if container == "snapshot" else (_load(path, container), {})
     )
@@ -136,6 +139,11 @@ def read_weight_file(path: Path, unused: Collection[str] = ()) -> WeightFile:
                 raise CheckpointError(f"{path}: {name} has NaN or infinite weights")
             if name.endswith("running_var") and (value < 0).any():
                 raise CheckpointError(f"{path}: {name} has a negative variance")
+            if container != "zip" and name not in unused and _has_hole(tensors[name]):
+                raise CheckpointError(
+                    f"{path} is damaged: a stretch of {name} is all zeros; download it again. "
+                    "If the zeros are meant, save it with torch.save, whose format has checksums"
+                )
     return WeightFile(path, tensors, container, modules)
 
 
@@ -146,6 +154,30 @@ def _container(path: Path) -> Container:
     if _OLD_MAGIC in head[:32]:
         return "legacy"
     return "snapshot" if re.match(rb"\x80[\3-\5][}\x95]", head) else "zip"
+
+
+def _check_crcs(path: Path) -> None:
+    """Check the CRCs that `torch.save` writes, which `torch.load` ignores."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            # They are all 0 after torch.serialization.set_crc32_options(False).
+            damaged = any(member.CRC for member in archive.infolist()) and archive.testzip()
+    except Exception:  # `_load` names what is wrong with a file that is no whole archive
+        return
+    if damaged:
+        raise CheckpointError(f"{path} is damaged: {damaged} fails its CRC; download it again")
+
+
+def _has_hole(weight: Tensor) -> bool:
+    """Find the gap that a broken download leaves in a format with no checksums.
+
+    All of the tensor's zeros are then one long run that cuts through an output channel. Pruning
+    and dead filters leave whole channels, or many runs.
+    """
+    zeros = np.flatnonzero(weight.numpy() == 0)
+    if len(zeros) < _SHORTEST_HOLE or zeros[-1] - zeros[0] >= len(zeros):
+        return False
+    return bool(zeros[0] % weight[0].numel() or len(zeros) % weight[0].numel())
 
 
 def _head(path: Path) -> bytes:

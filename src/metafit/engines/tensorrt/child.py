@@ -29,7 +29,7 @@ class ChildBuilder:
 
     def __init__(self, backend: BackendName, **options: Any) -> None:
         self._child = subprocess.Popen(
-            [sys.executable, "-c", _PROGRAM, *sys.path],
+            [sys.executable, "-P", "-c", _PROGRAM, *sys.path],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             start_new_session=True,  # a terminal's Ctrl-C is for the parent alone
