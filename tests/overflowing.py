@@ -1,14 +1,13 @@
 """Bundles that pass their probe, and in which one pair of photos makes a NaN or an infinity."""
 
-import json
 import shutil
 
 import numpy as np
 import onnx_ir as ir
 from PIL import Image
+from support import edit_manifest
 
 from metafit.bundle import Bundle
-from metafit.files import sha256
 
 FLAT = Image.new("RGB", (64, 96), (90, 90, 90))
 WHOLE = Image.new("L", FLAT.size, 255)
@@ -20,7 +19,6 @@ def overflowing(bundle, folder, stage, convolution, value=np.nan):
     file = shutil.copytree(bundle, folder) / f"{stage}.onnx"
     model = ir.load(file)
     graph = model.graph
-    manifest = json.loads((folder / "manifest.json").read_text())
     size = Bundle.open(folder).network.signature.size
     shapes = [(3, *size), (*size, 3)]
     photo = next(x for x in graph.inputs if x.shape[1:] in shapes)
@@ -44,6 +42,5 @@ def overflowing(bundle, folder, stage, convolution, value=np.nan):
     result.name = "unspoiled"
     graph.sort()
     ir.save(model, file)
-    manifest["files"][file.name] = sha256(file)
-    (folder / "manifest.json").write_text(json.dumps(manifest))
+    edit_manifest(folder)
     return folder

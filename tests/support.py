@@ -1,12 +1,23 @@
 """Helpers that tests share."""
 
 import dataclasses
+import json
 import os
 
 import pytest
 
 from metafit.bundle import Bundle
+from metafit.bundle.folder import write_manifest
 from metafit.bundle.manifest import BundledNetwork, Manifest
+from metafit.files import sha256
+
+
+def edit_manifest(folder, change=lambda manifest: None):
+    """As if it had been built so: the hashes of its files and its own are made to fit."""
+    manifest = json.loads((folder / "manifest.json").read_text())
+    manifest["files"] = {name: sha256(folder / name) for name in manifest["files"]}
+    change(manifest)
+    write_manifest(folder, manifest)
 
 
 def lacking(what):

@@ -14,7 +14,7 @@ import safetensors.torch
 import torch
 from drawn_photos import scene
 from networks import SIZE
-from support import lacking
+from support import edit_manifest, lacking
 from torch import nn
 from torch.nn import functional
 
@@ -27,7 +27,6 @@ from metafit.bundle.signature import Cut, Input, Output, Signature
 from metafit.cli import bench, export
 from metafit.errors import AccuracyError, BundleError
 from metafit.export.trace import trace
-from metafit.files import sha256
 from metafit.models import checkpoint
 from metafit.models.network import Network, Training
 from metafit.runtime.session import Session
@@ -180,15 +179,11 @@ def test_labels_are_judged_as_labels(weights, tmp_path):
     """Scores that are all far off can give the right labels, and close ones the wrong labels."""
     folder = tmp_path / "bundle"
     build_bundle(BuildOptions(folder, (weights,), target="cpu"))
-    probe, manifest = (
-        dict(np.load(folder / "probe.npz")),
-        json.loads((folder / "manifest.json").read_text()),
-    )
+    probe = dict(np.load(folder / "probe.npz"))
 
     def opened_with(scores):
         np.savez(folder / "probe.npz", **probe | {"scores": scores})
-        manifest["files"]["probe.npz"] = sha256(folder / "probe.npz")
-        (folder / "manifest.json").write_text(json.dumps(manifest))
+        edit_manifest(folder)
         return Session.open(Bundle.open(folder))
 
     opened_with(3 * probe["scores"] + 1).close()

@@ -31,7 +31,7 @@ def test_a_full_batch_whose_last_item_is_its_neighbours_fails_the_build(
 ):
     spoil_batches(monkeypatch, lambda results: [*results[:-1], results[-2]])
     options = {"backend": "onnxruntime", "size": SIZE, "max_batch": 3}
-    with pytest.raises(AccuracyError, match="stage generate: tryon"):
+    with pytest.raises(AccuracyError, match="stage warp: "):
         build_bundle(BuildOptions(tmp_path / "bundle", (checkpoint_of("pfafn"),), **options))
 
 
@@ -42,7 +42,7 @@ def test_a_wrong_onnx_file_is_not_written(checkpoint_of, tmp_path, monkeypatch, 
     monkeypatch.setattr(pipeline, "REWRITES", (drop_an_activation,))
     size, file = "--size={}x{}".format(*SIZE), tmp_path / "tryon.onnx"
     assert main(["onnx", str(checkpoint_of("pfafn")), size, "-o", str(file)]) == 1
-    assert "the floor for fp32 is 80 dB" in capsys.readouterr().err
+    assert "from PyTorch's, under 80 dB" in capsys.readouterr().err
     assert not file.exists()
 
 

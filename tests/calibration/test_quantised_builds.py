@@ -1,6 +1,5 @@
 """`metafit-export build --precision int8|fp8` and `verify`, as a user runs them."""
 
-import dataclasses
 import importlib.util
 import json
 import shutil
@@ -13,7 +12,7 @@ import pytest
 from calibration_support import write_dataroot
 from networks import SIZE, narrow_network, remembering_traces, save_checkpoint
 from PIL import Image
-from support import lacking
+from support import edit_manifest, lacking
 
 from metafit import TryOn
 from metafit.bundle import Bundle
@@ -23,7 +22,7 @@ from metafit.cli.export import main
 from metafit.datasets.pairs import Pair, dataroot_pairs
 from metafit.errors import AccuracyError
 from metafit.evaluation.samples import Photos, divide_photos
-from metafit.files import sha256, to_json
+from metafit.files import sha256
 from metafit.graphs.nodes import nodes_of
 from metafit.pipelines.preparing import Preparer
 
@@ -111,12 +110,9 @@ def test_verify_gives_the_reports_figures(built, photos, checkpoint_of, tmp_path
 def test_verify_holds_the_bundles_own_floor(
     recorded, held, status, built, checkpoint_of, tmp_path, capsys
 ):
-    manifest = json.loads((built / "manifest.json").read_text())
-    network = manifest["networks"]["tryon"]
-    assert network.pop("mean_floor") == FLOOR
+    assert Bundle.open(built).network.mean_floor == FLOOR
     copy = shutil.copytree(built, tmp_path / "copy")
-    network |= {"mean_floor": recorded} if recorded else {}
-    (copy / "manifest.json").write_text(json.dumps(manifest))
+    edit_manifest(copy, lambda manifest: manifest["networks"]["tryon"].update(mean_floor=recorded))
     others = write_dataroot(tmp_path, range(100, 110)) | {"checkpoint": checkpoint_of("pfafn")}
     assert main(["verify", str(copy), *flags(others), "--json", "-"]) == status
     verdict = json.loads(capsys.readouterr().out)
@@ -137,14 +133,13 @@ def test_the_probe_passes_other_kernels_and_catches_a_wrong_scale(built, tmp_pat
         assert model.session.probe_score > model.bundle.network.probe_floor + 3
 
     broken = shutil.copytree(built, tmp_path / "broken")
-    manifest, stage = Bundle.open(broken).manifest, broken / "generate.onnx"
+    stage = broken / "generate.onnx"
     graph = ir.load(stage)
     for node in nodes_of(graph.graph, "QuantizeLinear"):
         scale = node.inputs[1]
         scale.const_value = ir.Tensor(np.array(scale.const_value.numpy() * 2), name=scale.name)
     ir.save(graph, stage)
-    files = manifest.files | {stage.name: sha256(stage)}
-    (broken / "manifest.json").write_bytes(to_json(dataclasses.replace(manifest, files=files)))
+    edit_manifest(broken)
     with pytest.raises(AccuracyError, match="tryon is"):
         TryOn.load(broken)
 

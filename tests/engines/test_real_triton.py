@@ -1,6 +1,5 @@
 """The exported repository on a real Triton, which here has the Python back end and no other."""
 
-import json
 import re
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,6 +9,7 @@ from calibration_support import pixels
 from drawn_photos import encoded, scene, shirt, shirt_mask
 from PIL import Image
 from real_triton import running_triton
+from support import edit_manifest
 
 from metafit import TryOn
 from metafit.cli import export, run
@@ -61,9 +61,7 @@ def test_its_picture_is_metafit_runs(bundle, tmp_path):
 
 def test_a_bundle_that_fails_its_probe_is_not_served(bundle, tmp_path):
     [path] = exported(bundle, tmp_path).glob("*/1/bundle/manifest.json")
-    manifest = json.loads(path.read_text())
-    manifest["networks"]["tryon"]["probe_floor"] = 199
-    path.write_text(json.dumps(manifest))
+    edit_manifest(path.parent, lambda m: m["networks"]["tryon"].update(probe_floor=199))
     with (
         pytest.raises(RuntimeError, match="under 199 dB"),
         running_triton(tmp_path / "models", "tryon_photos"),

@@ -16,6 +16,7 @@ from PIL import Image
 from real_triton import running_triton
 
 from metafit import Annotated, BodyParser, EncodingCache, JointFinder, TryOn
+from metafit.bundle.folder import write_manifest
 from metafit.cli import bench, export, run
 from metafit.errors import InputError
 from metafit.serve.app import create_app
@@ -50,8 +51,9 @@ def only(model, *jobs):
     """The bundle as if it had been built with these networks alone."""
     manifest = json.loads((model.bundle.folder / "manifest.json").read_text())
     manifest["networks"] = {job: manifest["networks"][job] for job in jobs}
-    (folder := Path("-".join(jobs))).mkdir()
-    (folder / "manifest.json").write_text(json.dumps(manifest))
+    dropped = {n.probe for job, n in model.bundle.manifest.networks.items() if job not in jobs}
+    manifest["files"] = {k: v for k, v in manifest["files"].items() if k not in dropped}
+    write_manifest(folder := Path("-".join(jobs)), manifest)
     for name in manifest["files"]:
         (folder / name).symlink_to(model.bundle.folder / name)
     return f"--engine={folder}"

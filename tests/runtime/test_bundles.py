@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 from drawn_photos import scene
 from networks import SIZE
+from support import edit_manifest
 
 from metafit import TryOn, machine
 from metafit.building.build import build_bundle
@@ -31,12 +32,6 @@ pytestmark = pytest.mark.usefixtures("quick_traces")
 @pytest.fixture
 def copy(bundle, tmp_path):
     return shutil.copytree(bundle, tmp_path / "my bundle")
-
-
-def edit_manifest(folder, change):
-    manifest = json.loads((folder / "manifest.json").read_text())
-    change(manifest)
-    (folder / "manifest.json").write_text(json.dumps(manifest))
 
 
 def tryon(manifest):
@@ -69,10 +64,10 @@ def test_a_damaged_file_names_the_command_that_mends_it(copy):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda m: m.update(format_version=3, networks="new"), "format is 3.*upgrade metafit"),
+        (lambda m: m.update(format_version=4, networks="new"), "format is 4.*upgrade metafit"),
         (lambda m: m.update(networks={}), "lists no network"),
         (lambda m: tryon(m).pop("probe_floor"), "missing required field `probe_floor`"),
-        (lambda m: tryon(m).update(probe_floor=float("nan")), "floor is no number"),
+        (lambda m: tryon(m).update(probe_floor=float("nan")), "got `null`"),
         (lambda m: tryon(m)["signature"]["inputs"][0].update(size=[1]), r"inputs\[0\].size"),
         (lambda m: tryon(m)["signature"]["inputs"][0].update(size=[96, 84]), "makes person_pixels"),
         (lambda m: tryon(m).update(max_batch=0), "max_batch is under 1"),
@@ -90,6 +85,64 @@ def test_a_manifest_that_cannot_be_used(copy, change, message):
         TryOn.load(copy)
 
 
+def without_its_hash(manifest):
+    del manifest["manifest_sha256"]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda m: tryon(m).update(corners="unaligned"),
+        lambda m: tryon(m).update(probe_floor=1),
+        lambda m: tryon(m)["signature"]["inputs"][0].update(divisor=255),
+        lambda m: m.update(executed_at_build=False),
+        lambda m: m.update(format_version=2),
+        lambda m: m["networks"].update(twin=tryon(m)),
+        without_its_hash,
+    ],
+)
+def test_an_edited_manifest_fails_verify_and_load(copy, change, capsys):
+    manifest = json.loads((copy / "manifest.json").read_text())
+    change(manifest)
+    (copy / "manifest.json").write_text(json.dumps(manifest))
+    assert main(["verify", str(copy)]) == 1
+    assert "changed after the build" in capsys.readouterr().err
+    with pytest.raises(BundleError, match="changed after the build"):
+        TryOn.load(copy)
+
+
+def test_a_manifest_that_an_editor_only_saved_again_opens(copy):
+    file, before = copy / "manifest.json", Bundle.open(copy)
+    file.write_text(json.dumps(json.loads(file.read_text()), indent=4), "utf-8-sig", newline="\r\n")
+    assert Bundle.open(copy) == before
+
+
+def as_format_2(folder, change):
+    manifest = json.loads(
+        (Path(__file__).with_name("format_2") / "bundle/manifest.json").read_text()
+    )
+    change(manifest)
+    shutil.copytree(Path(__file__).with_name("format_2") / "bundle", folder)
+    (folder / "manifest.json").write_text(json.dumps(manifest))
+    return folder
+
+
+def test_edited_corners_show_in_a_format_without_that_hash(tmp_path):
+    folder = as_format_2(tmp_path / "old", lambda m: tryon(m).update(corners="unaligned"))
+    with pytest.raises(AccuracyError, match="does not follow flow with unaligned corners"):
+        TryOn.load(folder)
+
+
+def test_so_does_a_network_whose_files_are_still_listed(tmp_path):
+    def list_a_second_probe(manifest):
+        manifest["files"]["detector_probe.npz"] = manifest["files"]["probe.npz"]
+
+    folder = as_format_2(tmp_path / "old", list_a_second_probe)
+    shutil.copy(folder / "probe.npz", folder / "detector_probe.npz")
+    with pytest.raises(BundleError, match=r"network of detector_probe\.npz was removed"):
+        TryOn.load(folder)
+
+
 def test_any_damage_to_the_manifest_is_a_plain_error_or_harmless(copy):
     whole, choices, refused = (copy / "manifest.json").read_bytes(), random.Random(0), 0
     original = Bundle.open(copy)
@@ -97,12 +150,7 @@ def test_any_damage_to_the_manifest_is_a_plain_error_or_harmless(copy):
         at = choices.randrange(len(whole))
         (copy / "manifest.json").write_bytes(whole[:at] + choices.randbytes(1) + whole[at + 1 :])
         try:
-            opened = Bundle.open(copy)
-            assert opened.manifest.files == original.manifest.files
-            assert opened.network.signature.size == original.network.signature.size
-            assert [s.inputs for s in opened.network.stages] == [
-                s.inputs for s in original.network.stages
-            ]
+            assert Bundle.open(copy) == original
         except BundleError:
             refused += 1
     assert refused > 150
@@ -121,8 +169,8 @@ def test_what_is_not_a_bundle(bundle, tmp_path):
 def test_a_bundle_that_misses_its_probe_gives_no_picture(copy, error):
     probe = dict(np.load(copy / "probe.npz"))
     np.savez(copy / "probe.npz", **probe | {"tryon": probe["tryon"] + error})
-    edit_manifest(copy, lambda m: m["files"].update({"probe.npz": sha256(copy / "probe.npz")}))
-    with pytest.raises(AccuracyError, match=r"its tryon is .* under 80 dB"):
+    edit_manifest(copy)
+    with pytest.raises(AccuracyError, match=r"its tryon is (.* under 80 dB|not finite)"):
         TryOn.load(copy)
 
 

@@ -17,10 +17,12 @@ import onnx_ir as ir
 
 from metafit import __version__
 from metafit.backends import BACKENDS, QUANTISED, BackendName, Precision
-from metafit.building.builder import NOTICE_FILE, HalfTrial, NetworkBuilder
+from metafit.building.builder import NOTICE_FILE, HalfTrial, NetworkBuilder, describe
 from metafit.building.options import DEFAULT_RANGE_METHOD, BuildOptions
 from metafit.bundle import MANIFEST_FILE, PROBE_FILE, Bundle
-from metafit.bundle.manifest import FORMAT_VERSION, BundledNetwork, Manifest
+from metafit.bundle.comparison import Score, require_floors
+from metafit.bundle.folder import write_manifest
+from metafit.bundle.manifest import FORMAT_VERSION, Manifest
 from metafit.bundle.measures import PSNR, measure_of
 from metafit.bundle.signature import Size
 from metafit.calibration.half import fit_into_half
@@ -28,11 +30,11 @@ from metafit.calibration.quantiser import Quantiser
 from metafit.calibration.report import QuantisationReport, Sidecars, write_report
 from metafit.engines.targets import Compiler, choose_backend, open_compiler
 from metafit.errors import CheckpointError, InputError
-from metafit.evaluation.parity import Score, compare_stages, require_floor, stage_samples
+from metafit.evaluation.parity import compare_stages, stage_samples, worst_of_each_stage
 from metafit.evaluation.samples import Photos, given_pairs
 from metafit.export.pipeline import optimised
 from metafit.export.trace import trace
-from metafit.files import replacing_folder, to_json, write_atomically
+from metafit.files import replacing_folder
 from metafit.models.checkpoint import Checkpoint, load_for_export, pose_checkpoints
 from metafit.models.network import Network
 from metafit.pipelines.annotators import ANNOTATORS
@@ -107,7 +109,7 @@ def build_bundle(options: BuildOptions, companions: Sequence[Checkpoint] = ()) -
                 built.scores.extend(
                     dataclasses.replace(s, stage=added.bundle.job) for s in added.scores
                 )
-        write_atomically(draft / MANIFEST_FILE, to_json(manifest))
+        write_manifest(draft, manifest)
         # Again, since minutes may have passed.
         check_replaceable(options.output, stems, [c.network.job for c in companions])
 
@@ -201,22 +203,16 @@ def _builder(
     network = checkpoint.network
     signature, pixels = network.signature(size), network.probe(size)
     answer, measure = network.answer(pixels), measure_of(signature.result)
-    if not np.isfinite(answer[signature.result.name]).all():
+    if not all(np.isfinite(answer[x.name]).all() for x in signature.outputs):
         raise CheckpointError("these weights give NaN or infinity even in PyTorch")
     if options.min_psnr and measure is not PSNR:
         raise InputError(f"--min-psnr is for pictures; {network.architecture} gives labels")
-    described = BundledNetwork(
-        architecture=network.architecture,
-        checkpoint_sha256=checkpoint.sha256,
-        corners=network.corners,
-        precision=precision,
-        max_batch=options.max_batch,
-        signature=signature,
-        stages=(),
+    described = dataclasses.replace(
+        describe(checkpoint, size, precision, options.max_batch),
         probe=f"{network.job}_{PROBE_FILE}" if manifest.networks else PROBE_FILE,
         probe_floor=options.min_psnr or measure.floors[precision],
     )
-    probe = {**pixels, **{x.name: answer[x.name] for x in signature.outputs if x.probed}}
+    probe = {**pixels, **{x.name: answer[x.name] for x in signature.outputs}}
     devices = options.device, options.threads
     return NetworkBuilder(
         manifest, network.job, described, probe, compiler, *devices, network.notice
@@ -275,9 +271,9 @@ def _add_network(
             bundled = dataclasses.replace(bundled, probe_floor=floor, mean_floor=quantiser.floor)
         ran = dataclasses.replace(bundled, stages=ran.stages)
         scores = compare_stages(runner, ran, network, progress(samples, "comparing", len(samples)))
-        require_floor(scores, described.precision)
+        require_floors(scores)
         bundle = bundle.with_network(bundled, executed_at_build=executed)
         review = (
             quantiser.review(chosen, bundle, runner, open_trial) if quantiser and chosen else None
         )
-    return Built(bundle, scores, half_sums, review)
+    return Built(bundle, worst_of_each_stage(scores), half_sums, review)

@@ -14,8 +14,10 @@ import onnx_ir as ir
 
 from metafit.backends import BACKENDS, QUANTISED, Precision
 from metafit.bundle import PROBE_FILE, Bundle
+from metafit.bundle.comparison import Score, compare
 from metafit.bundle.manifest import BundledNetwork, Manifest, Stage
-from metafit.bundle.measures import Arrays, lowest_score, measure_of, probed
+from metafit.bundle.measures import Arrays, measure_of, probed
+from metafit.bundle.signature import Size
 from metafit.calibration.half import with_half_sums
 from metafit.engines.targets import Compiler, compile_stage
 from metafit.errors import AccuracyError, BackendError
@@ -25,6 +27,7 @@ from metafit.export.precision import float_nodes
 from metafit.export.stages import StageGraph
 from metafit.files import sha256, write_atomically
 from metafit.graphs.nodes import serialise
+from metafit.models.checkpoint import Checkpoint
 from metafit.models.network import Network
 from metafit.runtime.backend import Backend
 from metafit.runtime.host import HostBackend
@@ -37,6 +40,25 @@ NOTICE_FILE = "NOTICE.txt"
 
 PROBE_MARGIN_DB = 6
 """Twice the error. Another processor rounds some values the other way, which costs far less."""
+
+
+def describe(
+    checkpoint: Checkpoint, size: Size, precision: Precision, max_batch: int
+) -> BundledNetwork:
+    """What a manifest will say of this network, without its stages, at the precision's floor."""
+    network = checkpoint.network
+    signature = network.signature(size)
+    return BundledNetwork(
+        architecture=network.architecture,
+        checkpoint_sha256=checkpoint.sha256,
+        corners=network.corners,
+        precision=precision,
+        max_batch=max_batch,
+        signature=signature,
+        stages=(),
+        probe=PROBE_FILE,
+        probe_floor=measure_of(signature.result).floors[precision],
+    )
 
 
 @dataclass(frozen=True)
@@ -110,13 +132,15 @@ class NetworkBuilder:
     def own_probe_floor(self, backend: Backend) -> float:
         """The probe is no photo, so in 8 bits its floor comes from what the bundle makes of it."""
         signature, measure = self.described.signature, measure_of(self.described.signature.result)
-        [made] = backend.run(
-            [{x.pixels: self.probe[x.pixels] for x in signature.inputs}], probed(signature)
-        )
-        score, _ = lowest_score(signature, made, self.probe)
-        if not math.isfinite(score):
+        pixels = {x.pixels: self.probe[x.pixels] for x in signature.inputs}
+        [made] = backend.run([pixels], signature.results)
+        scores = compare(self.described, pixels, made, self.probe)
+        margin = min(score.margin_db for score in scores if score.unit == measure.unit)
+        if not math.isfinite(margin):
             raise AccuracyError(f"in {self.described.precision} the probe gives NaN or infinity")
-        floor = measure.from_db(measure.to_db(score) - PROBE_MARGIN_DB)
+        floor = measure.from_db(
+            measure.to_db(self.described.probe_floor) + margin - PROBE_MARGIN_DB
+        )
         return round(min(floor, measure.floors["fp16"]), 1)  # a perfect score may have been luck
 
     def in_precision(self, precision: Precision) -> "NetworkBuilder":
@@ -148,12 +172,12 @@ class HalfTrial:
         )
         self._measure = measure_of(builder.described.signature.result)
         self.floor_db = self._measure.to_db(builder.described.probe_floor)
-        self._half_sums: dict[frozenset[str | None], float] = {}
+        self._half_sums: dict[frozenset[str | None], list[Score]] = {}
 
     def __call__(self, model: ir.Model) -> float:
         # Engines that cannot run here must pass their probe whichever kernels they get.
-        unseen = self.half_sums(model) if self._builder.lacks_gpu else None
-        margin = math.inf if unseen is None else self._measure.to_db(unseen) - self.floor_db
+        unseen = self._with_half_sums(model) if self._builder.lacks_gpu else []
+        margin = min((score.margin_db for score in unseen), default=math.inf)
         if (
             margin < 0 and len(self._samples) == 1
         ):  # With its sums in FP32, it could only do better.
@@ -164,13 +188,18 @@ class HalfTrial:
 
     def half_sums(self, model: ir.Model) -> float | None:
         """The probe's score if TensorRT accumulates in FP16; None for other back ends."""
-        builder = self._builder
-        if builder.compiler is None:
+        if self._builder.compiler is None:
             return None
+        names = probed(self._builder.described.signature)
+        return min(score.value for score in self._with_half_sums(model) if score.tensor in names)
+
+    def _with_half_sums(self, model: ir.Model) -> list[Score]:
+        builder = self._builder
+        assert builder.compiler is not None
         key = frozenset(node.name for node in float_nodes(model.graph))
         if key not in self._half_sums:
             channels = 8 if "sm_75" in builder.compiler.gpu else 16  # a tensor core's step
             outputs = with_half_sums(model, self._network.inputs(builder.probe), channels)
             made = {name: tensor[0].numpy() for name, tensor in outputs.items()}
-            self._half_sums[key], _ = lowest_score(builder.described.signature, made, builder.probe)
+            self._half_sums[key] = compare(builder.described, builder.probe, made, builder.probe)
         return self._half_sums[key]

@@ -10,12 +10,13 @@ import numpy as np
 import onnx_ir as ir
 
 from metafit.backends import QUANTISED, Precision
+from metafit.building.builder import describe
 from metafit.building.options import check_size
-from metafit.bundle.measures import measure_of
+from metafit.bundle.comparison import Score, compare, require_floors
+from metafit.bundle.measures import Arrays, measure_of
 from metafit.bundle.signature import Corners, Size
 from metafit.calibration.half import fit_into_half
-from metafit.errors import AccuracyError, InputError
-from metafit.evaluation.parity import mirrored
+from metafit.errors import InputError
 from metafit.export.pipeline import optimised, single_graph
 from metafit.export.trace import trace
 from metafit.files import write_atomically
@@ -23,6 +24,7 @@ from metafit.graphs.nodes import serialise
 from metafit.models.checkpoint import load_for_export
 from metafit.models.weight_files import SUFFIXES
 from metafit.runtime.onnxruntime_cpu import load_graph
+from metafit.runtime.probe import in_each_place
 
 log = logging.getLogger(__name__)
 
@@ -53,35 +55,31 @@ def export_onnx(
     loaded, size = load_for_export(checkpoint, corners, size)
     network, half = loaded.network, precision == "fp16"
     log.info("exporting %s at %dx%d", network.architecture, *size)
-    traced, result, probe = (
-        trace(network, size),
-        network.signature(size).result,
-        network.probe(size),
-    )
-    measure, items = measure_of(result), [probe, mirrored(probe)] if dynamic_batch else [probe]
-    floor, inputs = measure.floors[precision], [network.inputs(pixels) for pixels in items]
-    batch = {name: np.concatenate([each[name] for each in inputs]) for name in inputs[0]}
-    expected = [network.answer(pixels)[result.name] for pixels in items]
-
+    traced, pixels = trace(network, size), network.probe(size)
+    described = describe(loaded, size, precision, max_batch=2 if dynamic_batch else 1)
+    answer, measure = network.answer(pixels), measure_of(described.signature.result)
     form = partial(single_graph, half=half, portable=portable, dynamic_batch=dynamic_batch)
 
-    def score(model: ir.Model) -> float:
-        graph = form(model, emulated=True)
-        made = load_graph(serialise(graph), threads, batch=len(items))(batch)[result.name]
-        return min(map(measure.score, made, expected))
+    def worst_score(model: ir.Model) -> Score:
+        graph, wanted = serialise(form(model, emulated=True)), [described.signature.result.name]
 
-    def margin(model: ir.Model) -> float:
-        return measure.to_db(score(model)) - measure.to_db(floor)
+        def run(items: Sequence[Arrays], wanted: Sequence[str]) -> list[Arrays]:
+            inputs = [network.inputs(item) for item in items]
+            batch = {name: np.concatenate([each[name] for each in inputs]) for name in inputs[0]}
+            made = load_graph(graph, threads, batch=len(items))(batch)
+            return [{name: made[name][place] for name in wanted} for place in range(len(items))]
+
+        results = in_each_place(run, pixels, wanted, described.max_batch)
+        return min(min(compare(described, pixels, made, answer)) for made in results)
 
     log.info("comparing with PyTorch")
     model = optimised(traced)
     fp32_layers: tuple[str, ...] = ()
     if half:
-        model, fp32_layers = fit_into_half(model, traced, inputs, margin, measure.to_db(floor))
-    if (found := score(model)) < floor:
-        raise AccuracyError(
-            f"the graph is {measure.show(found)} from PyTorch, and the floor for {precision} is "
-            f"{measure.show(floor)}"
+        inputs, floor = [network.inputs(pixels)], measure.to_db(described.probe_floor)
+        model, fp32_layers = fit_into_half(
+            model, traced, inputs, lambda graph: worst_score(graph).margin_db, floor
         )
+    require_floors([score := worst_score(model)])
     write_atomically(output, serialise(form(model)))
-    return Exported(measure.show(found), fp32_layers)
+    return Exported(measure.show(score.value), fp32_layers)

@@ -12,11 +12,13 @@ from typing import Any, Self
 
 from metafit.bundle.manifest import FORMAT_VERSION, BundledNetwork, Manifest
 from metafit.errors import BundleError
-from metafit.files import from_json, sha256
+from metafit.files import from_json, sha256, to_json, write_atomically
 from metafit.machine import usable_cores
 
 MANIFEST_FILE = "manifest.json"
 PROBE_FILE = "probe.npz"
+
+_OWN_HASH = "manifest_sha256"
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,10 @@ class Bundle:
             for name in (network.probe, *(stage.file for stage in network.stages), *hashes):
                 if name not in hashes or Path(name).name != name:
                     raise bundle.unusable(f"its manifest is damaged at the entry for {name}")
+        probes = {network.probe for network in bundle.manifest.networks.values()}
         for name in hashes:
+            if name.endswith(PROBE_FILE) and name not in probes:
+                raise bundle.unusable(f"the network of {name} was removed from its manifest")
             if not (bundle.folder / name).is_file():
                 raise bundle.unusable(f"{name} is missing")
         with ThreadPoolExecutor(min(4, usable_cores())) as pool:
@@ -77,6 +82,18 @@ class Bundle:
         return _unusable(self.folder, reason, self.manifest.rebuild_command)
 
 
+def write_manifest(folder: Path, content: Manifest | dict[str, Any]) -> None:
+    """Write a manifest with a hash of its own content, by which a later edit shows."""
+    parsed = json.loads(to_json(content))
+    write_atomically(folder / MANIFEST_FILE, to_json(parsed | {_OWN_HASH: _content_hash(parsed)}))
+
+
+def _content_hash(parsed: dict[str, Any]) -> str:
+    """Hash the values and their order, so that other spacing or line endings change nothing."""
+    content = {key: value for key, value in parsed.items() if key != _OWN_HASH}
+    return hashlib.sha256(json.dumps(content).encode()).hexdigest()
+
+
 def _read_manifest(folder: Path) -> Manifest:
     command = "metafit-export build CHECKPOINT -o BUNDLE"
     if not (folder / MANIFEST_FILE).is_file():
@@ -94,6 +111,9 @@ def _read_manifest(folder: Path) -> Manifest:
                 "so upgrade metafit or rebuild"
             )
             raise _unusable(folder, reason, command)
+        is_hashed = version not in (1, 2) or _OWN_HASH in content
+        if is_hashed and content.get(_OWN_HASH) != _content_hash(content):
+            raise ValueError("it was changed after the build")
         manifest = from_json(Manifest, _from_format_1(content) if version == 1 else content)
         if not manifest.networks:
             raise ValueError("it lists no network")

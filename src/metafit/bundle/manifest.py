@@ -8,7 +8,7 @@ from typing import Literal
 from metafit.backends import BackendName, Precision
 from metafit.bundle.signature import Corners, Signature
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 _ITEM_BYTES = {"float16": 2, "float32": 4, "int32": 4, "int64": 8}  # `--help` must not load NumPy
 
@@ -85,7 +85,7 @@ class BundledNetwork:
         return tuple(reversed(needed))
 
     def check_wiring(self) -> None:
-        """No hash covers the manifest, so it has to agree with itself."""
+        """Raise ValueError unless the stages fit together. No hash covers formats 1 and 2."""
         signature = self.signature
         if self.max_batch < 1 or not math.isfinite(self.probe_floor):
             raise ValueError("max_batch is under 1, or the probe's floor is no number")

@@ -106,12 +106,6 @@ def probed(signature: Signature) -> list[str]:
     return [x.name for x in signature.outputs if x.probed and measure_of(x) is measure]
 
 
-def lowest_score(signature: Signature, made: Arrays, expected: Arrays) -> tuple[float, str]:
-    """Among the probed outputs, and whose it is."""
-    measure = measure_of(signature.result)
-    return min((measure.score(made[name], expected[name]), name) for name in probed(signature))
-
-
 def figures(signature: Signature, made: Arrays, expected: Arrays) -> dict[str, float]:
     """The result's score, and what else is customary for each kind of output."""
     result, found = signature.result, {}

@@ -39,7 +39,7 @@ class Output:
 
     name: str
     kind: Literal["picture", "flow", "heatmap", "labels", "mask", "map"]
-    """It picks the measure of error. A mask or a map is there to be looked at, and isn't probed."""
+    """It picks the measure of error. Masks and maps have hard edges, and so a lower floor."""
     pixels: str | None = None
     """The name under which a bundle also gives a picture or labels as uint8, H × W × C."""
 

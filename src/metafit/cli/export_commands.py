@@ -16,8 +16,8 @@ from metafit.extras import needs_extra
 from metafit.files import to_json, write_atomically
 
 if TYPE_CHECKING:
+    from metafit.bundle.comparison import Score
     from metafit.evaluation.fidelity import Fidelity
-    from metafit.evaluation.parity import Score
 
 
 @dataclass
@@ -104,6 +104,7 @@ def verify(args: argparse.Namespace) -> int:
 
 
 def _verify(args: argparse.Namespace, verdict: Verdict) -> None:
+    from metafit.bundle.comparison import require_floors
     from metafit.bundle.measures import measure_of
     from metafit.runtime.session import Session
 
@@ -132,7 +133,7 @@ def _verify(args: argparse.Namespace, verdict: Verdict) -> None:
             return
         with _exporting(args):
             from metafit.cli.figures import print_fidelity, print_scores
-            from metafit.evaluation.parity import mean_floor, require_floor, verify_bundle
+            from metafit.evaluation.parity import mean_floor, verify_bundle
             from metafit.evaluation.samples import Photos, given_pairs
             from metafit.models.checkpoint import network_behind
             from metafit.pipelines.pose import JOBS, PoseFinder
@@ -150,7 +151,7 @@ def _verify(args: argparse.Namespace, verdict: Verdict) -> None:
             which = f"this bundle's floor of {measure.show(least)}"
             which = f"--min-psnr {least:g}" if args.min_psnr else which
             raise AccuracyError(f"the mean is {measure.show(mean)}, under {which}")
-    require_floor(verdict.stages, bundled.precision)
+    require_floors(verdict.stages)
 
 
 def plugins(args: argparse.Namespace) -> int:

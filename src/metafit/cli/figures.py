@@ -3,9 +3,9 @@
 import textwrap
 from collections.abc import Sequence
 
+from metafit.bundle.comparison import Score
 from metafit.calibration.report import QuantisationReport, Sidecars
 from metafit.evaluation.fidelity import Fidelity
-from metafit.evaluation.parity import Score
 
 
 def print_scores(scores: Sequence[Score]) -> None:

@@ -1,35 +1,62 @@
-"""Running a bundle's probe, and holding the results to PyTorch's stored answer."""
+"""Running a bundle's probe, and comparing the results with PyTorch's stored answer."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
 from metafit.bundle import Bundle
-from metafit.bundle.measures import lowest_score, measure_of
+from metafit.bundle.comparison import compare
+from metafit.bundle.measures import Arrays, probed
 from metafit.errors import AccuracyError
-from metafit.runtime.backend import Backend, Tensors
+from metafit.runtime.backend import Backend
+
+RunBatch = Callable[[Sequence[Arrays], Sequence[str]], Sequence[Arrays]]
 
 
-def read_probe(bundle: Bundle) -> tuple[Tensors, Tensors]:
-    """The probe's inputs, and PyTorch's outputs for them."""
+def read_probe(bundle: Bundle) -> tuple[Arrays, Arrays]:
+    """Read the probe's inputs and PyTorch's outputs. Formats 1 and 2 stored no masks or maps."""
     signature = bundle.network.signature
     with np.load(bundle.folder / bundle.network.probe) as probe:
         inputs = {x.pixels: probe[x.pixels] for x in signature.inputs}
-        return inputs, {x.name: probe[x.name] for x in signature.outputs if x.probed}
+        outputs = (x.name for x in signature.outputs if x.probed or x.name in probe)
+        return inputs, {name: probe[name] for name in outputs}
 
 
-def check_probe(bundle: Bundle, backend: Backend) -> float:
-    """The lowest score among the probe's outputs; an error if it is below the network's floor."""
-    network, (inputs, expected) = bundle.network, read_probe(bundle)
-    results = backend.run([inputs], list(expected))
-    if bundle.manifest.gpu and network.max_batch > 1:  # engines run batches another way
-        results += backend.run([inputs, inputs], list(expected))
-    for output in (x for x in network.signature.outputs if x.name in expected):
-        measure = measure_of(output)
-        is_own = measure is measure_of(network.signature.result)
-        floor = network.probe_floor if is_own else measure.floors[network.precision]
-        score = min(measure.score(made[output.name], expected[output.name]) for made in results)
-        if score < floor:
-            found = f"{measure.show(score)} from PyTorch's, under {measure.show(floor)}"
-            raise AccuracyError(
-                str(bundle.unusable(f"on this machine its {output.name} is {found}"))
-            )
-    return min(lowest_score(network.signature, made, expected)[0] for made in results)
+def check_probe(bundle: Bundle, backend: Backend, batch: int = 2) -> float:
+    """Run the probe alone and, if the bundle takes batches, in each place of a batch.
+
+    Checks every output and returns the lowest score, as `check_results` does.
+    """
+    network, (pixels, _) = bundle.network, read_probe(bundle)
+    wanted, batch = network.signature.results, min(batch, network.max_batch)
+    return check_results(bundle, in_each_place(backend.run, pixels, wanted, batch))
+
+
+def check_results(bundle: Bundle, results: Iterable[Arrays]) -> float:
+    """Raise AccuracyError unless each of `results` is right for the probe; return the lowest score.
+
+    The score leaves out masks and maps, which have a lower floor.
+    """
+    network, (pixels, answer), scores = bundle.network, read_probe(bundle), []
+    for made in results:
+        try:
+            scores += compare(network, pixels, made, answer)
+            for score in (score for score in scores if not score.passed):
+                raise AccuracyError(str(score))
+        except AccuracyError as error:
+            raise AccuracyError(str(bundle.unusable(f"on this machine its {error}"))) from None
+    return min(score.value for score in scores if score.tensor in probed(network.signature))
+
+
+def in_each_place(
+    run: RunBatch, pixels: Arrays, wanted: Sequence[str], batch: int
+) -> Iterator[Arrays]:
+    """Yield the results for `pixels` alone, and then from each place in a batch of that size.
+
+    Its neighbours there are another item, so a result that goes to the wrong place shows.
+    """
+    yield from run([pixels], wanted)
+    upside_down = {name: array[::-1, ::-1].copy() for name, array in pixels.items()}
+    for first in range(2 if batch > 1 else 0):
+        items = [pixels if place % 2 == first else upside_down for place in range(batch)]
+        yield from run(items, wanted)[first::2]
