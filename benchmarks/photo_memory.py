@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from pathlib import Path
+from unittest import mock
 
 import cv2
 import numpy as np
@@ -20,7 +21,8 @@ import pillow_heif
 from PIL import Image, ImageCms, ImageDraw
 
 from metafit.errors import InputError
-from metafit.images import footprint, garment_pixels
+from metafit.images import garment_pixels
+from metafit.images.budget import budget
 from metafit.machine import peak_memory_bytes
 
 SIZE = (256, 192)
@@ -33,70 +35,38 @@ def write_pictures(folder: Path, megapixels: float) -> None:
     mask = mask.resize([round(side * (megapixels / 0.12) ** 0.5) for side in mask.size])
     rgb = Image.composite(*(Image.new("RGB", mask.size, c) for c in ("navy", "white")), mask)
     rgba = Image.merge("RGBA", [*rgb.split(), mask])
-    deep, deep_grey = (np.asarray(image).astype(np.uint16) * 257 for image in (rgba, mask))
+    deep = np.asarray(rgba).astype(np.uint16) * 257
     exif = Image.Exif()
     exif[0x0112] = 6
     profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
     turned = {"exif": exif.tobytes(), "icc_profile": profile}
-    lzw, one_strip = {"compression": "tiff_lzw"}, {"strip_size": 2**31}
-    heic = {"enc_params": {"preset": "ultrafast"}, **turned}
+    heic = {"enc_params": {"preset": "ultrafast"}, "tile_size": 512, **turned}
     kinds = {
         "baseline.jpg": (rgb, turned),
         "progressive.jpg": (rgb, {"progressive": True}),
-        "progressive-cmyk.jpg": (rgb.convert("CMYK"), {"progressive": True}),
-        "stereo.mpo": (rgb, {"save_all": True, "append_images": [rgb]}),
         "rgb.png": (rgb, turned),
         "rgba.png": (rgba, turned),
-        "keyed.png": (rgb, {"transparency": (255, 255, 255)}),
         "grey.png": (mask, {}),
-        "1-bit.png": (mask.convert("1"), {}),
-        "16-bit.png": (Image.fromarray(deep_grey), {}),
-        "16-bit-keyed.png": (Image.fromarray(deep_grey), {"transparency": 0}),
-        "animated.png": (
-            rgba,
-            {"save_all": True, "append_images": [rgba.rotate(9)], "disposal": 1},
-        ),
-        "palette.gif": (mask.convert("P"), {"transparency": 0, "disposal": 2}),
+        "16-bit-grey.png": (Image.fromarray(deep[..., 3].copy()), {}),
+        "palette.gif": (mask.convert("P"), {"transparency": 0}),
         "rgb.bmp": (rgb, {}),
-        "raw.tif": (rgb, {}),
-        "turned.tif": (rgb, lzw | turned),
-        "lab.tif": (rgb.convert("LAB"), lzw),
-        "32-bit.tif": (mask.convert("I"), lzw),
-        "one-strip.tif": (rgb, lzw | one_strip),
-        "one-strip-ycbcr.tif": (rgb.convert("YCbCr"), lzw | one_strip),
+        "turned.tif": (rgb, {"compression": "tiff_lzw", **turned}),
         "rgb.webp": (rgb, {"method": 0}),
-        "rgba.webp": (rgba, {"method": 0}),
-        "lossless.webp": (rgba, {"method": 0, "lossless": True}),
         "rgb.avif": (rgb, {"speed": 10}),
-        "rgba-444.avif": (rgba, {"speed": 10, "subsampling": "4:4:4"}),
-        "rgb.heic": (rgb, heic),
-        "tiled.heic": (rgb, heic | {"tile_size": 512}),
-        "rgba-444.heic": (rgba, heic | {"chroma": 444}),
+        "tiled.heic": (rgb, heic),
     }
     for name, (image, options) in kinds.items():
         image.save(folder / name, **options)
-    for mode, chroma in (("RGB", 420), ("RGBA", 444)):
-        frame = pillow_heif.from_bytes(f"{mode};16", mask.size, deep[..., : len(mode)].tobytes())
-        frame.save(folder / f"10-bit-{chroma}.heic", chroma=chroma, **heic)
-    avif = [cv2.IMWRITE_AVIF_DEPTH, 12, cv2.IMWRITE_AVIF_SPEED, 10, cv2.IMWRITE_AVIF_QUALITY, 100]
-    cv2.imwrite(str(folder / "12-bit.avif"), deep >> 4, avif)
-    cv2.imwrite(str(folder / "16-bit.tif"), deep, [cv2.IMWRITE_TIFF_ROWSPERSTRIP, mask.height])
+    cv2.imwrite(str(folder / "16-bit.png"), deep[..., :3])
 
 
 def measure(path: Path, as_mask: bool) -> tuple[int, int]:
-    """The estimate and the peak, in bytes."""
-    estimates, estimate = [0], footprint.peak_bytes
-
-    def recorded(*args, **options):
-        estimates.append(estimate(*args, **options))
-        return estimates[-1]
-
-    footprint.peak_bytes = recorded
+    """Return the estimate and the peak, in bytes."""
     Path("/proc/self/clear_refs").write_text("5")  # the peak starts again from here
     before = peak_memory_bytes()
-    with suppress(InputError):
+    with mock.patch.object(budget, "share", wraps=budget.share) as share, suppress(InputError):
         garment_pixels(*((Image.new("RGB", (3, 4)), path) if as_mask else (path, None)), SIZE)
-    return estimates[-1], peak_memory_bytes() - before
+    return share.call_args.args[0], peak_memory_bytes() - before
 
 
 def apart(work: Callable, *args):

@@ -10,7 +10,9 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-_CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
+_CGROUPS = Path("/sys/fs/cgroup")
+_OWN_CGROUPS = Path("/proc/self/cgroup")
+_CPU_QUOTA = _CGROUPS / "cpu.max"
 _M_ARENA_MAX = -8
 
 
@@ -65,6 +67,23 @@ def spare_memory_bytes() -> float:
     limits = {use: resource.getrlimit(cap)[0] for use, cap in caps.items()}
     spare = [limit - _status_bytes(use) for use, limit in limits.items() if limit >= 0]
     return min(spare, default=math.inf)
+
+
+def spare_container_bytes() -> float:
+    """Return what the memory limits of this process's cgroups leave, v2 or v1."""
+    own = _OWN_CGROUPS.read_text() if _OWN_CGROUPS.exists() else ""
+    spare = math.inf
+    for v1, path in re.findall(r"^\d+:(memory)?:/(.*)", own, re.MULTILINE):
+        # A parent's limit counts too, and a container may see its own group as the root.
+        for group in (Path(path), *Path(path).parents):
+            file = _CGROUPS / v1 / group / ("memory.limit_in_bytes" if v1 else "memory.max")
+            if os.access(file, os.R_OK) and (limit := file.read_text().strip()) != "max":
+                # Not the group's usage, which includes cached files that the kernel would drop.
+                fields = "total_rss|total_shmem" if v1 else "anon|shmem"
+                stat = file.with_name("memory.stat").read_text()
+                used = re.findall(rf"^(?:{fields}) (\d+)", stat, re.MULTILINE)
+                spare = min(spare, int(limit) - sum(map(int, used)))
+    return spare
 
 
 def limit_heaps(count: int) -> None:

@@ -1,6 +1,7 @@
 import io
 import os
 import random
+import re
 import signal
 import struct
 import subprocess
@@ -9,7 +10,7 @@ import threading
 import time
 import weakref
 import zlib
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +22,7 @@ from PIL import Image
 from metafit.errors import InputError
 from metafit.images import colour, garment_mask, garment_pixels, person_pixels
 from metafit.images.budget import MEMORY_LIMIT, Budget, budget
+from metafit.images.inputs import read_photo
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -31,8 +33,8 @@ def png_claiming(mode, *size):
     return file[:12] + header + struct.pack(">I", zlib.crc32(header)) + file[33:]
 
 
-def jpeg_claiming(width, height, **options):
-    file = encoded(scene(), "JPEG", subsampling=0, **options)
+def jpeg_claiming(width, height, subsampling=0, **options):
+    file = encoded(scene(), "JPEG", subsampling=subsampling, **options)
     return file.replace(struct.pack(">BHH", 8, *SIZE), struct.pack(">BHH", 8, height, width), 1)
 
 
@@ -51,17 +53,32 @@ def tiff_claiming(side):
     return file.replace(struct.pack("<HII", 3, 1, 77), struct.pack("<HII", 3, 1, side))
 
 
+def heif_claiming(file, width, height):
+    return re.sub(rb"(?s)(?<=ispe\0{4}).{8}", lambda _: struct.pack(">II", width, height), file)
+
+
+def small_heic():
+    file = io.BytesIO()
+    pillow_heif.from_pillow(scene()).save(file, enc_params={"preset": "ultrafast"})
+    return file.getvalue()
+
+
 HUNGRY = {
     "transparent PNG": png_claiming("RGBA", 15_500, 15_500),
     "palette PNG": png_claiming("P", 15_500, 15_500),
     "a sliver": png_claiming("L", 1, 200_000_000),
     "progressive JPEG": jpeg_claiming(15_500, 15_500, progressive=True),
     "JPEG of three scans": with_a_scan_for_each_colour(jpeg_claiming(15_500, 15_500)),
-    "WebP": webp_claiming(14_000, 14_000),
-    "TIFF of one strip": tiff_claiming(14_000),
-    "AVIF": encoded(scene(), "AVIF").replace(
-        b"ispe" + struct.pack(">4xII", 192, 256), b"ispe" + struct.pack(">4xII", 14_000, 14_000)
-    ),
+    "WebP": webp_claiming(13_000, 13_000),
+    "TIFF": tiff_claiming(14_000),
+    "AVIF": heif_claiming(encoded(scene(), "AVIF"), 14_000, 14_000),
+    "HEIC": heif_claiming(small_heic(), 14_000, 14_000),
+}
+PROMISED = {
+    "200 MP JPEG": jpeg_claiming(16_320, 12_240)[:1000],
+    "200 MP progressive JPEG": jpeg_claiming(16_320, 12_240, "4:2:0", progressive=True)[:1000],
+    "48 MP PNG": png_claiming("RGBA", 8064, 6048),
+    "48 MP HEIC": heif_claiming(small_heic(), 8064, 6048)[:-50],
 }
 
 
@@ -81,11 +98,32 @@ def test_a_large_file_that_is_no_picture_is_called_so(tmp_path):
         person_pixels(file.name, SIZE)
 
 
-def test_a_tiffs_layers_count(monkeypatch):
-    monkeypatch.setattr(budget, "limit", 60_000_000)
-    person_pixels(encoded(scene(), "TIFF"), SIZE)
-    with pytest.raises(InputError, match="would take"):
-        person_pixels(encoded(scene(), "TIFF", tiffinfo={37724: bytes(10_000_000)}), SIZE)
+def test_a_file_too_long_to_hold_is_refused_unread(tmp_path):
+    with (tmp_path / "long.webp").open("wb") as file:
+        file.write(encoded(scene(), "WEBP"))
+        file.truncate(MEMORY_LIMIT)
+    with pytest.raises(InputError, match="would take 2,200 MB"):
+        person_pixels(file.name, SIZE)
+
+
+@pytest.mark.parametrize("kind", PROMISED)
+def test_the_largest_photos_from_phones_are_admitted_in_a_container(kind, monkeypatch):
+    """These files have only a header, so one that is admitted is then found to be cut short."""
+    monkeypatch.setattr("metafit.images.budget.spare_container_bytes", lambda: 1_500_000_000)
+    with pytest.raises(InputError, match="damaged or cut short"):
+        read_photo(PROMISED[kind], 2048)
+
+
+def test_the_mask_of_a_200_megapixel_photo_is_admitted():
+    with pytest.raises(InputError, match=r"^mask: .*damaged or cut short"):
+        garment_pixels(shirt(), png_claiming("L", 12_240, 16_320), SIZE)
+
+
+def test_a_small_container_refuses_a_large_photo_and_reads_a_small_one(monkeypatch):
+    monkeypatch.setattr("metafit.images.budget.spare_container_bytes", lambda: 400_000_000)
+    with pytest.raises(InputError, match=r"too little memory .*takes 4\d\d MB; 250 MB are free"):
+        person_pixels(PROMISED["48 MP PNG"], SIZE)
+    assert (person_pixels(encoded(scene()), SIZE) == np.asarray(scene())).all()
 
 
 @pytest.mark.filterwarnings("error")
@@ -94,14 +132,6 @@ def test_pillows_limit_does_not_call_a_tiff_damaged(monkeypatch):
     for compression in ("raw", "tiff_lzw"):
         file = encoded(scene(), "TIFF", compression=compression)
         assert (person_pixels(file, SIZE) == np.asarray(scene())).all()
-
-
-def test_a_heic_shrunk_in_bands_equals_one_shrunk_whole():
-    noise = np.random.default_rng(0).integers(0, 256, (403, 301, 3), np.uint8)
-    file = io.BytesIO()
-    pillow_heif.from_pillow(Image.fromarray(noise)).save(file, enc_params={"preset": "ultrafast"})
-    whole = pillow_heif.open_heif(file.getvalue()).to_pillow()
-    assert (person_pixels(file, (32, 24)) == person_pixels(whole, (32, 24))).all()
 
 
 def test_running_out_is_that_photos_error_and_keeps_no_pixels(monkeypatch):
@@ -145,10 +175,8 @@ def test_shares_never_add_up_to_more_than_the_limit():
     def work(seed):
         rng = random.Random(seed)
         for _ in range(100):
-            first, second = rng.randint(0, 100), rng.randint(0, 100)
-            with shared.share(first) as resize:
-                held[seed] = min(first, second)
-                held[seed] = second if resize(second) else first
+            with shared.share(size := rng.randint(0, 100)):
+                held[seed] = size
                 time.sleep(0)
                 totals.append(sum(held.copy().values()))
                 del held[seed]
@@ -165,12 +193,12 @@ def test_small_shares_do_not_overtake_a_large_one():
         with shared.share(size):
             order.append(size)
 
-    with ThreadPoolExecutor(2) as pool, shared.share(10) as resize:
-        for waiting, size in enumerate((100, 1)):
-            pool.submit(take, size)
-            while len(shared._waiting) + len(order) == waiting:
-                time.sleep(0.001)
-        assert not resize(11)
+    with ThreadPoolExecutor(2) as pool, shared.share(10):
+        pool.submit(take, 100)
+        while shared.turnstile.acquire(blocking=False):  # until the large one is waiting
+            shared.turnstile.release()
+            time.sleep(0.001)
+        assert not wait([pool.submit(take, 1)], timeout=0.05).done
     assert order == [100, 1]
 
 

@@ -1,5 +1,6 @@
 import io
 import os
+import pickle
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from drawn_photos import SIZE, encoded, scene, shirt, shirt_mask
+from PIL import Image
 
 from metafit.errors import InputError
 from metafit.images import garment_mask, garment_pixels, person_pixels
@@ -72,3 +74,10 @@ def test_a_mask_of_zeros_and_ones_may_have_any_type(dtype):
 def test_an_ambiguous_tensor_is_refused_with_the_cause(source, cause):
     with pytest.raises(InputError, match=f"^person photo: .*{cause}"):
         person_pixels(source, SIZE)
+
+
+def test_a_jpeg_that_was_loaded_or_sent_to_another_process_is_read():
+    image = Image.open(io.BytesIO(encoded(shirt(), "JPEG", progressive=True)))
+    expected = person_pixels(image, SIZE)
+    for source in (image, pickle.loads(pickle.dumps(image))):
+        assert (person_pixels(source, SIZE) == expected).all()

@@ -1,10 +1,11 @@
 """Any photo source → a loaded Pillow image, no larger than the job needs, and which way is up."""
 
+import io
 import re
 import struct
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import IO, TypeAlias, TypeVar
 
@@ -21,11 +22,9 @@ from PIL.WebPImagePlugin import WebPImageFile
 
 from metafit.bundle.signature import Size
 from metafit.errors import InputError
-from metafit.images import footprint
-from metafit.images.budget import budget
-from metafit.images.heif import HeifHeader, read_header
+from metafit.images.budget import budget, coefficient_bytes, reading_bytes
 from metafit.images.sources import Content, ImageSource, lock_of, opened
-from metafit.images.turns import TURNS, turned, turned_size
+from metafit.images.turns import TURNS, heif_orientation, turned, turned_size
 
 Pixels: TypeAlias = NDArray[np.uint8]
 Result = TypeVar("Result")
@@ -53,37 +52,46 @@ class Decoded:
 
     def upright(self, image: Image.Image) -> Image.Image:
         """Shrink `image`, a conversion of ours, towards `detail` pixels a side and turn it up."""
-        factors = _shrinking(image.size, self.detail)
+        factors = max(1, image.width // self.detail), max(1, image.height // self.detail)
         if factors != (1, 1):
             image = image.reduce(factors)
         return image if self.is_upright else turned(image, self.orientation)
 
 
 def decode(
-    source: ImageSource,
-    detail: int,
-    use: Callable[[Decoded], Result],
-    *,
-    as_mask: bool = False,
-    longest: bool = False,
+    source: ImageSource, detail: int, use: Callable[[Decoded], Result], *, longest: bool = False
 ) -> Result:
     """Read `source`, keeping at least `detail` pixels on each side that has so many, and `use` it.
 
-    With `longest`, `detail` is of the longer side.
-    That takes a share of the memory budget, which ends with the call: `use` must return
-    nothing of full size, and decode nothing else.
+    With `longest`, `detail` applies to the longer side only. The call holds a share of the memory
+    budget, so `use` must return nothing of full size, and decode nothing else.
     """
-    with opened(source) as content:
-        needed = footprint.opening_bytes(content)
-        while True:
-            with budget.share(needed) as resize, _leaving_nothing():
-                picture = _Picture(content, detail, as_mask, longest)
-                try:
-                    needed = picture.peak_bytes
-                    if resize(needed):
-                        return use(picture.load())
-                finally:
-                    del picture  # even an open one takes memory, so it is opened again after a wait
+    with opened(source) as content, ExitStack() as share, _dropping_pixels():
+        return use(_load(content, detail, longest, share))
+
+
+def _load(content: Content, detail: int, longest: bool, share: ExitStack) -> Decoded:
+    file = None if isinstance(content, Image.Image | np.ndarray) else content
+    with _explaining(), lock_of(content) if isinstance(content, Image.Image) else nullcontext():
+        with budget.turnstile:  # even an unloaded image takes memory, so only one may wait
+            image, needed = _open(content)
+            size = image.height, image.width
+            _check_size(size)
+            if longest:
+                detail = max(1, detail * min(size) // max(size))
+            if isinstance(image, JpegImageFile):
+                needed += coefficient_bytes(image)
+            if file:  # a JPEG decodes at as little as 1/8 scale; a HEIC may have a large thumbnail
+                image.draft(None, (detail, detail))
+            share.enter_context(budget.share(needed + reading_bytes(image, detail)))
+
+        applied = _orientation_applied_by_reader(image, file)
+        image.load()
+        if image.format == "TIFF":  # an orientation that is only in its XMP shows no sooner
+            size = image.height, image.width
+        if (remaining := _orientation(image)) != 1:
+            return Decoded(image, turned_size(size, remaining), remaining, False, detail)
+        return Decoded(image, size, applied, True, detail)
 
 
 @contextmanager
@@ -101,7 +109,7 @@ def _explaining() -> Iterator[None]:
 
 
 @contextmanager
-def _leaving_nothing() -> Iterator[None]:
+def _dropping_pixels() -> Iterator[None]:
     """An error that the caller keeps would keep the pixels, in its traceback's variables."""
     try:
         yield
@@ -111,72 +119,29 @@ def _leaving_nothing() -> Iterator[None]:
         raise
 
 
-class _Picture:
-    """One whose header has been read, and what loading and using it will take."""
+def _open(content: Content) -> tuple[Image.Image, int]:
+    """Read the header, and return the image with its file's length.
 
-    def __init__(self, content: Content, detail: int, as_mask: bool, longest: bool) -> None:
-        self._file = file = None if isinstance(content, Image.Image | np.ndarray) else content
-        self._lock = lock_of(content) if isinstance(content, Image.Image) else nullcontext()
-        with _explaining(), self._lock:
-            self._image, self._heif = image, heif = _open(content)
-            self._size = image.height, image.width
-            _check_size(*image.size)
-            if longest:
-                detail = max(1, detail * min(image.size) // max(image.size))
-            self._detail = detail
-            # A JPEG decodes straight to as little as 1/8 scale; a HEIC may have a large thumbnail.
-            drafted = file and image.draft(None, (detail, detail))
-            plain_heic = (image.format, image.mode) == ("HEIF", "RGB")
-            self._in_bands = bool(file and plain_heic and not drafted and not as_mask)
-            self.peak_bytes = footprint.peak_bytes(
-                content, image, self._size, heif, detail, as_mask=as_mask, in_bands=self._in_bands
-            )
-
-    def load(self) -> Decoded:
-        image, size = self._image, self._size
-        with _explaining(), self._lock:
-            applied = self._readers_turn()
-            if self._file and self._in_bands:
-                image = _shrunken_heic(self._file, self._detail)
-                return Decoded(image, size, applied, True, self._detail)
-            image.load()
-            if image.format == "TIFF":  # a turn that only its XMP asks for shows no sooner
-                size = image.height, image.width
-            if (left := _orientation(image)) != 1:
-                return Decoded(image, turned_size(size, left), left, False, self._detail)
-            return Decoded(image, size, applied, True, self._detail)
-
-    def _readers_turn(self) -> int:
-        """The orientation that loading will undo, and then forget."""
-        if self._image.format == "HEIF":
-            tagged = self._image.info.get("original_orientation")
-            return self._heif.orientation if self._file else tagged if tagged in TURNS else 1
-        return _orientation(self._image) if self._image.format == "TIFF" else 1
-
-
-def _open(content: Content) -> tuple[Image.Image, HeifHeader]:
-    """Stands in for Image.open, which would run any registered plugin, Ghostscript's too, and
-    refuses a 200-megapixel photo unless its process-wide limit is changed."""
-    heif = HeifHeader()
+    Image.open would run any registered plugin, Ghostscript's too, and refuses a 200-megapixel
+    photo unless its process-wide limit is changed.
+    """
     if isinstance(content, Image.Image):
-        return content, heif
+        return content, 0
     if isinstance(content, np.ndarray):
-        _check_size(content.shape[1], content.shape[0])
-        return Image.fromarray(content), heif
+        _check_size((content.shape[0], content.shape[1]))
+        return Image.fromarray(content), 0
     content.seek(0)
-    signature = content.read(12)
+    signature, length = content.read(12), content.seek(0, io.SEEK_END)
     if not signature:
         raise InputError("the file is empty")
-    if signature[4:8] == b"ftyp":
-        heif = read_header(content)
-        _check_size(*heif.size)  # the decoders' own limits would pass for damage
     cause = "not a readable JPEG, PNG, WebP, AVIF, HEIC, TIFF, BMP or GIF picture"
     detail = ""
     for pattern, reader in _READERS:
         if re.match(pattern, signature, re.DOTALL):
+            budget.check(2 * length)  # some readers begin by copying the whole file
             content.seek(0)
             try:
-                return reader(content), heif
+                return reader(content), length
             except (SyntaxError, RuntimeError) as error:
                 detail = f" ({error})"  # such as a JPEG's having 12 bits
     raise InputError(cause + detail)
@@ -213,28 +178,8 @@ _READERS: list[tuple[bytes, Callable[[IO[bytes]], Image.Image]]] = [
 ]
 
 
-def _shrunken_heic(file: IO[bytes], detail: int) -> Image.Image:
-    """Band by band from libheif's buffer: a 200-megapixel photo leaves no room for a copy."""
-    from pillow_heif import open_heif
-
-    file.seek(0)
-    heic = open_heif(file, remove_stride=False)
-    pixels, stride, (width, height) = memoryview(heic.data), heic.stride, heic.size
-    across, down = _shrinking(heic.size, detail)
-    small = Image.new("RGB", (-(-width // across), -(-height // down)))
-    small.info = heic.info
-    for top in range(0, height, 16 * down):
-        size = width, min(16 * down, height - top)
-        band = Image.frombytes("RGB", size, pixels[top * stride :], "raw", "RGB", stride)
-        small.paste(band.reduce((across, down)), (0, top // down))
-    return small
-
-
-def _shrinking(size: tuple[int, int], detail: int) -> tuple[int, int]:
-    return max(1, size[0] // detail), max(1, size[1] // detail)
-
-
-def _check_size(width: int, height: int) -> None:
+def _check_size(size: Size) -> None:
+    height, width = size
     if width * height == 0:
         raise InputError("the picture has no pixels")
     if width * height > PIXEL_LIMIT:
@@ -251,3 +196,14 @@ def _orientation(image: Image.Image) -> int:
     except (SyntaxError, ValueError, struct.error):  # viewers, too, ignore broken EXIF
         return 1
     return int(orientation) if orientation in TURNS else 1
+
+
+def _orientation_applied_by_reader(image: Image.Image, file: IO[bytes] | None) -> int:
+    """Return the orientation that loading a TIFF or HEIC will undo, and then forget."""
+    if image.format != "HEIF":
+        return _orientation(image) if image.format == "TIFF" else 1
+    if file is None:
+        tagged = image.info.get("original_orientation")
+        return tagged if tagged in TURNS else 1
+    file.seek(0)
+    return heif_orientation(file.read())

@@ -1,5 +1,6 @@
 """The network's inputs, from photos."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -10,7 +11,6 @@ from metafit.errors import InputError
 from metafit.images import colour
 from metafit.images.budget import budget
 from metafit.images.decode import Decoded, Pixels, decode
-from metafit.images.footprint import full_size_mask_bytes
 from metafit.images.framing import Fit, Framing
 from metafit.images.masks import given_mask, own_mask
 from metafit.images.sources import ImageSource, blaming
@@ -93,7 +93,7 @@ def read_garment(
         garment = decode(source, detail, _photo, longest=longest)
     with blaming("mask", mask):
         return garment, decode(
-            mask, detail, lambda read: given_mask(read, *garment), as_mask=True, longest=longest
+            mask, detail, lambda read: given_mask(read, *garment), longest=longest
         )
 
 
@@ -105,7 +105,7 @@ def garment_mask(source: ImageSource) -> Image.Image:
     """
     with blaming("garment photo", source):
         garment, grey = decode(source, _MASK_DETAIL, _with_own_mask)
-        with budget.share(full_size_mask_bytes(garment.size)):
+        with budget.share(3 * math.prod(garment.size)):
             return grey.resize(garment.size[::-1], Image.Resampling.BILINEAR).point(
                 [0] * 128 + [255] * 128
             )

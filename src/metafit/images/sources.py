@@ -89,6 +89,7 @@ def _content(source: ImageSource, stack: ExitStack) -> Content:
         return source
     if isinstance(source, str | os.PathLike):
         file = stack.enter_context(Path(source).open("rb"))  # noqa: SIM115
+        file.peek()  # wait for slow storage now, since headers are read one at a time
         return file if file.seekable() else _copy(file)
     if isinstance(source, bytes | bytearray | memoryview):
         return io.BytesIO(source)

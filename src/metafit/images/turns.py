@@ -1,6 +1,6 @@
 """The eight ways in which a picture may be stored, by their EXIF numbers."""
 
-from collections.abc import Iterable
+import re
 
 from PIL import Image
 
@@ -31,9 +31,12 @@ def turned_size(size: Size, orientation: int) -> Size:
     return size[::-1] if orientation >= 5 else size
 
 
-def combined(orientations: Iterable[int]) -> int:
-    """The one turn that does all of these, in order."""
-    corners = result = Image.frombytes("L", (2, 2), b"abcd")
-    for orientation in orientations:
-        result = turned(result, orientation)
-    return next(one for one in range(1, 9) if turned(corners, one) == result)
+def heif_orientation(file: bytes) -> int:
+    """Return the EXIF number of a HEIC's first rotation and mirroring, which EXIF need not repeat.
+
+    They are nine-byte boxes (ISO/IEC 23008-12) that pillow-heif applies and does not report.
+    """
+    boxes = dict(reversed(re.findall(rb"\0\0\0\x09i(rot|mir)(.)", file, re.DOTALL)))
+    mirror = ord(boxes[b"mir"]) % 2 if b"mir" in boxes else None
+    by_quarter_turns = {None: (1, 8, 3, 6), 0: (4, 5, 2, 7), 1: (2, 7, 4, 5)}[mirror]
+    return by_quarter_turns[ord(boxes.get(b"rot", b"\0")) % 4]
