@@ -23,14 +23,14 @@ def processor_name() -> str:
 
 
 def usable_cores() -> int:
-    """Logical cores, within a container's quota."""
+    """Count the logical cores that this process may use, within a container's quota."""
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     quota = _CPU_QUOTA.exists() and re.match(r"(\d+) (\d+)", _CPU_QUOTA.read_text())
     return min(cores, math.ceil(int(quota[1]) / int(quota[2]))) if quota else cores
 
 
 def wall_clock(work: Callable[[], object]) -> Callable[[], float]:
-    """A function that does the work once, and returns the seconds that it took."""
+    """Wrap `work` in a function that does it once, and returns the seconds that it took."""
 
     def measure() -> float:
         start = time.perf_counter()
@@ -52,13 +52,13 @@ def peak_memory_bytes() -> int | None:
 
 
 def release_free_memory() -> None:
-    """glibc keeps what a thread has freed for that thread alone, unless told to give it back."""
+    """Return freed memory to the system: glibc otherwise keeps it for the thread that freed it."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 
 
 def spare_memory_bytes() -> float:
-    """What `ulimit -v` and `ulimit -d` still let this process allocate, on Linux."""
+    """Return what `ulimit -v` and `ulimit -d` still let this process allocate, on Linux."""
     if sys.platform != "linux":
         return math.inf
     import resource
@@ -87,7 +87,7 @@ def spare_container_bytes() -> float:
 
 
 def limit_heaps(count: int) -> None:
-    """glibc gives threads heaps of their own. Each reserves 64 MB, and may not give it back."""
+    """Limit glibc's per-thread heaps, each of which reserves 64 MB of address space."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).mallopt(_M_ARENA_MAX, count)
 

@@ -1,4 +1,4 @@
-"""Photos as people have them → the pixels that the network takes."""
+"""Reading photos and masks, and fitting them to a network's input size."""
 
 from metafit.images.decode import PHOTO_SUFFIXES, PIXEL_LIMIT
 from metafit.images.framing import Fit

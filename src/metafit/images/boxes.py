@@ -1,4 +1,4 @@
-"""Parts of a picture, in shares of its width and height, so that they hold at any resolution."""
+"""A rectangle in fractions of a picture's sides, which holds at any resolution."""
 
 from typing import NamedTuple, Self
 
@@ -15,7 +15,7 @@ class Box(NamedTuple):
 
     @classmethod
     def around(cls, mask: Image.Image, margin: float = 0) -> Self:
-        """The levels of 128 or more, with `margin` times their extent on each side."""
+        """Bound the levels of 128 or more, adding `margin` times their extent on each side."""
         found = mask.point([0] * 128 + [255] * 128).getbbox()
         if found is None:
             return cls()
@@ -29,10 +29,10 @@ class Box(NamedTuple):
         )
 
     def within(self, image: Image.Image) -> tuple[float, float, float, float]:
-        """The box in the pixels of `image`, as Pillow takes it."""
+        """Return the box in the pixels of `image`, as Pillow takes it."""
         width, height = image.size
         return self.left * width, self.top * height, self.right * width, self.bottom * height
 
     def size(self, whole: Size) -> tuple[float, float]:
-        """The box's height and width, in a picture of the size `whole`."""
+        """Return the box's height and width in a picture of the size `whole`."""
         return (self.bottom - self.top) * whole[0], (self.right - self.left) * whole[1]

@@ -38,7 +38,7 @@ def cloth_by_colour(contrast: Contrast) -> tuple[Region, bool]:
 
 
 def _bold_cloth(contrast: Contrast, steps: list[Floats], costs: list[Floats]) -> Region:
-    """Evidence is in units of one link cut through flat colour."""
+    """Find clearly visible cloth by a minimum cut. A link through flat colour costs 1."""
     noise, ripples, rim = contrast.noise, contrast.ripples, planes.rim(contrast.total.shape)
     grain = 0.5 + 2 * noise
     no_lighter = contrast.lighter < grain + 0.025 * contrast.boldest
@@ -66,7 +66,7 @@ def _bold_cloth(contrast: Contrast, steps: list[Floats], costs: list[Floats]) ->
 
 
 def _with_pale_cloth(contrast: Contrast, bold: Region, sharp: Region) -> tuple[Region, bool]:
-    """What adjoins it is cloth too, if it ends sharply or the garment casts no shadow."""
+    """Add what adjoins the bold cloth, if it ends sharply or the garment casts no shadow."""
     cloth = bold | _stripes(bold)
     coloured = abs(contrast.lighter) > 2 + 2 * contrast.noise + 0.03 * contrast.boldest
     rest = opened(coloured & ~cloth, 3, 3)
@@ -148,7 +148,7 @@ def faint_edges(contrast: Contrast, cloth: Region) -> Region:
 
 
 def within_edges(cloth: Region, edges: Region) -> Region:
-    """With what faint edges enclose. Where one side has none, the other's outline stands in."""
+    """Add what faint edges enclose. Where one side has none, mirror the other's outline."""
     walls = cloth | closed(edges, 9, 1) | closed(edges, 1, 9)
     whole = planes.enclosed(walls)
     unedged = planes.outline(whole) & ~grown(edges, 5, 5)

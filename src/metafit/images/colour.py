@@ -1,4 +1,4 @@
-"""Every pixel format and colour space → 8-bit sRGB, or grey levels for a mask."""
+"""Conversion of every pixel format and colour space to 8-bit sRGB, or to a mask's grey levels."""
 
 import io
 from contextlib import suppress
@@ -58,7 +58,7 @@ def grey_levels(decoded: Decoded) -> Image.Image:
 
 
 def _brightened(grey: Image.Image) -> Image.Image:
-    """If no level reaches 128, the brightest becomes white."""
+    """Stretch a dim mask's levels: if none reaches 128, the brightest becomes white."""
     used = [level for level, count in enumerate(grey.histogram()) if count]
     if used[-1] <= 3:  # 0/1, perhaps with JPEG's ripple
         return grey.point([0] + [255] * 255)

@@ -1,4 +1,4 @@
-"""Any photo source → a loaded Pillow image, no larger than the job needs, and which way is up."""
+"""Decoding of any photo source to a Pillow image, no larger than needed, with its orientation."""
 
 import io
 import re
@@ -45,13 +45,13 @@ class Decoded:
     size: Size
     """Height and width of the upright original."""
     orientation: int
-    """How the file stores the picture."""
+    """The EXIF orientation in which the file stores the picture."""
     is_upright: bool
-    """The readers of TIFF and HEIC turn the image themselves."""
+    """Whether `image` is upright already, as the readers of TIFF and HEIC leave it."""
     detail: int
 
     def upright(self, image: Image.Image) -> Image.Image:
-        """Shrink `image`, a conversion of ours, towards `detail` pixels a side and turn it up."""
+        """Shrink a converted copy of the image towards `detail` pixels a side, and orient it."""
         factors = max(1, image.width // self.detail), max(1, image.height // self.detail)
         if factors != (1, 1):
             image = image.reduce(factors)
@@ -72,7 +72,7 @@ def decode(
 
 def _load(content: Content, detail: int, longest: bool, share: ExitStack) -> Decoded:
     file = None if isinstance(content, Image.Image | np.ndarray) else content
-    with _explaining(), lock_of(content) if isinstance(content, Image.Image) else nullcontext():
+    with _as_input_error(), lock_of(content) if isinstance(content, Image.Image) else nullcontext():
         with budget.turnstile:  # even an unloaded image takes memory, so only one may wait
             image, needed = _open(content)
             size = image.height, image.width
@@ -95,7 +95,8 @@ def _load(content: Content, detail: int, longest: bool, share: ExitStack) -> Dec
 
 
 @contextmanager
-def _explaining() -> Iterator[None]:
+def _as_input_error() -> Iterator[None]:
+    """Report any decoder's failure as an InputError that gives the cause."""
     try:
         yield
     except (InputError, MemoryError):
@@ -110,7 +111,7 @@ def _explaining() -> Iterator[None]:
 
 @contextmanager
 def _dropping_pixels() -> Iterator[None]:
-    """An error that the caller keeps would keep the pixels, in its traceback's variables."""
+    """Clear a traceback's variables, lest an error that the caller keeps hold the pixels."""
     try:
         yield
     except (InputError, MemoryError) as error:
@@ -149,7 +150,7 @@ def _open(content: Content) -> tuple[Image.Image, int]:
 
 class _Tiff(TiffImageFile):
     def load_prepare(self) -> None:
-        """Pillow would apply its process-wide limit here, were the image not allocated yet."""
+        """Allocate the image first, so that Pillow skips its process-wide size limit."""
         size = self.tag_v2[ExifTags.Base.ImageWidth], self.tag_v2[ExifTags.Base.ImageLength]
         self.im = Image.new(self.mode, size, None).im
         super().load_prepare()

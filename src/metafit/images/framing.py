@@ -1,4 +1,4 @@
-"""A picture of any shape → the network's frame."""
+"""Fitting a picture of any shape into the network's frame, by padding, cropping or stretching."""
 
 from dataclasses import dataclass, replace
 from typing import Literal, Self, get_args
@@ -12,7 +12,7 @@ from metafit.images.boxes import Box
 from metafit.images.decode import Pixels
 
 Fit = Literal["auto", "pad", "crop", "stretch"]
-"""`auto` needs a bundle's pose networks. Without them, as here, it pads."""
+"""How a photo is fitted. `auto` needs a bundle's pose networks, so this package pads for it."""
 
 _LEAST_SPAN = 0.7  # of the frame; a smaller garment is warped badly
 _MARGIN = 0.035  # as in the photos that the network was trained on
@@ -42,7 +42,7 @@ class Framing:
 
     @classmethod
     def of_garment(cls, photo: Size, frame: Size, mask: Image.Image) -> Self:
-        """Padded, and without the margins if they would leave the garment small."""
+        """Pad a garment's photo, cropping its margins first if they would leave it small."""
         whole = cls.of(photo, frame, "pad")
         if np.divide(Box.around(mask).size(whole.filled), frame).max() >= _LEAST_SPAN:
             return whole
@@ -50,7 +50,7 @@ class Framing:
         return replace(cls.of(near.size(photo), frame, "pad"), shown=near)
 
     def photo(self, image: Image.Image) -> Pixels:
-        """H×W×3. Padding takes the colour of the edges that it adjoins, as more backdrop would."""
+        """Frame the photo as H×W×3, padded with the median colour of the adjoining edges."""
         scaled = self._scaled(image, Image.Resampling.LANCZOS)
         if self.filled == self.frame:
             return np.array(scaled)
@@ -59,7 +59,7 @@ class Framing:
         return self._padded(scaled, tuple(int(level) for level in np.median(edges, axis=(0, 1))))
 
     def mask(self, grey: Image.Image) -> Pixels:
-        """H×W×1, 255 where the grey level is 128 or more and 0 elsewhere."""
+        """Frame a mask as H×W×1: 255 where its level is 128 or more, and 0 elsewhere."""
         levels = self._padded(self._scaled(grey, Image.Resampling.BILINEAR), (0,))
         return np.where(levels[..., None] >= 128, np.uint8(255), np.uint8(0))
 

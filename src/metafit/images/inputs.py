@@ -1,4 +1,4 @@
-"""The network's inputs, from photos."""
+"""Reading a person's photo, or a garment's photo and mask, into a network's input pixels."""
 
 import math
 from collections.abc import Sequence
@@ -19,14 +19,14 @@ _MASK_DETAIL = 1024
 
 
 class ReadPhoto(NamedTuple):
-    """What outlives decoding."""
+    """An upright sRGB photo, perhaps shrunk, with its original size and EXIF orientation."""
 
     image: Image.Image
     size: Size
     orientation: int
 
     def in_proportion(self) -> Image.Image:
-        """Decoding shrinks each side of `image` by a factor of its own."""
+        """Return `image` in the original's proportions; decoding shrinks each side separately."""
         zooms = [now / own for now, own in zip(self.image.size[::-1], self.size, strict=True)]
         if max(zooms) < 1.02 * min(zooms):
             return self.image
@@ -46,7 +46,7 @@ def _with_own_mask(decoded: Decoded) -> tuple[ReadPhoto, Image.Image]:
 def photo_pixels(
     inputs: Sequence[Input], source: ImageSource, mask: ImageSource | None = None, fit: Fit = "pad"
 ) -> dict[str, Pixels]:
-    """By name, a network's inputs that come from one photo: a picture, and perhaps its mask."""
+    """Read the network's inputs that come from one photo, by name: a picture, perhaps a mask."""
     if len(inputs) == 1:
         return {inputs[0].pixels: person_pixels(source, inputs[0].size, fit)}
     picture, silhouette = garment_pixels(source, mask, inputs[0].size, fit)
@@ -54,7 +54,13 @@ def photo_pixels(
 
 
 def person_pixels(source: ImageSource, size: Size, fit: Fit = "pad") -> Pixels:
-    """The upright photo as H×W×3 sRGB, where `size` is (H, W)."""
+    """Read a person's photo as an upright sRGB array: uint8, height × width × 3.
+
+    `source` is a path, bytes, an open binary file, a PIL image, or a uint8 array or tensor.
+    `size` is the result's (height, width). A photo of another shape is shown whole with
+    `fit="pad"`, trimmed with "crop" and distorted with "stretch".
+    Raises InputError, with the cause, if the photo cannot be read.
+    """
     with blaming("person photo", source):
         person = decode(source, _detail(size), _photo)
         return Framing.of(person.size, size, fit).photo(person.image)
@@ -63,7 +69,13 @@ def person_pixels(source: ImageSource, size: Size, fit: Fit = "pad") -> Pixels:
 def garment_pixels(
     source: ImageSource, mask: ImageSource | None, size: Size, fit: Fit = "pad"
 ) -> tuple[Pixels, Pixels]:
-    """The photo as H×W×3 sRGB and its mask as H×W×1 of 0 and 255, found if none is given."""
+    """Read a garment's photo and mask as uint8 arrays, fitted alike to `size`, (height, width).
+
+    Returns the photo as height × width × 3 sRGB, and the mask as height × width × 1: 255 on the
+    garment and 0 elsewhere. `source`, `mask` and `fit` take what `person_pixels` takes. If `mask`
+    is None, it is found as `garment_mask` finds it. Padding first crops wide margins.
+    Raises InputError, with the cause, if the photo or the mask cannot be used.
+    """
     garment, grey = read_garment(source, mask, _detail(size))
     with blaming("garment photo", source):
         if fit in ("auto", "pad") and garment.size != size:
@@ -79,14 +91,14 @@ def garment_pixels(
 
 
 def read_photo(source: ImageSource, longest: int) -> ReadPhoto:
-    """With at least `longest` pixels on its longer side, if it has so many."""
+    """Read a photo, keeping at least `longest` pixels on its longer side if it has so many."""
     return decode(source, longest, _photo, longest=True)
 
 
 def read_garment(
     source: ImageSource, mask: ImageSource | None, detail: int, *, longest: bool = False
 ) -> tuple[ReadPhoto, Image.Image]:
-    """The photo and its grey mask, each at a resolution of its own."""
+    """Read a garment's photo and its grey mask, each at a resolution of its own."""
     with blaming("garment photo", source):
         if mask is None:
             return decode(source, detail, _with_own_mask, longest=longest)
@@ -98,10 +110,12 @@ def read_garment(
 
 
 def garment_mask(source: ImageSource) -> Image.Image:
-    """An "L" image of the upright photo's size: 255 on the garment and 0 elsewhere.
+    """Find the garment in a product photo, and return its mask: 255 on it and 0 elsewhere.
 
-    It is the photo's alpha channel if that cuts something out, else the garment's silhouette
-    against a plain backdrop. Raises InputError if there is neither.
+    `source` is a path, bytes, an open binary file, a PIL image, or a uint8 array or tensor. The
+    result is an "L" image of the upright photo's size. It is the alpha channel if that cuts
+    something out, else the silhouette against a plain backdrop.
+    Raises InputError, with the cause, if there is neither.
     """
     with blaming("garment photo", source):
         garment, grey = decode(source, _MASK_DETAIL, _with_own_mask)
@@ -112,5 +126,5 @@ def garment_mask(source: ImageSource) -> Image.Image:
 
 
 def _detail(size: Size) -> int:
-    """From twice the final size up, the cheap first shrinking leaves no visible trace."""
+    """Return the side to decode at: from twice the final size, cheap shrinking leaves no trace."""
     return 2 * max(size)

@@ -16,7 +16,7 @@ from metafit.images.turns import turned, turned_back, turned_size
 
 
 def own_mask(garment: Decoded, photo: Image.Image) -> Image.Image:
-    """The alpha channel if it cuts something out, else the silhouette against the backdrop."""
+    """Return the alpha channel if it cuts something out, else the garment's silhouette."""
     cutout = _cutout(garment)
     if cutout is None:
         return find_silhouette(photo, garment.size)
@@ -28,7 +28,7 @@ def own_mask(garment: Decoded, photo: Image.Image) -> Image.Image:
 
 
 def given_mask(mask: Decoded, photo: Image.Image, size: Size, orientation: int) -> Image.Image:
-    """Upright grey levels, 128 or more on the garment. `size` and `orientation` are the photo's."""
+    """Check a user's mask, and orient it to match the photo of this `size` and `orientation`."""
     grey = _cutout(mask) or colour.grey_levels(mask)
     levels = np.asarray(grey)
     _check_levels(levels)
@@ -71,7 +71,7 @@ def _check_levels(levels: Pixels) -> None:
 
 
 def _cutout(decoded: Decoded) -> Image.Image | None:
-    """The alpha channel, unless it only rounds the corners or pads the sides of a whole photo."""
+    """Return the alpha channel, unless it only rounds the corners or pads the sides."""
     alpha = colour.alpha(decoded)
     if alpha is None:
         return None
@@ -87,7 +87,7 @@ def _cutout(decoded: Decoded) -> Image.Image | None:
 
 
 def _inverted(inside: NDArray[np.bool_]) -> bool:
-    """Even a garment that overflows the frame covers less of the edge than of the whole."""
+    """Whether a mask covers more of the frame's edge than of the whole, as no garment does."""
     edge = np.concatenate([inside[0], inside[-1], inside[:, 0], inside[:, -1]]).mean()
     return bool(edge > 0.6 and edge > inside.mean() + 0.02)
 
@@ -98,7 +98,7 @@ def _same_shape(one: Size, other: Size) -> bool:
 
 
 def _edges_along(grey: Image.Image, photo: Image.Image) -> float:
-    """How much of the mask's outline has an edge of the photo running along it, however faint."""
+    """Score how much of the mask's outline follows an edge of the photo, however faint."""
     outline, edges = (
         np.gradient(np.atleast_3d(blurred(picture, 1)), axis=(0, 1))
         for picture in (_thumbnail(grey), _thumbnail(photo))

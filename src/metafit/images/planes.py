@@ -11,7 +11,7 @@ Region = NDArray[np.bool_]
 
 
 def length(colours: Floats) -> Floats:
-    """Of differences in colour, scaled so that a step of one grey level is 1."""
+    """The length of colour differences, scaled so that a step of one grey level is 1."""
     squares: Floats = np.square(colours) @ np.full(3, 1 / 3, np.float32)
     return np.sqrt(squares)
 
@@ -47,7 +47,7 @@ def opened(region: Region, height: int, width: int) -> Region:
 
 
 def closed(region: Region, height: int, width: int) -> Region:
-    """Gaps between the region and the frame stay open."""
+    """Close the region's gaps, except those between it and the frame."""
     padded = np.zeros(np.add(region.shape, (2 * height, 2 * width)), np.bool_)
     padded[height:-height, width:-width] = region
     return ~opened(~padded, height, width)[height:-height, width:-width]
@@ -91,7 +91,7 @@ def hull(region: Region) -> Region:
 
 
 def enclosed(walls: Region) -> Region:
-    """What has a wall on all four sides, however far away."""
+    """Find what has a wall on all four sides, however far away."""
     inside = np.ones_like(walls)
     for axis in (0, 1):
         inside &= np.logical_or.accumulate(walls, axis)

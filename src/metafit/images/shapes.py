@@ -8,7 +8,7 @@ from metafit.images.planes import Floats, Region, length, opened
 
 
 def runs_off_the_frame(garment: Region) -> bool:
-    """A cuff may reach a corner; a floor, a table or a scene fills one, or takes a whole side."""
+    """Whether the region fills a corner or a whole side, as a floor, table or scene does."""
     sides = garment[1], garment[-2], garment[:, 1], garment[:, -2]
     reach = min(garment.shape) // 6
     corners = [garment[::down, ::across] for down in (1, -1) for across in (1, -1)]
@@ -19,20 +19,20 @@ def runs_off_the_frame(garment: Region) -> bool:
 
 
 def is_a_panel(garment: Region) -> bool:
-    """A whole photo between plain margins, as in a screenshot."""
+    """Whether the region is a whole photo between plain margins, as in a screenshot."""
     height, width = garment.any(axis=1).mean(), garment.any(axis=0).mean()
     large = height * width > 0.6 or max(height, width) == 1
     return bool(large and garment.mean() > 0.97 * height * width)
 
 
 def is_small(region: Region) -> bool:
-    """Small enough to be a print, on cloth that left no trace."""
+    """Whether the region is small enough to be a print on cloth that left no trace."""
     span = max(np.divide(region[_box(region)].shape, region.shape))
     return bool(span < 0.55 or region.mean() < 0.05)
 
 
 def is_a_top(garment: Region) -> bool:
-    """Upright, with shoulders and a solid body."""
+    """Whether the region is upright, with shoulders and a solid body."""
     box = garment[_box(garment)]
     height, width = box.shape
     if min(height, width) < max(20, 0.4 * max(height, width)):
@@ -50,7 +50,7 @@ def is_a_top(garment: Region) -> bool:
 
 
 def is_see_through(pixels: Floats, region: Region) -> bool:
-    """As a bold print is, where the cloth shows between its strokes."""
+    """Whether the backdrop's colour shows inside the region, as between a print's strokes."""
     contrast = length(pixels - np.median(pixels[~region], axis=0))
     bare = contrast[_box(region)] < 0.05 * np.percentile(contrast[region], 75)
     height, width = bare.shape
@@ -59,7 +59,7 @@ def is_see_through(pixels: Floats, region: Region) -> bool:
 
 
 def symmetry(region: Region) -> float:
-    """The share of it that its mirror image, left to right, covers."""
+    """The share of the region that its mirror image, left to right, covers."""
     box = region[_box(region)]
     return float((box & box[:, ::-1]).sum() / box.sum())
 
@@ -70,7 +70,7 @@ def _box(region: Region) -> tuple[slice, slice]:
 
 
 def is_a_rail(region: Region) -> bool:
-    """Clothes in a row run off both sides of the frame, under several hooks."""
+    """Whether the region runs off both sides under several hooks, as clothes on a rail do."""
     if min(region[:, 1].mean(), region[:, -2].mean()) < 0.25:
         return False
     rows = region[region.any(axis=1)]
@@ -79,13 +79,13 @@ def is_a_rail(region: Region) -> bool:
 
 
 def like_skin(pixels: Floats) -> Region:
-    """Of any tone, and so also brown hair, wood and tan cloth."""
+    """Find the pixels of any skin tone, which include brown hair, wood and tan cloth."""
     red, green, blue = np.moveaxis(pixels, -1, 0)
     return np.asarray((red > 1.12 * green) & (red < 1.9 * green) & (green > blue) & (red > 50))
 
 
 def is_a_person(pixels: Floats, figure: Region) -> bool:
-    """Three of four signs, since a hood, tan cloth, a yoke or a tight crop each gives one."""
+    """Whether three of four signs show a person: a hood, tan cloth or a tight crop gives one."""
     rows = np.flatnonzero(figure.any(axis=1))
     if _signs_of_a_person(pixels, figure, rows) >= 3:
         return True

@@ -1,4 +1,4 @@
-"""A garment's silhouette against a plain backdrop, or the reason that there is none to trust."""
+"""Finding a garment's silhouette against a plain backdrop, or refusing with the reason."""
 
 import math
 
@@ -20,7 +20,7 @@ _NO_GARMENT = "no garment stands out from the backdrop"
 
 
 def find_silhouette(photo: Image.Image, size: Size) -> Image.Image:
-    """An "L" image of the whole frame, no larger than `photo`. `size` has its true proportions."""
+    """Return the garment as an "L" image no larger than `photo`, whose true size is `size`."""
     pixels = _working_copy(photo, size)
     contrast, inner = _against_the_backdrop(pixels)
     near = _surroundings(contrast, inner, pixels.shape)
@@ -61,7 +61,7 @@ def _working_copy(photo: Image.Image, size: tuple[float, float]) -> Floats:
 
 
 def _against_the_backdrop(pixels: Floats) -> tuple[Contrast, tuple[slice, slice]]:
-    """Of the part within any strips along the frame, and where that part lies."""
+    """Compare the photo, less any strips along its frame, with its backdrop; give that part too."""
     inner = _inside_strips(pixels), _inside_strips(pixels.swapaxes(0, 1))
     contrast = Contrast(np.ascontiguousarray(pixels[inner]))
     if contrast.noise > 8:
@@ -70,7 +70,7 @@ def _against_the_backdrop(pixels: Floats) -> tuple[Contrast, tuple[slice, slice]
 
 
 def _surroundings(contrast: Contrast, inner: tuple[slice, slice], shape: tuple[int, ...]) -> Box:
-    """All that might be the garment, with some backdrop around it."""
+    """Bound all that might be the garment, with some backdrop around it."""
     marks = contrast.total > 20 + 3 * contrast.noise
     if marks.mean() > 0.3:
         return Box()
@@ -91,7 +91,7 @@ def _inside_strips(pixels: Floats) -> slice:
 
 
 def _garment(contrast: Contrast) -> Region:
-    """By its colours or, if they leave out much that faint edges enclose, by those edges."""
+    """Find the garment by colour, or by faint edges if those enclose much more."""
     region, shadowed = cloth.cloth_by_colour(contrast)
     if shapes.is_a_rail(region):
         raise _refusal(_SEVERAL)
@@ -121,7 +121,7 @@ def _garment(contrast: Contrast) -> Region:
 
 
 def _main_pieces(region: Region, contrast: Floats) -> Region:
-    """Without specks, logos, tags and patches of light."""
+    """Drop specks, logos, tags and patches of light from the region."""
     labels, areas = planes.pieces(region)
     if areas.max() < 0.01 * region.size:
         raise _refusal(_NO_GARMENT)
@@ -134,7 +134,7 @@ def _main_pieces(region: Region, contrast: Floats) -> Region:
 
 
 def _edged(garment: Region, edges: Region) -> float:
-    """The share of its outline that follows an edge."""
+    """The share of the garment's outline that follows an edge."""
     outline = planes.outline(garment)
     return float((outline & planes.grown(edges, 5, 5)).sum() / max(1, outline.sum()))
 

@@ -1,4 +1,4 @@
-"""Whatever a caller gives as a photo → a binary file or pixels, and a name for it."""
+"""Opening whatever a caller gives as a photo, and naming it in errors."""
 
 import inspect
 import io
@@ -18,7 +18,7 @@ from metafit.images.budget import MEMORY_LIMIT
 
 
 class Array(Protocol):
-    """NumPy's own, or a tensor on the CPU."""
+    """A NumPy array, or a tensor on the CPU."""
 
     def __array__(self) -> NDArray[Any]: ...
 
@@ -46,13 +46,13 @@ if hasattr(os, "register_at_fork"):  # a child has none of the threads that held
 
 
 def lock_of(shared: object) -> threading.Lock:
-    """Threads may share a caller's file, or an image that Pillow has yet to load."""
+    """Return the lock for a caller's file or unloaded image, which threads may share."""
     return _locks[id(shared) % len(_locks)]
 
 
 @contextmanager
 def blaming(role: str, source: ImageSource) -> Iterator[None]:
-    """Put what was being read, and its file's name, in front of any complaint about it."""
+    """Prefix any error about reading `source` with its role and its file's name."""
     try:
         yield
     except InputError as error:
@@ -73,7 +73,7 @@ def _name(source: ImageSource) -> str:
 
 @contextmanager
 def opened(source: ImageSource) -> Iterator[Content]:
-    """A file that is ours alone to seek in, or the caller's pixels."""
+    """Open `source` as a seekable file that no other thread uses, or give its pixels."""
     with ExitStack() as stack:
         try:
             content = _content(source, stack)
@@ -104,7 +104,7 @@ def _content(source: ImageSource, stack: ExitStack) -> Content:
 
 
 def _callers_file(file: Any) -> IO[bytes]:
-    """All of it, wherever it stands: one that was just written or read stands at its end."""
+    """Copy an open file from its start: one that was just written or read stands at its end."""
     if inspect.iscoroutinefunction(file.read):
         raise InputError("it is an asynchronous file; give `await file.read()`")
     if getattr(file, "closed", False):
@@ -138,7 +138,7 @@ def _copy(stream: IO[bytes]) -> IO[bytes]:
 
 
 def _pixels(source: Array) -> NDArray[Any]:
-    """H×W or H×W×C, from any layout and type that can mean only one picture."""
+    """Convert an array to H×W or H×W×C, from any layout and type that is unambiguous."""
     try:
         array = given = np.asarray(source)
     except (TypeError, RuntimeError) as error:  # on a device, in a graph, or of a type NumPy lacks

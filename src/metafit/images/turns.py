@@ -1,4 +1,4 @@
-"""The eight ways in which a picture may be stored, by their EXIF numbers."""
+"""The eight EXIF orientations in which a picture may be stored."""
 
 import re
 
@@ -18,12 +18,12 @@ TURNS = {
 
 
 def turned(image: Image.Image, orientation: int) -> Image.Image:
-    """As stored → upright."""
+    """Make a stored image upright."""
     return image.transpose(TURNS[orientation]) if orientation in TURNS else image
 
 
 def turned_back(image: Image.Image, orientation: int) -> Image.Image:
-    """Upright → as stored."""
+    """Put an upright image back as it was stored."""
     return turned(image, {6: 8, 8: 6}.get(orientation, orientation))
 
 
