@@ -1,14 +1,13 @@
 """Fitting a picture of any shape into the network's frame, by padding, cropping or stretching."""
 
 from dataclasses import dataclass, replace
-from typing import Literal, Self, get_args
+from typing import Literal, NamedTuple, Self, get_args
 
 import numpy as np
 from PIL import Image
 
 from metafit.bundle.signature import Size
 from metafit.errors import InputError
-from metafit.images.boxes import Box
 from metafit.images.decode import Pixels
 
 Fit = Literal["auto", "pad", "crop", "stretch"]
@@ -16,6 +15,39 @@ Fit = Literal["auto", "pad", "crop", "stretch"]
 
 _LEAST_SPAN = 0.7  # of the frame; a smaller garment is warped badly
 _MARGIN = 0.035  # as in the photos that the network was trained on
+
+
+class Box(NamedTuple):
+    """A rectangle in fractions of a picture's sides, which holds at any resolution."""
+
+    left: float = 0
+    top: float = 0
+    right: float = 1
+    bottom: float = 1
+
+    @classmethod
+    def around(cls, mask: Image.Image, margin: float = 0) -> Self:
+        """Bound the levels of 128 or more, adding `margin` times their extent on each side."""
+        found = mask.point([0] * 128 + [255] * 128).getbbox()
+        if found is None:
+            return cls()
+        left, top, right, bottom = found
+        across, down = margin * (right - left), margin * (bottom - top)
+        return cls(
+            max(0, (left - across) / mask.width),
+            max(0, (top - down) / mask.height),
+            min(1, (right + across) / mask.width),
+            min(1, (bottom + down) / mask.height),
+        )
+
+    def within(self, image: Image.Image) -> tuple[float, float, float, float]:
+        """Return the box in the pixels of `image`, as Pillow takes it."""
+        width, height = image.size
+        return self.left * width, self.top * height, self.right * width, self.bottom * height
+
+    def size(self, whole: Size) -> tuple[float, float]:
+        """Return the box's height and width in a picture of the size `whole`."""
+        return (self.bottom - self.top) * whole[0], (self.right - self.left) * whole[1]
 
 
 @dataclass(frozen=True)

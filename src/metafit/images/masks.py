@@ -36,10 +36,8 @@ def given_mask(mask: Decoded, photo: Image.Image, size: Size, orientation: int) 
         return grey
 
     # Some tools ignore a photo's orientation, and some apply it but copy the tag all the same.
-    stored, stored_size = (
-        turned_back(grey, mask.orientation),
-        turned_size(mask.size, mask.orientation),
-    )
+    stored = turned_back(grey, mask.orientation)
+    stored_size = turned_size(mask.size, mask.orientation)
     fitting = []
     for turn in dict.fromkeys([mask.orientation, orientation, 1]):
         candidate = turned(stored, turn)

@@ -9,7 +9,7 @@ from metafit.bundle.signature import Size
 from metafit.errors import InputError
 from metafit.images import cloth, planes, shapes
 from metafit.images.backdrop import Contrast
-from metafit.images.boxes import Box
+from metafit.images.framing import Box
 from metafit.images.planes import Floats, Region
 
 _WORKING_PIXELS = 256 * 192
