@@ -120,6 +120,8 @@ def test_onnx_runtimes_own_cuda_is_held_to_the_driver(machine, session):
 def test_only_fp32_is_kept_off_the_tensor_cores(session, precision, use_tf32):
     stages = (Stage("only", "only.onnx", (), ()),)
     with pytest.raises(BackendError, match=r"cannot load only\.onnx"):
-        open_backend(bundle_for("onnxruntime-cuda", precision=precision, stages=stages))
+        open_backend(
+            bundle_for("onnxruntime-cuda", precision=precision, stages=stages, max_batch=1)
+        )
     [(_, settings)] = session.call_args.args[2]
     assert settings["use_tf32"] == use_tf32

@@ -42,13 +42,15 @@ def as_engines(trt):
     return {"backend": "tensorrt-rtx", "gpu": "sm_86, sm_89", "libraries": libraries}
 
 
-def negating(folder, outputs=(Y,), **fields):
+def negating(folder, outputs=(Y,), max_batch=2, **fields):
     text = "g (float16[batch,3,2,8] x) => (float16[batch,3,2,8] y) { y = Neg(x) }"
-    return single_stage(save_graph(folder / "only", text), [X], outputs, max_batch=2, **fields)
+    return single_stage(
+        save_graph(folder / "only", text), [X], outputs, max_batch=max_batch, **fields
+    )
 
 
-def check_negation(backend):
-    for batch in (2, 1, 2):
+def check_negation(backend, batches=(2, 1, 2)):
+    for batch in batches:
         values = np.random.default_rng(batch).normal(size=(batch, *X.shape)).astype(np.float16)
         results = backend.run([{"x": x} for x in values], ["y"])
         assert_array_equal([result["y"] for result in results], -values)
@@ -186,6 +188,19 @@ def test_sessions_give_tryons_pictures_without_tf32(build, request, caplog):
     [(provider, options)], settings = sessions[-1]
     assert (provider, options["use_tf32"], settings) == (CUDA, 0, {"enable_fallback": 0})
     assert "of generate.onnx on the CPU" in caplog.text  # As it truly does here.
+
+
+def test_no_session_sees_its_shapes_change(sessions, tmp_path, monkeypatch):
+    run, shapes = onnxruntime.InferenceSession.run_with_iobinding, {}
+
+    def recorded(session, binding):
+        run(session, binding)
+        shapes.setdefault(session, set()).add(binding.get_outputs()[0].shape()[0])
+
+    monkeypatch.setattr(onnxruntime.InferenceSession, "run_with_iobinding", recorded)
+    with closing(open_backend(negating(tmp_path, max_batch=7, backend="onnxruntime-cuda"))) as gpu:
+        check_negation(gpu, (1, 7, 3, 6, 2, 5, 4))
+    assert sorted(map(sorted, shapes.values())) == [[1], [2], [4]]
 
 
 def test_a_fall_back_to_the_cpu_is_an_error(sessions, tmp_path, monkeypatch):

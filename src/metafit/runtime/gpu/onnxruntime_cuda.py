@@ -1,7 +1,8 @@
 """ONNX Runtime's CUDA provider. The custom nodes run as their standard-op functions."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -43,37 +44,55 @@ def check_installation() -> None:
 
 
 class _Sessions:
-    """Both lanes share them. Each has streams and memory of its own, so the host joins stages."""
+    """The `Executor`. Sessions have their own streams, so the host waits between stages.
+
+    A session plans every convolution again whenever its shapes change (onnxruntime#23006). So each
+    power of two has its own, and a batch of 7 runs as 4 + 2 + 1. Both lanes share them.
+    """
 
     capturable = False
 
     def __init__(self, bundle: Bundle, device: int) -> None:
         self._device = device
         self._sessions = {
-            stage.name: _session(bundle, stage, device) for stage in bundle.network.stages
+            (stage.name, 2**bit): _session(bundle, stage, 2**bit, device)
+            for stage in bundle.network.stages
+            for bit in range(bundle.network.max_batch.bit_length())
         }
 
     def scratch_bytes(self, stage: Stage) -> int:
         return 0
 
     def bind(self, stage: Stage, batch: int, addresses: Mapping[str, int], scratch: int) -> Enqueue:
-        session = self._sessions[stage.name]
-        binding = session.io_binding()
-        for specs, bind in (stage.inputs, binding.bind_input), (stage.outputs, binding.bind_output):
-            for spec in specs:
-                layout = (np.dtype(spec.dtype).type, (batch, *spec.shape))
-                bind(spec.name, "cuda", self._device, *layout, addresses[spec.name])
+        sizes = [2**bit for bit in reversed(range(batch.bit_length())) if batch >> bit & 1]
+        parts = [
+            self._bind_part(stage, sum(sizes[:at]), size, addresses)
+            for at, size in enumerate(sizes)
+        ]
 
         def run(stream: int) -> None:
             call(cuda.cuStreamSynchronize, cuda.CUstream(stream))
             try:
-                session.run_with_iobinding(binding)  # It returns when the outputs are written.
+                for part in parts:
+                    part()  # It returns when the outputs are written.
             except Exception as error:  # Its errors have no common base.
                 raise BackendError(
                     f"ONNX Runtime cannot run {stage.file}: {_gist(error)}"
                 ) from error
 
         return run
+
+    def _bind_part(
+        self, stage: Stage, first: int, size: int, addresses: Mapping[str, int]
+    ) -> Callable[[], None]:
+        session = self._sessions[stage.name, size]
+        binding = session.io_binding()
+        for specs, bind in (stage.inputs, binding.bind_input), (stage.outputs, binding.bind_output):
+            for spec in specs:
+                layout = (np.dtype(spec.dtype).type, (size, *spec.shape))
+                address = addresses[spec.name] + first * spec.nbytes
+                bind(spec.name, "cuda", self._device, *layout, address)
+        return partial(session.run_with_iobinding, binding)
 
     def describe(self) -> dict[str, str]:
         return {"onnxruntime": onnxruntime.__version__}
@@ -82,18 +101,17 @@ class _Sessions:
         self._sessions.clear()
 
 
-def _session(bundle: Bundle, stage: Stage, device: int) -> Any:
+def _session(bundle: Bundle, stage: Stage, batch: int, device: int) -> Any:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
     options.intra_op_num_threads = 1
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-    if bundle.network.max_batch == 1:
-        options.add_free_dimension_override_by_name("batch", 1)
+    options.add_free_dimension_override_by_name("batch", batch)
     settings = {
         "device_id": device,
         # At 0, no convolution runs on the tensor cores, not even in FP16.
         "use_tf32": int(bundle.network.precision != "fp32"),
-        # The default search times every algorithm again for each new batch size.
+        # The default search times every algorithm in every session.
         "cudnn_conv_algo_search": "HEURISTIC",
     }
     try:
@@ -113,7 +131,7 @@ def _session(bundle: Bundle, stage: Stage, device: int) -> Any:
         if part.ep_name != _PROVIDER
         for node in part.get_nodes()
     )
-    if on_cpu:
+    if on_cpu and batch == 1:
         log.warning("ONNX Runtime runs %s of %s on the CPU", ", ".join(sorted(on_cpu)), stage.file)
     return session
 
