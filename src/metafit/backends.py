@@ -6,7 +6,15 @@ from typing import Literal
 
 Precision = Literal["fp32", "fp16", "int8", "fp8"]
 TargetName = Literal["auto", "tensorrt", "cuda", "cpu"]
-BackendName = Literal["tensorrt", "tensorrt-rtx", "onnxruntime-cuda", "onnxruntime", "openvino"]
+BackendName = Literal[
+    "tensorrt",
+    "tensorrt-rtx",
+    "onnxruntime-cuda",
+    "pytorch-cuda",
+    "onnxruntime",
+    "openvino",
+    "pytorch",
+]
 
 QUANTISED = ("int8", "fp8")
 
@@ -50,18 +58,27 @@ BACKENDS: Mapping[BackendName, BackendTraits] = {
     "onnxruntime-cuda": BackendTraits(
         "cuda", "cuda", "onnxruntime", "gpu.onnxruntime_cuda", ("fp32", "fp16"),
         triton="onnxruntime"),
+    "pytorch-cuda": BackendTraits(
+        "cuda", "pytorch-cuda", "torch", "gpu.pytorch_cuda", ("fp32", "fp16"),
+        triton="onnxruntime"),
     "openvino": BackendTraits(  # On a CPU it drops FP16's rounding.
         "cpu", "cpu", "openvino", "openvino_cpu", ("fp32", "int8"),
         triton="onnxruntime", runs_functions=False),
     "onnxruntime": BackendTraits(
         "cpu", "cpu", "onnxruntime", "onnxruntime_cpu", ("fp32", "fp16", "int8"),
         triton="onnxruntime", quantises_results=True),
+    "pytorch": BackendTraits(
+        "cpu", "pytorch", "torch", "pytorch_cpu", ("fp32", "fp16"), triton="onnxruntime"),
 }
 """Each target's best comes first."""
 # fmt: on
 
 
 def can_load(backend: BackendName, built_for: BackendName) -> bool:
-    """ONNX Runtime reads every ONNX bundle; the others need stages made for them."""
-    reads_onnx = BACKENDS[backend].library == "onnxruntime"
-    return backend == built_for or (reads_onnx and not BACKENDS[built_for].builds_engines)
+    """Tell whether `backend` runs a bundle that was built for `built_for`.
+
+    ONNX Runtime reads every ONNX bundle; the other libraries need stages made for them.
+    """
+    reader, writer = BACKENDS[backend], BACKENDS[built_for]
+    reads_onnx = reader.library == "onnxruntime" and not writer.builds_engines
+    return reads_onnx or reader.library == writer.library

@@ -1,10 +1,12 @@
 """The main job at full size, against what the authors' network gives."""
 
+import functools
 import subprocess
 import sys
 
 import numpy as np
 import pytest
+from networks import remembering_traces
 from PIL import Image
 
 from metafit import TryOn
@@ -21,19 +23,28 @@ def data(reference_data):
 
 @pytest.fixture(scope="module")
 def full_size(data, tmp_path_factory):
-    weights, bundle = tmp_path_factory.mktemp("weights"), tmp_path_factory.mktemp("bundle")
+    """`full_size(option)` is a bundle of the seeded checkpoint, which is traced only once."""
+    weights = tmp_path_factory.mktemp("weights")
     subprocess.run([sys.executable, data / "seeded_checkpoint.py", weights], check=True)
-    assert export.main(["build", str(weights), "--target=cpu", f"-o{bundle}"]) == 0
-    return bundle
+
+    @functools.cache
+    def build(option):
+        bundle = tmp_path_factory.mktemp("bundle")
+        with remembering_traces():
+            assert export.main(["build", str(weights), option, f"-o{bundle}"]) == 0
+        return bundle
+
+    return build
 
 
 def levels_apart(picture, file):
     return np.abs(np.asarray(picture, int) - np.asarray(Image.open(file))).max()
 
 
-def test_the_six_pairs(data, full_size, tmp_path):
+@pytest.mark.parametrize("option", ["--target=cpu", "--backend=pytorch"])
+def test_the_six_pairs(data, full_size, option, tmp_path):
     photos = [f"--dataroot={data / 'demo'}", f"--pairs={data / 'demo/demo.txt'}"]
-    assert run.main([f"--engine={full_size}", *photos, f"-o{tmp_path}"]) == 0
+    assert run.main([f"--engine={full_size(option)}", *photos, f"-o{tmp_path}"]) == 0
     expected = list((data / "expected").glob("*__*.png"))
     assert len(expected) == 6
     assert all(levels_apart(Image.open(tmp_path / file.name), file) <= 1 for file in expected)
@@ -43,7 +54,7 @@ def test_the_six_pairs(data, full_size, tmp_path):
 def test_the_trace_and_the_full_frame(data, full_size, backend):
     person, other = (data / f"demo/test_img/{name}_0.jpg" for name in ("000066", "016962"))
     garment, mask = (data / f"demo/test_{kind}/017575_1.jpg" for kind in ("clothes", "edge"))
-    with TryOn.load(full_size, backend=backend) as model:
+    with TryOn.load(full_size("--target=cpu"), backend=backend) as model:
         trace = model.trace(person, garment, mask=mask)
         full_frame = model(person, other, mask=np.full((256, 192), 255, np.uint8))
     assert levels_apart(full_frame, data / "expected/full_frame.png") <= 1

@@ -1,4 +1,4 @@
-"""Engines and ONNX Runtime's CUDA provider on a real GPU.
+"""Engines, ONNX Runtime's CUDA provider and `pytorch-cuda` on a real GPU.
 
 A process has one TensorRT library: TensorRT-RTX, which the other tests use, if it is installed.
 METAFIT_TEST_TENSORRT=tensorrt picks the other.
@@ -141,4 +141,12 @@ def test_onnxruntime_cuda_bundle(build, architecture, caplog, precision):
     if "CUDAExecutionProvider" not in pytest.importorskip("onnxruntime").get_available_providers():
         pytest.skip("needs onnxruntime-gpu")
     folder = build(architecture, backend="onnxruntime-cuda", precision=precision, max_batch=3)
+    check_bundle(folder, build(architecture), caplog)
+
+
+@pytest.mark.parametrize("precision", ["fp16", "fp32"])
+def test_pytorch_cuda_bundle(build, architecture, caplog, precision):
+    if not pytest.importorskip("torch").cuda.is_available():
+        pytest.skip("needs PyTorch with CUDA")
+    folder = build(architecture, backend="pytorch-cuda", precision=precision, max_batch=3)
     check_bundle(folder, build(architecture), caplog)

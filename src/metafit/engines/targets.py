@@ -1,5 +1,6 @@
 """From `--target` to a back end, and from a stage's ONNX to the file that it loads."""
 
+import importlib
 import importlib.util
 import logging
 from collections.abc import Iterator
@@ -39,7 +40,7 @@ def choose_backend(
         # OpenVINO has been measured on x86 only, so elsewhere it has to be asked for.
         usual = [name for name in _offered(target) if name != "openvino" or is_x86()]
         able = [name for name in usual if precision in (None, *BACKENDS[name].precisions)] or usual
-        backend = next(filter(_installed, able), able[0])
+        backend = next(filter(_is_usable, able), able[0])
     elif target not in ("auto", BACKENDS[backend].target):
         raise InputError(f"--target {target} runs on {' or '.join(_offered(target))} only")
     if precision not in (None, *BACKENDS[backend].precisions):
@@ -65,10 +66,8 @@ def open_compiler(
     if not BACKENDS[backend].builds_engines:
         if gpu or native_plugins:
             raise InputError("--gpu and --native-plugins go with --target tensorrt")
-        if BACKENDS[backend].on_gpu and _has_gpu():
-            with needs_extra("cuda"):
-                from metafit.runtime.gpu.onnxruntime_cuda import check_installation
-            check_installation()
+        if BACKENDS[backend].on_gpu and has_gpu():
+            _check_installation(backend)
         yield None
         return
     builder = ChildBuilder(
@@ -95,11 +94,25 @@ def _offered(target: TargetName) -> list[BackendName]:
     return [name for name, traits in BACKENDS.items() if traits.target == target]
 
 
-def _installed(backend: BackendName) -> bool:
-    return importlib.util.find_spec(BACKENDS[backend].library) is not None
+def _check_installation(backend: BackendName) -> None:
+    """Raise unless the library of this `cuda` back end is one that can use the GPU."""
+    with needs_extra(BACKENDS[backend].extra):
+        module = importlib.import_module(f"metafit.runtime.{BACKENDS[backend].module}")
+    module.check_installation()
 
 
-def _has_gpu() -> bool:
+def _is_usable(backend: BackendName) -> bool:
+    if BACKENDS[backend].target != "cuda":
+        return importlib.util.find_spec(BACKENDS[backend].library) is not None
+    try:  # These libraries have builds for the CPU alone, under the same names.
+        _check_installation(backend)
+    except BackendError as error:
+        log.debug("not %s: %s", backend, error)
+        return False
+    return True
+
+
+def has_gpu() -> bool:
     try:
         with needs_extra("tensorrt"):
             from metafit.plugins.driver import open_device
@@ -110,13 +123,10 @@ def _has_gpu() -> bool:
 
 
 def _best_target() -> TargetName:
-    if not _has_gpu():
+    if not has_gpu():
         return "cpu"
-    if any(map(_installed, _offered("tensorrt"))):
-        return "tensorrt"
-    import onnxruntime
-
-    if "CUDAExecutionProvider" in onnxruntime.get_available_providers():
-        return "cuda"
+    for name, traits in BACKENDS.items():
+        if traits.on_gpu and _is_usable(name):
+            return traits.target
     log.warning("this machine has a GPU; install the tensorrt extra to use it")
     return "cpu"

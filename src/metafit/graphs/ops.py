@@ -1,21 +1,24 @@
 """ONNX's ops, and ours, in PyTorch.
 
-Each op is a function of its operands, with its attributes as keywords and ONNX's defaults. So an
-attribute that is not written here cannot be ignored: it is an error.
+Each op is a function of its operands, with its attributes as keywords and ONNX's defaults. An
+attribute that is not written here is an error, so none is ignored. Shapes come from the operands,
+so the ops take any batch. They never copy between host and device, so a CUDA graph can hold them.
 """
 
 import inspect
+import math
 from collections.abc import Callable, Sequence
 from functools import cache, partial, reduce
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from metafit.errors import BuildError
-from metafit.graphs.nodes import UPSAMPLED_CONV, attribute, shape, transposed_weight
+from metafit.graphs.nodes import UPSAMPLED_CONV, attribute, transposed_weight
 from metafit.plugins.torch_ops import correlation, offset_to_flow
 
 Ints = tuple[int, ...]
@@ -29,19 +32,30 @@ _NEUTRAL |= {
     "storage_order": 0,
     "training_mode": 0,
 }
-# Those that the operands repeat, or that serve only modes which are refused.
-_IDLE = {"kernel_shape", "momentum", "cubic_coeff_a", "extrapolation_value", "allowzero"}
+# Attributes that the operands repeat, that serve only refused modes, or that are for TensorRT.
+_IDLE = {"kernel_shape", "momentum", "cubic_coeff_a", "extrapolation_value"}
+_IDLE |= {"plugin_namespace", "plugin_version", "layout", "result_type"}
 _OF_PICTURES = {"Conv", "ConvTranspose", "MaxPool", "AveragePool", "GlobalAveragePool"}
+_READ_BY_PYTHON = {"Clip", "Expand", "Pad", "Reshape", "Resize", "Slice", "Split", "Squeeze"}
+_READ_BY_PYTHON |= {"Unsqueeze", "ReduceL2", "ReduceMax", "ReduceMean", "ReduceSum"}
+
+
+def stays_on_host(node: ir.Node, index: int) -> bool:
+    """Tell whether Python reads this operand of the node, as it does a shape, axis or bound."""
+    result = node.outputs[0]
+    if node.op_type == "Concat" and not result.is_graph_output():  # It may join a shape's parts.
+        return all(stays_on_host(*use) for use in result.uses())
+    return index > 0 and node.op_type in _READ_BY_PYTHON
 
 
 def apply(node: ir.Node, given: Sequence[Any]) -> Tensor:
-    """The node's result for these operands."""
+    """Compute the node's result from these operands."""
     if node.op_type not in _OPS:
         raise _unknown(f"a {node.op_type} node")
     if node.op_type in _OF_PICTURES and given[0].ndim != 4:
         raise _unknown(f"a {given[0].ndim - 2}-D {node.op_type} node")
     compute, keywords = _OPS[node.op_type], _keywords(node.op_type)
-    settings: dict[str, Any] = {"size": shape(node.outputs[0])} if "size" in keywords else {}
+    settings: dict[str, Any] = {}
     for name in node.attributes:
         value = attribute(node, name, None)
         if name in keywords:
@@ -49,6 +63,14 @@ def apply(node: ir.Node, given: Sequence[Any]) -> Tensor:
         elif name not in _IDLE and _NEUTRAL.get(name) != value:
             raise _unknown(f"a {node.op_type} node with {name}={value}")
     return compute(*given, **settings)
+
+
+def split(node: ir.Node, x: Tensor, sizes: Tensor | None = None) -> Sequence[Tensor]:
+    """Compute a `Split` node, the only one with several results."""
+    axis = attribute(node, "axis", 0)
+    if sizes is None:
+        return x.chunk(len(node.outputs), axis)
+    return torch.split(x, sizes.tolist(), axis)
 
 
 def _conv(
@@ -63,7 +85,7 @@ def _conv(
 ) -> Tensor:
     if pads[:2] != pads[2:]:
         x, pads = _padded(x, pads), (0, 0)
-    return functional.conv2d(x, weight, bias, strides, pads[:2], dilations, group)
+    return _convolve(x, weight, bias, strides, pads[:2], dilations, False, (0, 0), group)
 
 
 def _conv_transpose(
@@ -79,9 +101,13 @@ def _conv_transpose(
 ) -> Tensor:
     if pads[:2] != pads[2:]:
         raise _unknown(f"a ConvTranspose node with pads={pads}")
-    return functional.conv_transpose2d(
-        x, weight, bias, strides, pads[:2], output_padding, group, dilations
-    )
+    return _convolve(x, weight, bias, strides, pads[:2], dilations, True, output_padding, group)
+
+
+# `conv2d` calls this with the program's global settings, under which FP32 is TF32 on a GPU.
+_convolve = partial(
+    torch._convolution, benchmark=False, deterministic=False, cudnn_enabled=True, allow_tf32=False
+)
 
 
 def _upsampled_conv(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
@@ -98,11 +124,13 @@ def _max_pool(
     pads: Ints = (0,) * 4,
     dilations: Ints = (1, 1),
     ceil_mode: int = 0,
-    size: Ints,
 ) -> Tensor:
     padded = _padded(x, pads, value=-torch.inf)
     pooled = functional.max_pool2d(padded, kernel_shape, strides, 0, dilations, bool(ceil_mode))
-    return pooled[..., : size[2], : size[3]]
+    if ceil_mode:  # It adds no window that starts in the padding.
+        rows, columns = (math.ceil((x.shape[2 + at] + pads[at]) / strides[at]) for at in (0, 1))
+        return pooled[..., :rows, :columns]
+    return pooled
 
 
 def _average_pool(
@@ -125,9 +153,8 @@ def _resize(
     x: Tensor,
     _: object = None,
     scales: Tensor | None = None,
-    __: object = None,
+    sizes: Tensor | None = None,
     *,
-    size: Ints,
     mode: str = "nearest",
     nearest_mode: str = "round_prefer_floor",
     coordinate_transformation_mode: str = "half_pixel",
@@ -135,12 +162,13 @@ def _resize(
     positions = coordinate_transformation_mode.removeprefix("pytorch_")
     nearest = (mode, positions, nearest_mode) == ("nearest", "asymmetric", "floor")
     linear = mode == "linear" and positions in ("half_pixel", "align_corners")
-    if not (nearest or linear) or x.shape[:2] != size[:2]:
-        raise _unknown(f"a {mode}, {coordinate_transformation_mode} Resize")
     # A scale of 1.5 on 5 pixels gives 7, but not the positions of 7 / 5.
-    extent = {"scale_factor": scales[2:].tolist()} if scales is not None else {"size": size[2:]}
+    key, same = ("scale_factor", [1, 1]) if sizes is None else ("size", [*x.shape[:2]])
+    extent = _numbers(scales if sizes is None else sizes)
+    if not (nearest or linear) or extent[:2] != same:
+        raise _unknown(f"a {mode}, {coordinate_transformation_mode} Resize")
     how = {"mode": "bilinear", "align_corners": positions == "align_corners"} if linear else {}
-    return torch.as_tensor(functional.interpolate(x, **extent, **how))  # type: ignore[arg-type]
+    return torch.as_tensor(functional.interpolate(x, **{key: extent[2:]}, **how))  # type: ignore[arg-type]
 
 
 def _pad(x: Tensor, pads: Tensor, value: Tensor | None = None, *, mode: str = "constant") -> Tensor:
@@ -160,8 +188,42 @@ def _slice(
 ) -> Tensor:
     for at, axis in enumerate(range(len(starts)) if axes is None else axes.tolist()):
         span = slice(int(starts[at]), int(ends[at]), 1 if steps is None else int(steps[at]))
-        x = x.index_select(axis, torch.tensor(range(x.shape[axis])[span], dtype=torch.long))
+        if span.step < 0:  # PyTorch slices forwards only.
+            last = x.shape[axis] - 1
+            first, end, step = span.indices(x.shape[axis])
+            x, span = x.flip(axis), slice(last - first, last - end, -step)
+        x = x[(*[slice(None)] * (axis % x.ndim), span)]
     return x
+
+
+def _gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+    axis %= x.ndim
+    picked = x.index_select(axis, indices.flatten() % x.shape[axis])
+    return picked.reshape(x.shape[:axis] + indices.shape + x.shape[axis + 1 :])
+
+
+def _gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
+    items = [
+        torch.arange(count, device=x.device).view(count, *[1] * (indices.ndim - 2 - axis))
+        for axis, count in enumerate(x.shape[:batch_dims])
+    ]
+    # An index made of a NaN would be out of bounds, which on a GPU ends the process's context.
+    places = (at % x.shape[axis] for axis, at in enumerate(indices.unbind(-1), batch_dims))
+    return x[(*items, *places)]
+
+
+def _depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    if mode == "DCR":
+        x = torch.unflatten(x, 1, (blocksize**2, -1)).transpose(1, 2).flatten(1, 2)
+    return functional.pixel_shuffle(x, blocksize)
+
+
+def _reshape(x: Tensor, target: Tensor, *, allowzero: int = 0) -> Tensor:
+    return x.reshape([n if n or allowzero else x.shape[at] for at, n in enumerate(target.tolist())])
+
+
+def _unsqueeze(x: Tensor, axes: Tensor) -> Tensor:
+    return reduce(torch.unsqueeze, sorted((axes % (x.ndim + len(axes))).tolist()), x)
 
 
 def _reduce(
@@ -185,21 +247,20 @@ def _gemm(
 
 def _warp(x: Tensor, flow: Tensor, *, zero_padding: int = 0, align_corners: int = 1) -> Tensor:
     padding = "zeros" if zero_padding else "border"
-    return functional.grid_sample(
-        x, flow.permute(0, 2, 3, 1), "bilinear", padding, bool(align_corners)
-    )
+    source, grid = x.to(flow.dtype), flow.permute(0, 2, 3, 1)  # A flow is FP32 even beside FP16.
+    return functional.grid_sample(source, grid, "bilinear", padding, bool(align_corners)).type_as(x)
 
 
 def _plain(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return lambda *operands: function(*operands)
 
 
-def _reshaped(x: Tensor, *_: object, size: Ints) -> Tensor:
-    return x.reshape(size)
+def _numbers(operand: Tensor | None) -> Any:
+    return None if operand is None else operand.tolist()
 
 
 _AS_NAMED = "Abs Add Erf Exp Floor Greater Less Log MatMul Mul Neg Pow Reciprocal Relu Sigmoid Sqrt"
-_AS_NAMED += " Sub Tanh Where"
+_AS_NAMED += " Round Sub Tanh Where"
 _OPS: dict[str, Callable[..., Tensor]] = {
     **{name: _plain(getattr(torch, name.lower())) for name in _AS_NAMED.split()},
     "Div": lambda a, b: torch.div(a, b, rounding_mode=None if a.is_floating_point() else "trunc"),
@@ -208,7 +269,7 @@ _OPS: dict[str, Callable[..., Tensor]] = {
     "ArgMax": lambda x, *, axis=0, keepdims=1: x.argmax(axis, bool(keepdims)),
     "Max": lambda *all_: reduce(torch.maximum, all_),
     "Min": lambda *all_: reduce(torch.minimum, all_),
-    "Clip": lambda x, low=None, high=None: torch.clamp(x, low, high),
+    "Clip": lambda x, low=None, high=None: torch.clamp(x, _numbers(low), _numbers(high)),
     "LeakyRelu": lambda x, *, alpha=0.01: functional.leaky_relu(x, alpha),
     "PRelu": lambda x, slope: torch.where(x < 0, slope * x, x),
     "HardSigmoid": lambda x, *, alpha=0.2, beta=0.5: (alpha * x + beta).clamp(0, 1),
@@ -232,12 +293,18 @@ _OPS: dict[str, Callable[..., Tensor]] = {
     "ReduceSum": partial(_reduce, torch.sum),
     "ReduceMax": partial(_reduce, torch.amax),
     "ReduceL2": partial(_reduce, torch.linalg.vector_norm),
-    **dict.fromkeys(["Identity", "Reshape", "Squeeze", "Unsqueeze"], _reshaped),
-    "Flatten": lambda x, *, axis=1, size: x.reshape(size),
-    "Expand": lambda x, _, *, size: x.expand(size),
+    "Identity": lambda x: x,
+    "Shape": lambda x, *, start=0, end=None: torch.tensor(x.shape[start:end], device="cpu"),
+    "Reshape": _reshape,
+    "Squeeze": lambda x, axes=None: x.squeeze() if axes is None else x.squeeze(axes.tolist()),
+    "Unsqueeze": _unsqueeze,
+    "Flatten": lambda x, *, axis=1: x.reshape(math.prod(x.shape[:axis]), -1),
+    "Expand": lambda x, size: x.expand(np.broadcast_shapes(x.shape, size.tolist())),
+    "DepthToSpace": _depth_to_space,
     "Transpose": lambda x, *, perm: x.permute(perm),
     "Concat": lambda *parts, axis: torch.cat(parts, axis),
-    "Gather": lambda x, indices, *, axis=0: x[(*[slice(None)] * (axis % x.ndim), indices.long())],
+    "Gather": _gather,
+    "GatherND": _gather_nd,
     "Slice": _slice,
     "Pad": _pad,
     "Resize": _resize,
@@ -252,7 +319,6 @@ _OPS: dict[str, Callable[..., Tensor]] = {
         correlation(a, b), negative_slope
     ),
 }
-"""One that takes `size` is given the shape of its result."""
 
 
 @cache
@@ -262,4 +328,6 @@ def _keywords(op_type: str) -> set[str]:
 
 
 def _unknown(what: str) -> BuildError:
-    return BuildError(f"calibration cannot run {what}; use --precision fp32")
+    return BuildError(
+        f"metafit cannot run {what} in PyTorch; use --precision fp32, and not a pytorch back end"
+    )

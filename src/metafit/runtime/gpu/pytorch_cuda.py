@@ -1,0 +1,115 @@
+"""PyTorch on a GPU: cuDNN's convolutions and our kernels, captured in the lanes' CUDA graphs."""
+
+import threading
+from collections.abc import Mapping, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import torch
+from torch import Tensor
+
+from metafit.bundle import Bundle
+from metafit.bundle.manifest import Stage, TensorSpec
+from metafit.errors import BackendError
+from metafit.graphs.nodes import attribute
+from metafit.graphs.ops import apply
+from metafit.graphs.walker import load_stage
+from metafit.plugins import torch_cuda
+from metafit.plugins.driver import check_driver, open_device
+from metafit.plugins.tensorrt.ops import OPS
+from metafit.runtime.backend import Backend
+from metafit.runtime.gpu.backend import GpuBackend
+from metafit.runtime.gpu.lane import Enqueue
+
+# A MemPool serves one thread at a time. And destroying one while any is in use aborts the process
+# (PyTorch 2.11), which the garbage collector might do at any moment; so closed pools wait here.
+_pool_in_use = threading.Lock()
+_closed_pools: list[object] = []
+
+
+def open_backend(bundle: Bundle, device: int = 0) -> Backend:
+    check_installation()
+    return GpuBackend(bundle.network, open_device(device), lambda: _Stages(bundle, device))
+
+
+def check_installation() -> None:
+    """Raise unless this PyTorch is built for CUDA, in a version that the driver can run."""
+    if not torch.version.cuda:
+        raise BackendError(
+            f"PyTorch {torch.__version__} is not built for CUDA; install a build that is"
+        )
+    check_driver("pytorch-cuda", int(torch.version.cuda.partition(".")[0]))
+
+
+def run_node(node: ir.Node, given: Sequence[Any]) -> Tensor:
+    """Compute a custom node with its kernel, and any other with PyTorch."""
+    if (op := OPS.get(node.op_type)) is None:
+        return apply(node, given)
+    first, second = given
+    option = op.option({name: attribute(node, name, usual) for name, usual in op.defaults.items()})
+    return torch_cuda.run(op.operation, first, second, option, torch_cuda.memory_format(first))
+
+
+class _Stages:
+    """The `Executor`. Both lanes share its weights.
+
+    A CUDA graph keeps the addresses of intermediate tensors that PyTorch has long freed. They come
+    from a private pool, so nothing else is given that memory, and PyTorch reuses a block only on
+    the stream that first took it, so lanes and branches never share one.
+    """
+
+    capturable = True
+
+    def __init__(self, bundle: Bundle, device: int) -> None:
+        self._device = torch.device("cuda", device)
+        try:
+            self._stages = {
+                stage.name: load_stage(bundle.folder / stage.file, self._device, run_node)
+                for stage in bundle.network.stages
+            }
+        except RuntimeError as error:
+            raise BackendError(f"PyTorch cannot load the weights: {error}") from error
+        with torch.cuda.device(self._device):
+            self._pool = torch.cuda.MemPool()
+
+    def scratch_bytes(self, stage: Stage) -> int:
+        return 0
+
+    def bind(self, stage: Stage, batch: int, addresses: Mapping[str, int], scratch: int) -> Enqueue:
+        def view(spec: TensorSpec) -> Tensor:
+            layout = {"shape": (batch, *spec.shape), "typestr": np.dtype(spec.dtype).str}
+            interface = {"version": 2, "data": (addresses[spec.name], False), **layout}
+            buffer = SimpleNamespace(__cuda_array_interface__=interface)
+            return torch.as_tensor(buffer, device=self._device)
+
+        with torch.inference_mode(False):  # Or only callers in that mode could write the outputs.
+            inputs = {spec.name: view(spec) for spec in stage.inputs}
+            outputs = {spec.name: view(spec) for spec in stage.outputs}
+
+        def enqueue(stream: int) -> None:
+            try:
+                lane = torch.cuda.ExternalStream(stream, self._device)  # type: ignore[no-untyped-call]
+                with (
+                    _pool_in_use,
+                    torch.cuda.device(self._device),
+                    torch.cuda.stream(lane),
+                    torch.cuda.use_mem_pool(self._pool),
+                ):
+                    for name, result in self._stages[stage.name](inputs).items():
+                        outputs[name].copy_(result)
+            except RuntimeError as error:
+                raise BackendError(f"PyTorch cannot run {stage.file}: {error}") from error
+
+        return enqueue
+
+    def describe(self) -> dict[str, str]:
+        return {"torch": str(torch.__version__)}
+
+    def close(self) -> None:
+        self._stages.clear()
+        _closed_pools.append(vars(self).pop("_pool"))  # its only reference
+        if _pool_in_use.acquire(blocking=False):
+            _closed_pools.clear()
+            _pool_in_use.release()
