@@ -1,5 +1,6 @@
 """Ctrl-C and SIGTERM as exceptions that libraries do not turn into other failures."""
 
+import os
 import signal
 import threading
 import traceback
@@ -22,7 +23,7 @@ def interruptible() -> Iterator[None]:
 
     def stop(number: int, frame: FrameType | None) -> None:
         if any(_loads_native_code(outer) for outer, _ in traceback.walk_stack(frame)):
-            threading.Timer(0.02, signal.raise_signal, [number]).start()
+            threading.Timer(0.02, os.kill, [os.getpid(), number]).start()
             return
         raised.append(KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number))
         raise raised[-1]
