@@ -1,36 +1,34 @@
-"""Compiled kernels, compiled models and timings in the user's cache. A loss only costs time."""
+"""Compiled kernels, compiled models and timings in the user's cache. Losing one only costs time."""
 
 import hashlib
 import os
 import shutil
-import tempfile
+import zlib
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from metafit.files import write_atomically
-from metafit.machine import usable_cores
+from metafit.files import replacing_folder, write_atomically
 
 FOLDERS_BYTES = 3 * 10**9
-"""Of all cached folders with one parent."""
+"""The limit on the total size of the cached folders with one parent."""
 
-_DIGEST_FILE, _PIECE_BYTES = "sha256", 2**21
+_CHECKSUM_FILE = "crc32"
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
 class CacheFile:
-    """Replaced whole, so of two writers the later wins; and hashed, as its reader trusts it."""
+    """A cached file, written atomically and with its hash, so that damage reads as a miss."""
 
     def __init__(self, prefix: str, *key: object) -> None:
         """`prefix` starts its path in the cache, and the `repr` of `key` decides the rest."""
-        self._name = _name(prefix, key)
+        self._prefix, self._key = prefix, key
 
     def read(self) -> bytes:
-        """Empty if the file is missing or damaged."""
+        """Return the content, or no bytes if the file is missing or damaged."""
         # Path.home raises RuntimeError for a user without a home, as in some containers.
         with suppress(OSError, RuntimeError):
-            entry = _path(self._name).read_bytes()
+            entry = _path(self._prefix, self._key).read_bytes()
             digest, content = entry[:_DIGEST_BYTES], entry[_DIGEST_BYTES:]
             if digest == hashlib.sha256(content).digest():
                 return content
@@ -38,54 +36,43 @@ class CacheFile:
 
     def write(self, content: bytes) -> None:
         with suppress(OSError, RuntimeError):
-            write_atomically(_path(self._name), hashlib.sha256(content).digest() + content)
+            entry = hashlib.sha256(content).digest() + content
+            write_atomically(_path(self._prefix, self._key), entry)
 
 
 @contextmanager
-def cached_folder(prefix: str, *key: object) -> Iterator[Path | None]:
-    """For a library that keeps its own files: the folder that it filled before, or an empty one.
+def cached_folder(prefix: str, *key: object) -> Iterator[Path]:
+    """Yield the intact folder that a library filled before, or else an empty one to fill.
 
-    A new one is kept if the block succeeds. None if the cache cannot be written.
+    A new one is kept if the block succeeds. Raises OSError or RuntimeError if there is no cache.
     """
-    with ExitStack() as stack:
-        try:
-            folder = _path(_name(prefix, key))
-            known = _is_whole(folder)
-            if not known:
-                shutil.rmtree(folder, ignore_errors=True)
-                folder.parent.mkdir(parents=True, exist_ok=True)
-                draft = Path(tempfile.mkdtemp(dir=folder.parent))
-                stack.callback(shutil.rmtree, draft, ignore_errors=True)
-        except (OSError, RuntimeError):
-            known = None
-        yield None if known is None else folder if known else draft
-        with suppress(OSError):  # as when another process was quicker
-            if known:
-                folder.touch()
-            elif known is not None:
-                (draft / _DIGEST_FILE).write_text(_digest(draft))
-                draft.rename(folder)
-                _drop_oldest(folder.parent)
+    folder = _path(prefix, key)
+    if _is_intact(folder):
+        with suppress(OSError):  # A read-only cache is still of use.
+            folder.touch()
+        yield folder
+        return
+    with replacing_folder(folder) as draft:
+        draft.chmod(0o700)  # It will hold the user's weights.
+        yield draft
+        (draft / _CHECKSUM_FILE).write_bytes(_checksum(draft))
+    with suppress(OSError):  # Another process may be doing the same.
+        _drop_oldest(folder.parent)
 
 
-def _is_whole(folder: Path) -> bool:
+def _is_intact(folder: Path) -> bool:
     with suppress(OSError):
-        return (folder / _DIGEST_FILE).read_bytes() == _digest(folder).encode()
+        return (folder / _CHECKSUM_FILE).read_bytes() == _checksum(folder)
     return False
 
 
-def _digest(folder: Path) -> str:
-    """Piece by piece, so that one large file is hashed on several cores."""
-
-    def of_piece(file: Path, start: int) -> str:
-        with file.open("rb") as content:
-            content.seek(start)
-            return hashlib.sha256(content.read(_PIECE_BYTES)).hexdigest()
-
-    files = sorted(file for file in folder.iterdir() if file.name != _DIGEST_FILE)
-    pieces = [(file, at) for file in files for at in range(0, file.stat().st_size, _PIECE_BYTES)]
-    with ThreadPoolExecutor(min(4, usable_cores())) as pool:
-        return "".join(pool.map(lambda piece: of_piece(*piece), pieces))
+def _checksum(folder: Path) -> bytes:
+    crc = 0
+    for path in sorted(set(folder.iterdir()) - {folder / _CHECKSUM_FILE}):
+        with path.open("rb") as file:
+            while piece := file.read(2**20):
+                crc = zlib.crc32(piece, crc)
+    return crc.to_bytes(4)
 
 
 def _drop_oldest(parent: Path) -> None:
@@ -95,9 +82,6 @@ def _drop_oldest(parent: Path) -> None:
             shutil.rmtree(folder, ignore_errors=True)
 
 
-def _name(prefix: str, key: object) -> str:
-    return f"{prefix}-{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}"
-
-
-def _path(name: str) -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "metafit" / name
+def _path(prefix: str, key: object) -> Path:
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "metafit")
+    return cache / f"{prefix}-{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}"

@@ -67,6 +67,28 @@ def test_a_signal_inside_tensorrt_ends_the_build(
     assert sha256(old / "manifest.json") == sha256(bundle / "manifest.json")
 
 
+def test_the_builder_runs_neither_the_users_script_nor_their_folder(tmp_path):
+    """multiprocessing would run a script with no `__main__` guard again, and import from here."""
+    if not importlib.util.find_spec("tensorrt_rtx"):
+        lacking("tensorrt-rtx")
+    (tmp_path / "script.py").write_text(
+        "from metafit.engines.tensorrt.child import ChildBuilder\n"
+        "builder = ChildBuilder('tensorrt-rtx', gpu='sm_89', precision='int8')\n"
+        "print(builder.gpu)\n"
+        "builder.close()"
+    )
+    (folder := tmp_path / "downloads").mkdir()
+    for module in ("linecache", "multiprocessing", "pickle"):
+        (folder / f"{module}.py").write_text("raise SystemExit(9)")
+    paths = {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+    command = [sys.executable, tmp_path / "script.py"]
+    ran = subprocess.run(
+        command, cwd=folder, env=os.environ | paths, capture_output=True, text=True
+    )
+    assert (ran.returncode, ran.stdout) == (0, "sm_89\n")
+    assert "more launches than fp16" in ran.stderr
+
+
 def test_an_interruption_that_a_library_drops_still_keeps_the_old_folder(tmp_path):
     (tmp_path / "out").mkdir()
     (tmp_path / "out/old").touch()

@@ -3,9 +3,14 @@
 import numpy as np
 import pytest
 from drawn_photos import scene, shirt
+from support import bundle_of
 
 from metafit import TryOn
 from metafit import disk_cache as cache
+from metafit.models.graphonomy.network import Graphonomy
+from metafit.models.openpose import OpenPose
+from metafit.models.pasta.network import PastaGan
+from metafit.models.pfafn import Pfafn
 from metafit.runtime import openvino_cpu
 
 
@@ -42,7 +47,25 @@ def test_the_cache_is_bounded_and_may_be_unwritable(bundle, blobs, monkeypatch, 
     assert np.array_equal(picture(bundle), expected)
 
 
+@pytest.mark.parametrize(
+    ("kind", "size", "frees"),
+    [
+        (PastaGan, (512, 320), True),
+        (Graphonomy, (512, 320), True),
+        (OpenPose, (512, 320), False),
+        (Pfafn, (256, 192), False),
+        (Pfafn, (512, 384), False),
+        (Pfafn, (1024, 768), True),
+    ],
+)
+def test_only_large_networks_free_their_scratch(kind, size, frees, tmp_path, monkeypatch):
+    monkeypatch.setattr(openvino_cpu, "CompiledGraph", lambda *_, **options: options)
+    (file := tmp_path / "stage.onnx").touch()
+    bundle = bundle_of(tmp_path, signature=kind.signature(size), max_batch=1)
+    assert openvino_cpu._compiled(bundle, file, 1)["frees_scratch"] == frees
+
+
 def test_giving_the_scratch_memory_back_changes_no_picture(bundle, monkeypatch):
     expected = picture(bundle)
-    monkeypatch.setattr(openvino_cpu, "_LONG_SECONDS", 0)
+    monkeypatch.setattr(openvino_cpu, "_LARGE_INPUT_PIXELS", 0)
     assert np.array_equal(picture(bundle), expected)

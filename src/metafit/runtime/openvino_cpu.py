@@ -2,9 +2,9 @@
 
 import atexit
 import ctypes
+import math
 import os
 import sys
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -31,9 +31,9 @@ finally:
 
 @contextmanager
 def _keeping_the_signal_stack() -> Iterator[None]:
-    """Each Core swaps in one of its own, and frees it when it ends.
+    """Restore the signal stack, which each OpenVINO Core replaces and frees when it is destroyed.
 
-    After several have ended out of order, Ctrl-C is a segmentation fault (OpenVINO 2026.5).
+    After several are destroyed out of order, Ctrl-C is a segmentation fault (OpenVINO 2026.5).
     """
     swap = ctypes.CDLL(None).sigaltstack if sys.platform == "linux" else lambda *_: None
     swap(None, before := ctypes.create_string_buffer(24))
@@ -44,13 +44,15 @@ def _keeping_the_signal_stack() -> Iterator[None]:
 
 
 _IMPORTED_BY = os.getpid()
-_LONG_SECONDS = 1
-_WORTH_KEEPING = 5_000_000  # bytes of a stage
+_WORTH_KEEPING = 5_000_000  # the size in bytes from which a compiled stage is cached
+_LARGE_INPUT_PIXELS = 1_000_000
+"""A network with inputs this large, such as PASTA-GAN++ or Graphonomy, frees each stage's scratch
+memory after a run. That is some 400 MB, and allocating it again costs little beside the run."""
 
 
 @atexit.register
 def _spare_a_forked_child() -> None:
-    """Keep TBB in use to the end, or it aborts on missing the threads of a model that was closed.
+    """Keep TBB in use until a forked child exits, or it aborts for lack of the parent's threads.
 
     Seen with OpenVINO 2026.5.
     """
@@ -62,7 +64,7 @@ def _spare_a_forked_child() -> None:
 
 
 class CompiledGraph:
-    """Its results are views of buffers that the next call overwrites."""
+    """A compiled ONNX graph. Its results are views of buffers that the next call overwrites."""
 
     def __init__(
         self,
@@ -71,10 +73,11 @@ class CompiledGraph:
         *,
         cache: Path | None = None,
         batched: bool = True,
+        frees_scratch: bool = False,
     ) -> None:
         core = openvino.Core()
         core.set_property({"CACHE_DIR": str(cache or "")})
-        model = graph  # Given a path, it looks in its cache without reading the file.
+        model = graph  # Given a path, OpenVINO looks in its cache without reading the file.
         if batched:
             model = read = core.read_model(graph)
             read.reshape({port: [1, *port.partial_shape[1:]] for port in read.inputs})
@@ -88,13 +91,12 @@ class CompiledGraph:
             compiled = core.compile_model(model, "CPU", config)
         self.threads: int = compiled.get_property("INFERENCE_NUM_THREADS")
         self._request = compiled.create_infer_request()
+        self._frees_scratch = frees_scratch
 
     def __call__(self, inputs: Arrays) -> Arrays:
-        start = time.perf_counter()
         made = self._request.infer(dict(inputs), share_inputs=True, share_outputs=True)
         results = {name: array for port, array in made.items() for name in port.names}
-        # Such a stage has some 400 MB of scratch, and is slowed by nothing to take it again.
-        if time.perf_counter() - start > _LONG_SECONDS:
+        if self._frees_scratch:
             results = {name: array.copy() for name, array in results.items()}
             self._request.get_compiled_model().release_memory()
         return results
@@ -106,17 +108,22 @@ class _CopyingBackend(HostBackend):
 
 
 def _compiled(bundle: Bundle, file: Path, threads: int | None) -> CompiledGraph:
-    """Compiling takes five times as long as loading what it made, so that is kept."""
-    graph = partial(CompiledGraph, file.resolve(), threads, batched=bundle.network.max_batch > 1)
+    """Compile a stage, or load it from the cache, which is five times as fast."""
+    pixels = sum(math.prod(x.size) for x in bundle.network.signature.inputs)
+    batched, large = bundle.network.max_batch > 1, pixels >= _LARGE_INPUT_PIXELS
+    graph = partial(CompiledGraph, file.resolve(), threads, batched=batched, frees_scratch=large)
     is_draft, status = not (bundle.folder / MANIFEST_FILE).exists(), file.stat()
     if is_draft or status.st_size < _WORTH_KEEPING:
         return graph()
-    # All that OpenVINO's own key holds, so that it never writes to a folder that is in use.
+    # Our key covers OpenVINO's own, so that it never writes to a folder that is in use.
     content = bundle.manifest.files[file.name], file.resolve(), status.st_mtime_ns
     machine = openvino.__version__, processor_name(), threads or usable_cores()
-    with suppress(RuntimeError), cached_folder("openvino/stage", content, machine) as cache:
+    with (
+        suppress(OSError, RuntimeError),
+        cached_folder("openvino/stage", content, machine) as cache,
+    ):
         return graph(cache=cache)
-    return graph()  # The cache's disk may be full.
+    return graph()  # The cache cannot be written.
 
 
 def open_backend(bundle: Bundle, threads: int | None) -> HostBackend:
@@ -124,7 +131,7 @@ def open_backend(bundle: Bundle, threads: int | None) -> HostBackend:
     # Largest first: reading takes twice a file's size, and the next stage reuses that memory.
     order = sorted(files, key=lambda name: -files[name].stat().st_size)
     graphs = {name: _compiled(bundle, files[name], threads) for name in order}
-    release_free_memory()  # or what compiling left would add to the first run's peak
+    release_free_memory()  # What compiling freed would otherwise add to the first run's peak.
     used = max(graph.threads for graph in graphs.values())
     details = {"openvino": openvino.__version__.split("-")[0], "threads": str(used)}
     return _CopyingBackend(bundle.network, graphs, details)

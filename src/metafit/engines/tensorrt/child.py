@@ -5,124 +5,95 @@ included; its bindings can also corrupt the heap. A child can simply be killed, 
 """
 
 import logging
-import os
-import pickle
 import signal
 import subprocess
 import sys
-import threading
 import traceback
 from contextlib import suppress
+from logging.handlers import QueueHandler
+from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
-from typing import IO, Any
+from types import SimpleNamespace
+from typing import Any
 
 from metafit.backends import BackendName
 from metafit.errors import BuildError, MetafitError
 from metafit.extras import needs_extra
 from metafit.files import sha256
+from metafit.plugins.tensorrt import trust
 
 _PROGRAM = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
 
 
 class ChildBuilder:
-    """Stands for a `tensorrt.EngineBuilder` made with these arguments, until it is closed."""
+    """Runs an `EngineBuilder` with these arguments in a child process, until it is closed."""
 
     def __init__(self, backend: BackendName, **options: Any) -> None:
-        self._child = subprocess.Popen(
-            [sys.executable, "-P", "-c", _PROGRAM, *sys.path],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            start_new_session=True,  # a terminal's Ctrl-C is for the parent alone
-        )
-        self._latest: dict[str, tuple[str, bytes]] = {}
-        self._embeds_plugins = options.get("native_plugins") is not None
-        self.gpu, self.libraries, self.can_run_here = self._ask((backend, options))
+        # multiprocessing.Process would run the user's script again, or fork a process with CUDA.
+        self._pipe, their_end = Pipe()
+        with their_end:
+            self._child = subprocess.Popen(
+                [sys.executable, "-P", "-c", _PROGRAM, *sys.path],
+                stdin=their_end.fileno(),
+                stdout=2,  # what a library prints is no part of a command's output
+                start_new_session=True,  # a terminal's Ctrl-C is for the parent alone
+            )
+        self._engines: dict[str, tuple[str, bytes]] = {}
+        self.gpu, self.libraries, self.can_run_here = self._request((backend, options))
 
     def build(self, onnx_file: Path) -> bytes:
-        """A graph that is the same as last time, as a trial's and its bundle's, is built once."""
+        """Build an engine, or reuse the last one of that name if its graph has not changed."""
         digest = sha256(onnx_file)
-        if self._latest.get(onnx_file.name, ("",))[0] != digest:
-            self._latest[onnx_file.name] = digest, self._ask(onnx_file.absolute())
-        _, engine = self._latest[onnx_file.name]
-        if self._embeds_plugins:
-            from metafit.plugins.tensorrt import trust
-
-            trust.note_built(engine)
+        if self._engines.get(onnx_file.name, ("",))[0] != digest:
+            self._engines[onnx_file.name] = digest, self._request(onnx_file.absolute())
+        _, engine = self._engines[onnx_file.name]
+        trust.note_built(engine)
         return engine
 
     def close(self) -> None:
-        with suppress(BrokenPipeError), self._child:
-            self._child.kill()
+        self._child.kill()
+        self._child.wait()
+        self._pipe.close()
 
-    def _ask(self, question: object) -> Any:
-        assert self._child.stdin
-        assert self._child.stdout
+    def _request(self, request: object) -> Any:
         try:
-            _send(self._child.stdin, question)
-            while isinstance(answer := pickle.load(self._child.stdout), logging.LogRecord):
-                if (log := logging.getLogger(answer.name)).isEnabledFor(answer.levelno):
-                    log.handle(answer)
-        except (EOFError, BrokenPipeError, pickle.UnpicklingError) as error:
-            answer = BuildError(f"TensorRT's builder {_fate(self._child.wait())}")
-            answer.__cause__ = error
-        except BaseException as error:
-            answer = error
-        if isinstance(answer, BaseException):
+            self._pipe.send(request)
+            while isinstance(reply := self._pipe.recv(), logging.LogRecord):
+                logging.getLogger(reply.name).log(reply.levelno, "%s", reply.message)
+        except (EOFError, ConnectionError):
+            reply = BuildError(f"TensorRT's builder {_describe_exit(self._child.wait())}")
+        except BaseException as interrupt:
+            reply = interrupt
+        if isinstance(reply, BaseException):
             self.close()
-            raise answer
-        return answer
+            raise reply
+        return reply
 
 
 def serve() -> None:
-    """The child: the first question makes the builder, and each later one is a file to build."""
-    answers = _Answers(os.fdopen(os.dup(1), "wb"))
-    os.dup2(2, 1)  # what a library prints must not get among the answers
-    logging.getLogger("metafit").addHandler(answers)
-    logging.getLogger("metafit").setLevel(logging.INFO)
-    try:
-        backend, options = pickle.load(sys.stdin.buffer)
-        with needs_extra(backend):
-            from metafit.engines.tensorrt.builder import EngineBuilder
-
-            builder = EngineBuilder(backend, **options)
-        answers.send((builder.gpu, builder.libraries, builder.can_run_here))
-        while True:
-            answers.send(builder.build(pickle.load(sys.stdin.buffer)))
-    except EOFError:  # the parent has gone
-        os._exit(0)
-    except MetafitError as error:
-        answers.send(error)
-    except Exception as error:
-        failure = BuildError(f"TensorRT's builder failed with {error!r}")
-        failure.add_note(traceback.format_exc())
-        answers.send(failure)
-
-
-class _Answers(logging.Handler):
-    """The child's end of the pipe, which carries its log records too."""
-
-    def __init__(self, pipe: IO[bytes]) -> None:
-        super().__init__()
-        self._pipe, self._turn = pipe, threading.Lock()
-
-    def send(self, answer: object) -> None:
+    """Run the child: the first request makes the builder, and each later one names a file."""
+    pipe, log = Connection(sys.stdin.fileno()), logging.getLogger("metafit")
+    log.addHandler(QueueHandler(SimpleNamespace(put_nowait=pipe.send)))
+    log.setLevel(logging.INFO)
+    with suppress(ConnectionError):  # the parent has gone
         try:
-            with self._turn:
-                _send(self._pipe, answer)
-        except BrokenPipeError:
-            os._exit(0)
+            backend, options = pipe.recv()
+            with needs_extra(backend):
+                from metafit.engines.tensorrt.builder import EngineBuilder
 
-    def emit(self, record: logging.LogRecord) -> None:
-        record.msg, record.args, record.exc_info = record.getMessage(), None, None
-        self.send(record)
+                builder = EngineBuilder(backend, **options)
+            pipe.send((builder.gpu, builder.libraries, builder.can_run_here))
+            while True:
+                pipe.send(builder.build(pipe.recv()))
+        except MetafitError as error:
+            pipe.send(error)
+        except Exception as error:
+            failure = BuildError(f"TensorRT's builder failed with {error!r}")
+            failure.add_note(traceback.format_exc())
+            pipe.send(failure)
 
 
-def _send(pipe: IO[bytes], message: object) -> None:
-    pickle.dump(message, pipe)
-    pipe.flush()
-
-
-def _fate(status: int) -> str:
+def _describe_exit(status: int) -> str:
     if status >= 0:
         return f"ended with status {status}"
     hint = ", as happens when memory runs out" if status == -signal.SIGKILL else ""
