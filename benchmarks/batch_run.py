@@ -16,11 +16,10 @@ from metafit.batch.run import local_renderer, run_batch
 from metafit.bench.benchmark import benchmark
 from metafit.datasets.pairs import crossed_pairs
 from metafit.machine import wall_clock
-from metafit.pipelines.cache import DEFAULT_CACHE_BYTES
 
 
 def stage_seconds(model, pairs):
-    """With each photo encoded once."""
+    """Sum the stages' times over the pairs, with each photo encoded once."""
     stages = benchmark(model.session, runs=10).stages
     counts = {role: len({getattr(pair, role) for pair in pairs}) for role in ("person", "garment")}
     return sum(stage.p50_ms * counts.get(name, len(pairs)) for name, stage in stages.items()) / 1000
@@ -28,9 +27,9 @@ def stage_seconds(model, pairs):
 
 def run(model, pairs):
     with tempfile.TemporaryDirectory() as folder:
-        outputs = Outputs(pairs, Path(folder))
+        outputs = Outputs(Path(folder))
         renderer = local_renderer(model)
-        report = run_batch(renderer, outputs, resume=False, cache_bytes=DEFAULT_CACHE_BYTES)
+        report = run_batch(renderer, pairs, outputs, resume=False)
     assert report.written == len(pairs), report.failures
 
 

@@ -1,4 +1,4 @@
-"""What reaches the terminal: progress, where the `metafit` logger is set to INFO, and names."""
+"""Text for the terminal, and progress bars, which show when the `metafit` logger is at INFO."""
 
 import logging
 import re
@@ -16,8 +16,13 @@ _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\
 
 
 def printable(text: object) -> str:
-    """`text` on one line, with whatever a terminal would obey spelled out, as in `\\x1b`."""
+    """Put `text` on one line, and spell out its control characters, as in `\\x1b`."""
     return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], str(text))
+
+
+def counted(number: int, thing: str) -> str:
+    """Put a number before a noun, as in `1 pair` and `2 pairs`."""
+    return f"{number} {thing}{'s' * (number != 1)}"
 
 
 def progress(items: Iterable[Item], label: str, total: int | None = None) -> Iterator[Item]:
@@ -27,7 +32,7 @@ def progress(items: Iterable[Item], label: str, total: int | None = None) -> Ite
 
 @contextmanager
 def counting(label: str, total: int) -> Iterator[Callable[[], object]]:
-    """A progress bar for work that is not one loop. Call what it yields for each item done."""
+    """Show a progress bar, and yield a function to call for each item that is done."""
     with _bar(label, total) as bar:
         yield bar.update
 
@@ -39,7 +44,7 @@ def _bar(label: str, total: int | None, items: Iterable[Any] | None = None) -> A
         total=total,
         delay=1,
         leave=False,
-        miniters=1,  # or a stretch of quick items would silence the slow ones after it
+        miniters=1,  # otherwise tqdm learns from quick items to skip the slow ones after them
         mininterval=0.2 if sys.stderr.isatty() else 5,  # a log file keeps every redraw
         disable=not logging.getLogger("metafit").isEnabledFor(logging.INFO),
     )

@@ -61,6 +61,11 @@ def test_garments_with_people_of_their_own_are_encoded_once():
     assert encodings(pairs, 1000) == 630
 
 
+def test_large_photos_of_people_are_not_kept_in_blocks():
+    ordered = schedule(pairs_of(8, 500), MANIFEST, 1000, person_bytes=10**8).pairs
+    assert len(list(groupby(pair.person for pair in ordered))) == 8 * 32
+
+
 def test_where_only_people_have_an_encoder_each_is_encoded_once():
     network = SimpleNamespace(
         encoding_bytes={"person": 159, "garment": 2}.get,

@@ -144,7 +144,10 @@ def test_every_row_gives_its_pair_or_an_error_with_its_number(read):
         ("person,garment\na.jpg,b.jpg\ngarment,person\nd.jpg,c.jpg", "line 3"),
         ("person\tgarment\tmask\na.jpg\t\tm.jpg", "line 2"),
         ("person,garment,mask\na.jpg,b.jpg,#N/A", "line 2"),
-        ('person,garment,note\na.jpg,b.jpg,"\nc.jpg,d.jpg,"', "line 2: .* takes in the next row"),
+        (
+            'person,garment,note\na.jpg,b.jpg,"\nc.jpg,d.jpg,"',
+            "line 2: .* is not closed on this line",
+        ),
         (b"PK\3\4\0\xff", "save it as CSV"),
         ("person,garment\n", "lists no pairs"),
         ("a.jpg b.jpg".encode("utf-16"), "save it as UTF-8"),
@@ -165,7 +168,7 @@ def test_a_dataroot_resolves_masks_and_drops_repeats(tmp_path):
     assert [pair.mask for pair in dataroot_pairs(tmp_path, tmp_path / "pairs")] == [
         name and tmp_path / "test_edge" / name for name in masks
     ]
-    with pytest.raises(InputError, match="is no dataroot"):
+    with pytest.raises(InputError, match="is not a data set"):
         dataroot_pairs(tmp_path / "test_img", tmp_path / "pairs")
 
 

@@ -107,7 +107,7 @@ def test_two_workers_match_a_local_run_though_one_is_killed(bundle, tmp_path, mo
     assert pictures(out) == pictures(Path("local"))
     assert inodes(out)["p1__g0.png"] == inodes(Path("local"))["p1__g0.png"]
     here, there = (Path(folder, "metafit-failures.csv").read_text() for folder in ("local", "out"))
-    assert there.replace(f"photo {Path.cwd()}/", "photo ") == here
+    assert there == here
 
 
 def test_a_wrong_address_is_named(bundle, tmp_path, monkeypatch, capsys):

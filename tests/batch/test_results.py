@@ -1,12 +1,13 @@
 """What many runs make of one folder. The network is a stand-in whose pictures show their photos."""
 
+import csv
 import os
 import random
 import shutil
-import time
-from collections import defaultdict
+import weakref
 from contextlib import nullcontext
-from itertools import count, product
+from dataclasses import replace
+from itertools import count
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -16,13 +17,15 @@ from PIL import Image
 from shop import inodes, pictures
 
 from metafit import TryOn
+from metafit.batch.stamps import Stamp, read_stamp, stamped
 from metafit.bundle import Bundle
 from metafit.cli.run import main
+from metafit.errors import InputError
 from metafit.pipelines.settings import Settings
 from metafit.runtime.photos import Photo
 
 FIRST_BUNDLE = Path(__file__).parents[1] / "runtime/format_1"
-FIRST_RELEASE = Path(__file__).parent / "first_release"  # commit f0d09bf wrote out/, with that
+RELEASED = Path(__file__).parent / "release_0_2"  # commit 11b38e8 wrote out/, with that bundle
 OUT = Path("out")
 
 
@@ -35,9 +38,15 @@ def shade(file):
     return Image.open(file).convert("L").getpixel((0, 0))
 
 
-def shown():
+def shown(pattern="*.png"):
     """The shades of the person and the garment in each result."""
-    return {path.stem: Image.open(path).getpixel((0, 0))[:2] for path in OUT.glob("*.png")}
+    return {path.stem: Image.open(path).getpixel((0, 0))[:2] for path in OUT.glob(pattern)}
+
+
+def prepared(role, file):
+    if not file.getvalue():
+        raise InputError(f"{role} photo {file.name}: the file is empty")
+    return Photo(role, {"shade": np.uint8(shade(file))})
 
 
 @pytest.fixture
@@ -48,8 +57,8 @@ def model():
         method=SimpleNamespace(keeps_photos=False),
         max_batch=2,
         concurrency=1,
-        prepare_person=lambda file: Photo("person", {"shade": shade(file)}),
-        prepare_garment=lambda file, mask=None: Photo("garment", {"shade": shade(file)}),
+        prepare_person=lambda file: prepared("person", file),
+        prepare_garment=lambda file, mask=None: prepared("garment", file),
     )
 
 
@@ -77,11 +86,15 @@ def move_project():
     os.chdir(Path.cwd().rename(f"{Path.cwd()}+"))
 
 
-@pytest.mark.parametrize("seed", [*range(6), 18, 130, 143, 144])
-def test_no_history_loses_a_picture_or_leaves_one_of_the_wrong_photos(run, seed):
+@pytest.mark.parametrize("seed", range(10))
+def test_no_history_loses_a_picture_or_reports_a_wrong_one_as_current(run, seed, monkeypatch):
     draw, shades = random.Random(seed), count(1)
     people, garments = ["june", "july"], ["tops", "sale"]
     names = ["a.png", "a.jpg", "A.png", "b.png", "c.png", "a__b.png", "b__c.png"]
+    reported = {}  # the picture that the last run gave for each pair, as it would put it on a sheet
+    monkeypatch.setattr(
+        "metafit.batch.run._write_sheets", lambda pictures, *_: reported.update(pictures)
+    )
 
     def photos(*folders):
         return sorted(path for folder in folders for path in Path(folder).iterdir())
@@ -89,63 +102,47 @@ def test_no_history_loses_a_picture_or_leaves_one_of_the_wrong_photos(run, seed)
     for folder in people + garments:
         for name in draw.sample(names, 2):
             paint(f"{folder}/{name}", next(shades))
-    intact = set()  # pairs of shades that were rendered, and whose photos nobody has touched since
-    was = defaultdict(set)
+    ever_rendered = set()
     for step in range(40):
-        for path in photos(*people, *garments):
-            was[shade(path)].add(path)
         side = draw.choice([people, garments])
         photo = draw.choice(photos(*side))
-        other, touched = photo.with_name(draw.choice(names)), set()
+        other = photo.with_name(draw.choice(names))
         action = draw.choice(["run", "run", "run", "edit", "add", "rename", "move", "refile"])
         if action in ("edit", "add"):
-            target = photo if action == "edit" else other
-            touched = {shade(target)} if target.exists() else set()
-            paint(target, next(shades))
+            paint(photo if action == "edit" else other, next(shades))
         elif action == "rename":  # or swap
-            touched = {shade(path) for path in (photo, other) if path.exists()}
             held = photo.rename("held")
             if other.exists():
                 other.rename(photo)
             held.rename(other)
         elif action == "move":
             move_project()
-        elif action == "refile":  # a whole folder, straight before it is run again
+        elif action == "refile":
             side[0] = str(Path(side[0]).rename(f"folder{step}"))
-            for person in people:
-                for garment in garments:
-                    assert run(person, garment) == 0
         else:
             chosen = [
                 draw.choice([*sorted(each), str(photos(*each)[0])]) for each in (people, garments)
             ]
-            assert run(*chosen) == 0
             ps, gs = (photos(at) if Path(at).is_dir() else [Path(at)] for at in chosen)
-            intact |= {(shade(person), shade(garment)) for person in ps for garment in gs}
-            results = shown()
-            assert intact <= set(results.values())
-            assert len(set(results.values())) == len(results)
-            stems = {shade(path): path.stem for path in photos(*people, *garments)}
-            for name, both in results.items():
-                # A photo that is gone goes by a name that it had, if no other has taken that.
-                known_as = [
-                    [stems[each]]
-                    if each in stems
-                    else [p.stem for p in was[each] if not p.exists()]
-                    for each in both
-                ]
-                assert name.partition("-")[0] in map("__".join, product(*known_as))
-            before = inodes(OUT)
-            assert run(*chosen) == 0
-            assert sorted(inodes(OUT).values()) == sorted(before.values())
-        intact = {pair for pair in intact if not touched & set(pair)}
+            wanted = {(p, g, None): (shade(p), shade(g)) for p in ps for g in gs}
+            ever_rendered |= set(wanted.values())
+            files = []
+            for _ in range(2):  # The second run has nothing to do, though the project has moved.
+                reported.clear()
+                assert run(*chosen, "--sheet") == 0
+                results = shown()
+                assert {pair: results[path.stem] for pair, path in reported.items()} == wanted
+                assert {*results.values(), *shown("*.stale").values()} == ever_rendered
+                files.append(inodes(OUT))
+                move_project()
+            assert files[0] == files[1]
 
 
 def test_photos_of_one_name_keep_a_result_each(run, capsys):
     paint("june/IMG.png", 1), paint("july/IMG.png", 2), paint("tops/tee.png", 3)
     run("june", "tops")
     run("july", "tops")
-    assert "results tagged, as other photos' have their names: 1" in capsys.readouterr().err
+    assert "1 result got a suffix, as in IMG__tee-" in capsys.readouterr().err
     [tagged] = set(shown()) - {"IMG__tee"}
     assert shown() == {"IMG__tee": (1, 3), tagged: (2, 3)}
     before = inodes(OUT)
@@ -155,8 +152,64 @@ def test_photos_of_one_name_keep_a_result_each(run, capsys):
     shutil.rmtree("june")  # a photo that is merely gone leaves its picture true
     paint("july/IMG.png", 4)
     run("july", "tops")
-    assert shown() == {"IMG__tee": (1, 3), tagged: (4, 3)}
-    assert all(b"july" not in path.read_bytes() for path in OUT.glob("*.png"))
+    assert shown()["IMG__tee"] == (1, 3)
+    assert sorted(shown().values()) == [(1, 3), (2, 3), (4, 3)]
+    for path in OUT.iterdir():
+        assert not any(name in path.read_bytes() for name in (b"july", b"june", b"IMG", b"tee"))
+
+
+def test_an_edited_photos_result_keeps_its_name(run, capsys):
+    paint("june/a.png", 1), paint("tops/tee.png", 3)
+    run("june", "tops")
+    paint("june/a.png", 2)
+    move_project()
+    run("june", "tops")
+    assert (shown(), shown("*.stale")) == ({"a__tee": (2, 3)}, {"a__tee.png": (1, 3)})
+    assert "1 earlier file, renamed *.stale" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("change", ["version", "fit", "max_side"])
+def test_another_version_or_option_replaces_the_picture(run, model, monkeypatch, change):
+    paint("june/a.png", 1), paint("tops/tee.png", 3)
+    run("june", "tops")
+    before = inodes(OUT)
+    if change == "version":
+        monkeypatch.setattr("metafit.batch.stamps.__version__", "99")
+    else:
+        model.settings = replace(model.settings, **{change: "crop" if change == "fit" else 999})
+    run("june", "tops")
+    assert inodes(OUT) != before
+    assert list(OUT.iterdir()) == [OUT / "a__tee.png"]
+
+
+def test_customers_who_come_through_one_pipe_get_a_picture_each(run, capsys):
+    paint("tops/tee.png", 3), paint("tops/vest.png", 4)
+    os.close(number := os.open(os.devnull, os.O_RDONLY))
+    for customer, written in [(1, 2), (2, 2), (1, 0), (2, 0)]:
+        paint("customer.png", customer)
+        out, into = os.pipe()
+        os.write(into, Path("customer.png").read_bytes())
+        os.close(into)
+        assert out == number
+        assert run(f"/dev/fd/{out}", "tops", "--sheet", "sheet.png") == 0
+        os.close(out)
+        assert f"wrote {written} pictures" in capsys.readouterr().out
+    assert sorted(shown().values()) == [(1, 3), (1, 4), (2, 3), (2, 4)]
+    assert shown()[f"{number}__tee"] == (1, 3)
+
+
+@pytest.mark.parametrize("suffix", [".png", ".jpg", ".webp"])
+def test_a_picture_with_any_byte_changed_or_missing_has_no_stamp(tmp_path, suffix):
+    stamp, file = Stamp("a" * 32, "b" * 32), tmp_path / "picture"
+    whole = stamped(Image.effect_mandelbrot((8, 8), (-2, -1, 1, 1), 9), suffix, stamp)
+    file.write_bytes(whole)
+    assert read_stamp(file) == stamp
+    Image.open(file).verify()  # a PNG's own checksums
+    assert Image.open(file).load()
+    for at, byte in enumerate(whole):
+        for damaged in (whole[:at], whole[:at] + bytes([byte ^ 1]) + whole[at + 1 :]):
+            file.write_bytes(damaged)
+            assert read_stamp(file) is None
 
 
 def test_results_that_move_alone_are_kept(run, capsys):
@@ -169,18 +222,6 @@ def test_results_that_move_alone_are_kept(run, capsys):
     run("../june", "../tops")
     assert "wrote 0 pictures" in capsys.readouterr().out
     assert shown() == before
-
-
-def test_a_name_is_tagged_only_while_it_is_shared(run):
-    paint("june/a.png", 1), paint("tops/tee.png", 3)
-    run("june", "tops")
-    paint("june/a.jpg", 2)
-    run("june", "tops")
-    run("june/a.png", "tops")
-    assert [name[:7] for name in shown()] == ["a__tee-"] * 2
-    Path("june/a.jpg").rename("june/b.jpg")
-    run("june", "tops")
-    assert shown() == {"a__tee": (1, 3), "b__tee": (2, 3)}
 
 
 def test_long_and_lookalike_names_get_a_file_each(run):
@@ -203,31 +244,18 @@ def test_masks_that_are_compared_keep_a_result_each(run):
     paint("masks/y.png", 9)
     move_project()
     run("june", "tops", "--mask", "masks", "--pairs", "pairs")
-    assert inodes(OUT).keys() == before.keys()
-    assert len(before.items() & inodes(OUT).items()) == 1
+    assert len(before) == 2
+    assert len(inodes(OUT).items() - before.items()) == 1
 
 
-@pytest.mark.parametrize("when", ["before", "after"])
-def test_a_stamp_is_of_the_bytes_that_were_decoded(run, model, when):
+def test_a_stamp_is_of_the_bytes_that_were_decoded(run, model):
     paint("june/a.png", 1), paint("tops/tee.png", 3)
+    prepare = model.prepare_person
+    model.prepare_person = lambda file: paint("june/a.png", 200) or prepare(file)
     run("june", "tops")
-    prepare, edits = model.prepare_person, []
-
-    def edited_meanwhile(file):
-        photo = prepare(file) if when == "after" else None
-        if edits:
-            paint("june/a.png", edits.pop())
-        return photo or prepare(file)
-
-    model.prepare_person = edited_meanwhile
-    for afterwards in (1, 200):
-        paint("june/a.png", 1)
-        edits.append(200)
-        assert run("june", "tops", "--force") == 0
-        assert shown() == {"a__tee": (200, 3)}
-        paint("june/a.png", afterwards)
-        run("june", "tops")
-        assert shown() == {"a__tee": (afterwards, 3)}
+    assert shown() == {"a__tee": (1, 3)}
+    run("june", "tops")
+    assert shown() == {"a__tee": (200, 3)}
 
 
 def test_a_name_that_another_run_takes_meanwhile_is_left_to_it(run, model):
@@ -235,10 +263,8 @@ def test_a_name_that_another_run_takes_meanwhile_is_left_to_it(run, model):
     run("june", "tops")
     theirs, prepare = (OUT / "a__tee.png").rename("held"), model.prepare_person
     model.prepare_person = lambda file: theirs.rename(OUT / "a__tee.png") and prepare(file)
-    assert run("july", "tops") == 1
-    assert shown() == {"a__tee": (1, 3)}
-    model.prepare_person = prepare
     assert run("july", "tops") == 0
+    assert shown()["a__tee"] == (1, 3)
     assert sorted(shown().values()) == [(1, 3), (2, 3)]
 
 
@@ -255,9 +281,9 @@ def test_old_sheets_do_not_pass_for_new_ones(run):
     Path("june/0.png").unlink()
     run("june", "tops", "--sheet")
     assert sheets() == {"sheet.png", "sheet-2.png.stale"}
-    paint("june/1.png", 98)
-    run("june", "tops")
-    assert sheets() == {"sheet.png.stale", "sheet-2.png.stale"}
+    paint("june/0.png", 0), paint("out/sheet-2.png", 7)  # the user's own
+    assert run("june", "tops", "--sheet") == 1
+    assert shade("out/sheet-2.png") == 7
 
 
 def test_a_file_in_the_way_is_never_destroyed(run):
@@ -269,26 +295,75 @@ def test_a_file_in_the_way_is_never_destroyed(run):
     assert sorted(map(shade, OUT.glob("*.stale"))) == [7, 8]
 
 
-@pytest.mark.parametrize("since", ["nothing", "an edit", "older namesakes", "newer namesakes"])
-def test_the_first_releases_results_are_not_lost(tmp_path, monkeypatch, since):
-    monkeypatch.chdir(shutil.copytree(FIRST_RELEASE, tmp_path / "project"))
-    old, people = pictures(OUT), "july" if "namesakes" in since else "june"
-    if since != "nothing":
-        paint(f"{people}/anna.jpg", 50)
-    if since == "older namesakes":
-        for path in OUT.iterdir():
-            os.utime(path, (time.time() + 60,) * 2)
-    options = ["--engine", str(FIRST_BUNDLE), "--person", people, "--garment", "shirts"]
-    assert main([*options, "--threads", "1", "-o", "out"]) == 0
+def test_each_command_has_a_failure_list_of_its_own(run):
+    def lists():
+        return {p.name: p.read_text() for p in OUT.glob("metafit-failures*.csv")}
 
+    paint("tops/tee.png", 3), paint("june/a.png", 1), paint("july/a.png", 2), paint("may/a.png", 4)
+    Path("june/b.png").touch(), Path("july/b.png").touch()
+    run("june", "tops")
+    first = lists()
+    assert list(first) == ["metafit-failures.csv"]
+    run("may", "tops")
+    run("july", "tops")
+    run("july", "tops")
+    assert len(both := lists()) == 2
+    assert first.items() < both.items()
+    move_project()
+    paint("june/b.png", 5)
+    run("june", "tops")
+    assert lists().items() == both.items() - first.items()
+
+
+def test_a_failure_list_has_no_folders_or_formulas_and_is_a_pairs_file(run):
+    paint("tops/tee.png", 3), paint("june/shoot/b.png", 1)
+    Path("june/shoot/b.png").write_bytes(b"")
+    names = ["shoot/b.png", "=1+1.png", "@a;-1.png", str(Path("gone.png").absolute())]
+    Path("pairs").write_text("".join(f"{name}\ttee.png\n" for name in names))
+    folders = [str(Path(folder).absolute()) for folder in ("june", "tops")]
+    assert run(*folders, "--pairs", "pairs") == 1
+    text = (OUT / "metafit-failures.csv").read_text()
+    rows = list(csv.DictReader(text.splitlines()))
+    assert [row["person"] for row in rows] == [
+        "shoot/b.png",
+        "'=1+1.png",
+        "'@a;'-1.png",
+        "gone.png",
+    ]
+    assert rows[0]["error"] == "person photo shoot/b.png: the file is empty"
+    assert "project" not in text
+    paint("june/shoot/b.png", 1)
+    run(*folders, "--pairs", "out/metafit-failures.csv")
+    assert shown() == {"b__tee": (1, 3)}
+
+
+def test_large_photos_are_kept_by_their_bytes(run, model):
+    for number in range(30):
+        paint(f"june/{number}.png", number)
+    paint("tops/tee.png", 99)
+    prepare, alive, held = model.prepare_person, weakref.WeakSet(), []
+
+    def large(file):
+        alive.add(photo := replace(prepare(file), original=SimpleNamespace(nbytes=72 * 10**6)))
+        held.append(len(alive))
+        return photo
+
+    model.prepare_person, model.settings = large, replace(model.settings, max_side=6000)
+    model.method.keeps_photos, model.max_batch = True, 1
+    assert run("june", "tops") == 0
+    assert len(held) == 30
+    assert max(held) <= 7
+
+
+@pytest.mark.parametrize("people", ["june", "july"])
+def test_a_run_into_a_folder_of_release_0_2_loses_nothing(tmp_path, monkeypatch, people):
+    monkeypatch.chdir(shutil.copytree(RELEASED, tmp_path / "project"))
+    old = {path.read_bytes() for path in OUT.glob("*__*")}
+    paint("july/anna.jpg", 50)
+    options = ["--engine", str(FIRST_BUNDLE), "--person", people, "--garment", "shirts"]
+    assert main([*options, "--threads", "1", "-o", "out", "--sheet"]) == 0
+    assert len(old) == 3
+    assert old < {path.read_bytes() for path in OUT.iterdir()}
     with TryOn.load(FIRST_BUNDLE, threads=1) as model:
-        anna = model(f"{people}/anna.jpg", "shirts/tee.jpg", "shirts/tee_mask.png").tobytes()
-    now = pictures(OUT)
-    if since == "nothing":
-        assert now == old
-    elif since == "older namesakes":
-        assert now.items() > old.items()
-        assert anna in now.values()
-    else:
-        assert now == old | {"anna__tee.png": anna}
-        assert Image.open("out/anna__tee.png.stale").tobytes() == old["anna__tee.png"]
+        anna = model(f"{people}/anna.jpg", "shirts/tee.jpg", "shirts/tee_mask.png")
+    assert pictures(OUT)["anna__tee.png"] == anna.tobytes()

@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 import weakref
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import numpy as np
@@ -44,7 +44,8 @@ def test_one_pair_with_its_sheet_and_stages(run, model):
     assert set(pictures(Path("stages"))) == {f"{stage}.png" for stage in STAGES}
     page = np.asarray(Image.open("new/me_sheet.png"))
     assert (page[-4 - result.height : -4, -4 - result.width : -4] == np.asarray(result)).all()
-    assert run(*ONE, "-o", "me.jpg") == 0
+    for sheet in ("new/me_sheet.png", "s.webp", "s.webp", "s.jpg", "s.jpg"):  # replacing its own
+        assert run(*ONE, "-o", "me.jpg", "--sheet", sheet, "--save-stages", "stages") == 0
     assert Image.open("me.jpg").format == "JPEG"
 
 
@@ -68,7 +69,7 @@ def test_a_bad_photo_costs_only_its_own_pairs(run, capsys):
     assert "failed (2 pairs): person photo test_img/p3.jpg: the file is empty" in errors
     listed = list(csv.DictReader((OUT / "metafit-failures.csv").read_text().splitlines()))
     assert [Path(row["person"]).stem for row in listed] == ["p1", "p1", "p3", "p3"]
-    assert all(Path(row["person"]).name in row["error"] for row in listed)
+    assert listed[0]["error"] == "person photo p1.jpg: the file is empty"
 
     scene(1).save("test_img/p1.jpg")
     Path("test_img/p3.jpg").unlink()
@@ -118,13 +119,16 @@ def test_a_result_whose_photo_went_bad_is_set_aside(run):
         ([*ONE, "-o", "a.png", "--sheet", "test_clothes/g0.jpg"], "would overwrite the input"),
         ([*ONE, "--mask", "mask.png", "-o", "a.png", "--save-stages", "."], "would overwrite"),
         (["--dataroot", ".", "--pairs", "pairs.txt", "-o", "linked"], "would overwrite"),
-        ([*FOLDERS, "-o", "out", "--save-stages", "s", "--sheet", "s/p0__g0/flow.png"], "share"),
+        ([*FOLDERS, "-o", "out", "--save-stages", "s", "--sheet", "s/p0__g0/flow.png"], "a result"),
+        ([*ONE, "-o", "a.png", "--save-stages", "."], "mask.png exists and is not an earlier"),
+        ([*ONE, "-o", "a.png", "--sheet", "mask.png"], "is not an earlier sheet"),
+        ([*FOLDERS, "-o", "out", "--sheet", "mask.png"], "is not an earlier sheet"),
         ([*ONE, "--pairs", "pairs.txt", "-o", "out"], "--person takes a folder"),
         ([*FOLDERS, "-o", "linked"], "is an input"),
         ([*FOLDERS, "-o", "out", "--sheet", "test_clothes/all.png"], "is an input"),
         ([*ONE, "-o", "a.png", "--sheet", "./A.png"], "share the name"),
         ([*ONE, "-o", "s/flow.png", "--save-stages", "s"], "share the name"),
-        ([*FOLDERS, "-o", "out", "--sheet", "out/p0__g0.png"], "share the name"),
+        ([*FOLDERS, "-o", "out", "--sheet", "out/p0__g0.png"], "a result would"),
         ([*FOLDERS, "-o", "all.png"], "give -o a folder"),
         ([*FOLDERS, "-o", "pairs.txt"], "is a file"),
         ([*ONE, "-o", "a.txt"], "end its name with"),
@@ -163,9 +167,8 @@ def test_ctrl_c_leaves_whole_pictures_and_the_next_run_finishes(run, monkeypatch
         scene(number).save(f"test_img/p{number}.jpg")
 
     with monkeypatch.context() as patch:
-        patch.setattr(
-            "metafit.batch.results.Results.record", lambda *_: signal.raise_signal(signal.SIGINT)
-        )
+        interrupt = nullcontext(lambda: signal.raise_signal(signal.SIGINT))
+        patch.setattr("metafit.batch.run.counting", lambda *_: interrupt)
         assert run(*FOLDERS, "-o", "out") == 130
     done = inodes(OUT)
     assert not list(OUT.glob("*.partial"))
@@ -179,6 +182,7 @@ def test_ctrl_c_leaves_whole_pictures_and_the_next_run_finishes(run, monkeypatch
 def test_each_photo_is_decoded_and_encoded_once_and_few_are_held(tmp_path, model, monkeypatch):
     stock(tmp_path, people=100, garments=2)
     monkeypatch.setattr(render, "_LOOK_AHEAD", 8)
+    monkeypatch.setattr(render, "DECODED_PHOTOS", 16)
     run, prepare = model.session.run, model.prepare_person
     decoded, encoded, held, alive = [], [], [], weakref.WeakSet()
 
@@ -192,7 +196,7 @@ def test_each_photo_is_decoded_and_encoded_once_and_few_are_held(tmp_path, model
     monkeypatch.setattr(model.session, "run", counting)
     monkeypatch.setattr(model, "prepare_person", lambda path: decoded.append(path) or prepare(path))
     pairs = crossed_pairs(tmp_path / "test_img", tmp_path / "test_clothes")
-    report = run_batch(local_renderer(model), Outputs(pairs, tmp_path / "out"))
+    report = run_batch(local_renderer(model), pairs, Outputs(tmp_path / "out"))
     assert (report.written, len(decoded), len(encoded)) == (200, 100, 102)
     assert max(held) < 30
 
@@ -234,9 +238,11 @@ def test_a_cross_product_is_not_listed(tmp_path, model, monkeypatch):
         return pair(*arguments)
 
     monkeypatch.setattr(Pairs, "pair", counted)
-    monkeypatch.setattr("metafit.batch.results.Results.record", lambda *_: sys.exit())
+    monkeypatch.setattr("metafit.batch.run.counting", lambda *_: nullcontext(sys.exit))
+    outputs = Outputs(tmp_path / "out", sheet=tmp_path / "sheet.png")
+    outputs.check(pairs)
     with pytest.raises(SystemExit):
-        run_batch(local_renderer(model), Outputs(pairs, tmp_path / "out", tmp_path / "sheet.png"))
+        run_batch(local_renderer(model), pairs, outputs)
 
 
 @pytest.mark.parametrize("name", ["a\x1b[2Jb", "a\nb", "a\rb", "a\x9bb", "a\u202eb", "a\udcffb"])
@@ -269,7 +275,8 @@ def test_a_batch_in_a_lossy_format_resumes(run, name, suffix, capsys):
     first, *others = sorted(Path("out").glob(f"*{suffix}"))
     assert Image.open(first).format == name.upper()
     assert f"wrote 0 pictures to out, kept {1 + len(others)}" in summary()
-    first.write_bytes(first.read_bytes()[:-40])
+    whole = first.read_bytes()
+    first.write_bytes(whole[:-400] + bytes(100) + whole[-300:])
     assert f"wrote 1 picture to out, kept {len(others)}" in summary()
     assert run(*FOLDERS, "-o", "out") == 0
     assert len(list(Path("out").glob(f"*{suffix}"))) == len(list(Path("out").glob("*.png")))

@@ -182,7 +182,7 @@ def test_a_bad_photo_fails_alone_and_twins_are_refused(model, shop, capsys):
     ]
     person().save("looks/one.jpg")
     assert run.main([engine, "--person=looks", "-oout"]) == 1
-    assert "would share out/one_keypoints.json" in capsys.readouterr().err
+    assert "would share the name out/one_keypoints.json" in capsys.readouterr().err
 
 
 def test_photos_that_the_networks_find_lacking_are_refused(model):

@@ -13,39 +13,59 @@ from numpy.typing import NDArray
 
 from metafit.bundle.manifest import BundledNetwork
 from metafit.datasets.pairs import Pair, Pairs
+from metafit.pipelines.settings import Settings
 
-_WIDEST = 16  # a passing photo then costs each pair 1/16 of an encoder; more saves little
-_PASSING = 3  # the last one is still among the recently used, and threads may be on the next two
+DECODED_BYTES, DECODED_PHOTOS = 256 * 10**6, 24
+"""The most that a run keeps of decoded photos, besides those in flight."""
+
+_WIDEST = 16  # photos in a block; encoding a partner then costs each pair only 1/16
+_PASSING = 3  # partners in the cache at once: the previous one, and two that threads are on
 _PERSON, _GARMENT = 0, 1
 
 
 @dataclass(frozen=True)
 class Schedule:
+    """The pairs in the order in which to render them."""
+
     pairs: Iterator[Pair]
     cache_bytes: int
-    """What this order needs. More would only fill up with encodings that are never used again."""
+    """The size of cache that this order needs. More would hold encodings that are never reused."""
     encodings: int
-    """How many it takes, if the cache keeps what it is meant to."""
+    """How many photos are encoded in this order, counting repeats."""
 
 
-def schedule(pairs: Pairs, network: BundledNetwork, cache_bytes: int) -> Schedule:
+def largest_photo_bytes(settings: Settings) -> int:
+    """Return the most that a person's decoded photo can take, or a result."""
+    return 3 * settings.max_side**2
+
+
+def schedule(
+    pairs: Pairs, network: BundledNetwork, cache_bytes: int, person_bytes: int = 1
+) -> Schedule:
+    """Choose the order that encodes the fewest photos, if a decoded person takes `person_bytes`."""
+    widest = min(_WIDEST, DECODED_BYTES // person_bytes - _PASSING), _WIDEST
     sizes = network.encoding_bytes("person"), network.encoding_bytes("garment")
-    # Pairs that share little are served as well by one photo of each side.
+    # Pairs that share few photos do as well with blocks of one, which need less memory.
     least = min(cache_bytes, sizes[_GARMENT] + _PASSING * sizes[_PERSON])
     options = (_GARMENT, cache_bytes), (_PERSON, cache_bytes), (_GARMENT, least)
     has_encoder = {cut.photo for cut in network.signature.cuts}
     costs = int("person" in has_encoder), int("garment" in has_encoder)
     return min(
-        (_blocked(pairs, kept, sizes, costs, room) for kept, room in options),
+        (_blocked(pairs, kept, sizes, costs, room, widest[kept]) for kept, room in options),
         key=lambda option: (option.encodings, option.cache_bytes),
     )
 
 
 def _blocked(
-    pairs: Pairs, kept: int, sizes: tuple[int, int], costs: tuple[int, int], cache_bytes: int
+    pairs: Pairs,
+    kept: int,
+    sizes: tuple[int, int],
+    costs: tuple[int, int],
+    cache_bytes: int,
+    widest: int,
 ) -> Schedule:
-    counts, passing = (len(pairs.people), len(pairs.outfits)), 1 - kept
-    width = max(1, min(_WIDEST, (cache_bytes - _PASSING * sizes[passing]) // sizes[kept]))
+    counts, passing = (len(pairs.people), len(pairs.garments)), 1 - kept
+    width = max(1, min(widest, (cache_bytes - _PASSING * sizes[passing]) // sizes[kept]))
     if pairs.listed is None:
         rows = _crossed(counts[kept], counts[passing], width)
         passes = math.ceil(counts[kept] / width) * counts[passing]
@@ -68,7 +88,7 @@ def _crossed(kept: int, passing: int, width: int) -> Iterator[tuple[int, int]]:
 def _listed(
     kept: NDArray[np.int32], passing: NDArray[np.int32], width: int
 ) -> tuple[Iterator[tuple[int, int]], int]:
-    """The pairs in order, and how often a photo goes past a block."""
+    """Return the pairs in order, and how many times a partner goes past a block."""
     first_partner = np.full(kept.max() + 1, passing.max())
     np.minimum.at(first_partner, kept, passing)
     # Photos with a partner in common share a block.

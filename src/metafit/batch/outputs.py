@@ -1,150 +1,112 @@
-"""Where a run writes, and the proof beforehand that none of it lands on an input."""
+"""Where a run writes, and the checks beforehand that it would destroy nothing."""
 
-import math
 import os
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from itertools import chain
 from pathlib import Path
 
-from metafit.batch.names import PlainNames, untagged
-from metafit.batch.stamps import FORMATS
+from metafit.batch.names import PlainNames, plain_stem
+from metafit.batch.reading import PhotoReader
+from metafit.batch.stamps import FORMATS, SHEET_MARK, STAMP_MARK
 from metafit.datasets.folders import folded
-from metafit.datasets.pairs import Pairs
+from metafit.datasets.pairs import Pair, Pairs
 from metafit.errors import InputError
-from metafit.progress import printable, progress
-from metafit.sheets import STAGES
-
-PAIRS_ON_A_SHEET = 24
+from metafit.files import check_replaceable
+from metafit.progress import printable
 
 
 @dataclass(frozen=True)
 class Outputs:
-    """Making one raises InputError if a file would replace an input or another output."""
+    """The files that a run will write."""
 
-    pairs: Pairs
     output: Path
     """The folder of results or, if `single`, the one picture."""
-    sheet: Path | None = None
-    stages: Path | None = None
-    other_inputs: Sequence[Path] = ()
-    """Files besides the photos, and folders whose photos are listed."""
     single: bool = False
     suffix: str = ".png"
-    """Of a folder's results."""
-    stage_names: Sequence[str] = STAGES
+    """The ending of a folder's results."""
+    sheet: Path | None = None
+    stages: Path | None = None
+    stage_names: Sequence[str] = ()
+    arguments: Sequence[Path] = ()
+    """The photos, folders of photos and pairs file that the user named."""
+    side_files: Callable[[Path], Sequence[Path]] = lambda _: ()
+    """Gives the further files that are read with a photo, such as its annotations."""
 
-    @cached_property
-    def names(self) -> PlainNames:
-        return PlainNames(self.pairs)
+    def inputs(self, pair: Pair) -> list[Path]:
+        """List the files that the pair's result is made from."""
+        person, garment = self.side_files(pair.person), self.side_files(pair.garment)
+        return [pair.person, *person, *filter(None, pair[1:]), *garment]
 
-    @property
-    def failure_list(self) -> Path:
-        return self.output / "metafit-failures.csv"
+    def picture(self, pair: Pair) -> Path:
+        """Return the path of the pair's result, unless that needs a suffix."""
+        return self.output if self.single else self.output / f"{plain_stem(pair)}{self.suffix}"
 
-    def page(self, number: int) -> Path:
-        assert self.sheet
-        return self.sheet.with_stem(f"{self.sheet.stem}-{number}") if number > 1 else self.sheet
+    def stage_files(self, picture: Path) -> list[Path]:
+        """List the paths of a result's stages."""
+        folder = Path(self.stages or "", "" if self.single else picture.stem)
+        return [folder / f"{name}.png" for name in self.stage_names]
 
-    def stage_files(self, folder: Path | None) -> tuple[Path, ...]:
-        return tuple(folder / f"{name}.png" for name in self.stage_names) if folder else ()
-
-    def is_page(self, path: Path) -> bool:
-        """Whether it is of this run's sheet, under any number."""
-        return self.sheet is not None and self._page_number(path) > 0
-
-    def is_input(self, path: Path) -> bool:
-        return _identity(path) in self._inputs
-
-    def __post_init__(self) -> None:
-        if self.single:
-            stages = self.stage_files(self.stages)
-            files, folders = [self.output, *stages], [self.output.parent, self.stages]
-        else:
-            files, folders = [self.failure_list], [self.output, self.stages]
-        for folder in (*folders, self.sheet and self.sheet.parent):
-            if folder:
-                self._check_folder(folder)
-
-        places = [folded(str(path.parent.resolve() / path.name)) for path in files]
-        for path in files:
-            if places.count(places[files.index(path)]) > 1 or self._is_written_page(path):
-                raise InputError(f"two outputs would share the name {path}")
-        if self.sheet and not self.single and self._is_result(self.sheet):
-            raise InputError(f"two outputs would share the name {self.sheet}")
-        for path in filter(None, (self.output if self.single else None, self.sheet)):
-            if path.suffix.lower() not in FORMATS and not path.is_dir():
+    def check(self, pairs: Pairs) -> None:
+        """Raise InputError if a file would replace an input, another output or a user's file."""
+        names, inputs = (
+            PlainNames(pairs),
+            [*pairs.photos, *self._side_files(pairs), *self.arguments],
+        )
+        stages = self.stage_files(self.output) if self.single else []
+        named = list(filter(None, [self.output if self.single else None, self.sheet, *stages]))
+        folders = [] if self.single else list(filter(None, [self.output, self.stages]))
+        check_apart(named, [*folders, *(path.parent for path in named)], inputs)
+        for path in named:
+            if path.suffix.lower() not in FORMATS:
                 raise InputError(f"cannot write {path}: end its name with .png, .jpg or .webp")
-        for path in progress(chain(files, self._in_the_way()), "looking at the output folder"):
-            if source := self._inputs.get(_identity(path)):
-                raise InputError(printable(f"writing {path} would overwrite the input {source}"))
-            if path.is_dir():
-                raise InputError(printable(f"cannot write {path}: it is a folder"))
+        for path in stages:
+            check_replaceable(path, "picture of a stage", STAMP_MARK)
+        if self.sheet:
+            check_replaceable(self.sheet, "sheet", SHEET_MARK)
+        targets = [Path(os.path.realpath(path)) for path in inputs if path.is_symlink()]
+        for path in [] if self.single else [*inputs, *targets, *named]:
+            if self._may_write(path, names):
+                raise InputError(printable(f"a result would overwrite {path}; write elsewhere"))
 
-    @cached_property
-    def _inputs(self) -> dict[tuple[int, int] | None, Path]:
-        inputs = {_identity(path): path for path in chain(self.pairs.photos, self.other_inputs)}
-        inputs.pop(None, None)
-        return inputs
+    def _side_files(self, pairs: Pairs) -> Iterable[Path]:
+        owners, hash_of = dict[Path, Path](), PhotoReader().hash
+        for photo in pairs.photos:
+            for twin in {owners.setdefault(file, photo) for file in self.side_files(photo)}:
+                if twin != photo and hash_of(twin) != hash_of(photo):
+                    both = printable(f"{twin} and {photo}")
+                    raise InputError(f"{both} would share their annotations; rename one")
+        return owners
 
-    def _check_folder(self, folder: Path) -> None:
-        real = folder.resolve()
-        nearest = next(path for path in (real, *real.parents) if path.exists())
+    def _may_write(self, path: Path, names: PlainNames) -> bool:
+        if self.stages and path.stem in self.stage_names:
+            folder = path.parent.resolve()
+            return folder.parent == self.stages.resolve() and names.is_wanted(folder.name)
+        is_wanted = path.suffix.lower() == self.suffix and names.is_wanted(path.stem)
+        return is_wanted and path.parent.resolve() == self.output.resolve()
+
+
+def check_apart(files: Iterable[Path], folders: Iterable[Path], inputs: Iterable[Path]) -> None:
+    """Raise InputError if a file or folder to write is an input, or two files share a name."""
+    sources = {identity: path for path in inputs if (identity := _identity(path))}
+    for folder in folders:
+        nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
         if not nearest.is_dir():
             raise InputError(f"cannot write into {folder}: {nearest} is a file")
-        if self.is_input(folder):  # the next run would take the results for photos
+        if _identity(folder) in sources:  # the next run would take the results for photos
             raise InputError(f"{folder} is an input; write somewhere else")
-
-    def _in_the_way(self) -> Iterator[Path]:
-        """What is already there under a name that the run may write. Its names are not listed."""
-        if self.sheet:
-            yield from filter(self._is_written_page, _entries(self.sheet.parent))
-        if not self.single:
-            yield from (
-                p for p in _entries(self.output) if p.suffix == self.suffix and self._wants(p.stem)
-            )
-            for folder in _entries(self.stages) if self.stages else []:
-                yield from self.stage_files(folder) if self._wants(folder.name) else []
-
-    def _wants(self, stem: str) -> bool:
-        return bool(self.names.uses(stem) or self.names.uses(untagged(stem)))
-
-    def _is_result(self, path: Path) -> bool:
-        folder = path.parent.resolve()
-        if self.stages and folder.parent == self.stages.resolve() and self._wants(folder.name):
-            return path.stem in self.stage_names
-        return folder == self.output.resolve() and self._wants(path.stem)
-
-    def _is_written_page(self, path: Path) -> bool:
-        return 0 < self._page_number(path) <= math.ceil(len(self.pairs) / PAIRS_ON_A_SHEET)
-
-    def _page_number(self, path: Path) -> int:
-        """Zero if it is no page."""
-        if self.sheet is None:
-            return 0
-        ending = path.stem.rpartition("-")[2]
-        for number in (1, int(ending)) if ending.isdecimal() else (1,):
-            if folded(self.page(number).name) == folded(path.name):
-                return number if path.parent.resolve() == self.sheet.parent.resolve() else 0
-        return 0
+    taken = set()
+    for path in files:
+        if source := sources.get(_identity(path)):
+            raise InputError(printable(f"writing {path} would overwrite the input {source}"))
+        if (name := folded(os.path.realpath(path))) in taken:
+            raise InputError(printable(f"two outputs would share the name {path}"))
+        taken.add(name)
 
 
-def pictures_in(folder: Path, suffixes: Collection[str] = FORMATS) -> Iterator[Path]:
-    return (path for path in _entries(folder) if path.suffix in suffixes and path.is_file())
-
-
-def _entries(folder: Path) -> Iterator[Path]:
-    """One at a time: there may be millions."""
-    if (real := folder.resolve()).is_dir():
-        with os.scandir(real) as entries:
-            yield from (folder / entry.name for entry in entries)
-
-
-def _identity(path: Path) -> tuple[int, int] | None:
-    """The same for every name of one file, through links and folders that are yet to be made."""
+def _identity(path: Path) -> tuple[int, ...]:
+    """Identify a file under any of its names, even through links or folders yet to be made."""
     try:
         status = (path.resolve() if ".." in path.parts else path).stat()
     except (OSError, RuntimeError):
-        return None
+        return ()
     return status.st_dev, status.st_ino

@@ -6,10 +6,9 @@ import os
 import pickle
 import secrets
 import socket
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -21,7 +20,9 @@ from ray._private import node, ray_constants
 from ray.data.exceptions import ExecutionTimeoutError
 
 from metafit.backends import BACKENDS, BackendName
-from metafit.batch.render import Job, Outcome, render
+from metafit.batch.names import Task
+from metafit.batch.render import Outcome, render
+from metafit.batch.results import Results
 from metafit.batch.run import Renderer
 from metafit.bundle import Bundle
 from metafit.errors import BackendError, MetafitError
@@ -40,17 +41,6 @@ _GPU_SHARD, _CPU_SHARD, _CPU_OUTFIT_SHARD = 1024, 128, 8
 _FIRST_ROUND, _SHARDS_A_WORKER = 10_000, 128
 
 
-@dataclass(frozen=True)
-class _Model:
-    """What a worker loads."""
-
-    folder: Path
-    fingerprint: str
-    backend: BackendName | None
-    threads: int | None
-    settings: Settings
-
-
 def ray_renderer(
     bundle: Bundle,
     settings: Settings,
@@ -60,22 +50,33 @@ def ray_renderer(
     threads: int | None = None,
     workers: int | None = None,
 ) -> Renderer:
-    """Every machine must see the bundle, photos and outputs at the same absolute paths."""
+    """Render on a cluster, whose machines must all see the files at the same absolute paths."""
 
-    def render_there(jobs: Iterator[Job], cache_bytes: int) -> Generator[Outcome, None, None]:
-        on_gpu = BACKENDS[backend or bundle.manifest.backend].on_gpu
+    on_gpu = BACKENDS[backend or bundle.manifest.backend].on_gpu
+    folder, fingerprint = bundle.folder.absolute(), bundle.fingerprint
+
+    def load(cores: int, cache_bytes: int) -> tuple[TryOn, EncodingCache]:
+        model = TryOn.load(folder, backend=backend, threads=cores, **vars(settings))
+        if model.bundle.fingerprint != fingerprint:
+            raise BackendError(f"the bundle at {folder} differs between a worker and this machine")
+        return model, EncodingCache(model, cache_bytes)
+
+    def render_there(
+        tasks: Iterator[Task], results: Results, cache_bytes: int
+    ) -> Generator[Outcome, None, None]:
+        if not (first := list(islice(tasks, _FIRST_ROUND))):
+            return
         with ray_cluster(address) as machines:
             count, cores = size_pool(machines, on_gpu, workers, threads)
-            model = _Model(bundle.folder.absolute(), bundle.fingerprint, backend, cores, settings)
+            arguments = partial(load, cores, cache_bytes), results
             on_cpu = _CPU_OUTFIT_SHARD if bundle.job == OUTFIT else _CPU_SHARD
             size = _GPU_SHARD if on_gpu else on_cpu
-            first = list(islice(jobs, _FIRST_ROUND))
             log.info("rendering on %d Ray workers", min(count, len(first)))
             # Four shards a worker let all finish at about the same time.
             shards = list(_shards(iter(first), min(size, math.ceil(len(first) / (4 * count)))))
             while shards:
-                yield from _render(shards, model, cache_bytes, min(count, len(shards)), on_gpu)
-                shards = list(islice(_shards(jobs, size), _SHARDS_A_WORKER * count))
+                yield from _render(shards, arguments, min(count, len(shards)), cores, on_gpu)
+                shards = list(islice(_shards(tasks, size), _SHARDS_A_WORKER * count))
 
     return Renderer(bundle, settings.in_effect(bundle), render_there)
 
@@ -83,7 +84,7 @@ def ray_renderer(
 def size_pool(
     machines: list[dict[str, float]], on_gpu: bool, workers: int | None, threads: int | None
 ) -> tuple[int, int]:
-    """How many workers, and the cores of each. A worker cannot span machines."""
+    """Return the number of workers and the cores of each. A worker cannot span machines."""
     cores = [int(machine.get("CPU", 0)) for machine in machines]
     if on_gpu:
         threads = threads or 1
@@ -102,24 +103,24 @@ def size_pool(
     return workers or room, threads
 
 
-def _shards(jobs: Iterator[Job], size: int) -> Iterator[bytes]:
-    """Runs of consecutive pairs, which share photos."""
-    while shard := list(islice(jobs, size)):
+def _shards(tasks: Iterator[Task], size: int) -> Iterator[bytes]:
+    """Split the tasks into runs of consecutive pairs, which share photos."""
+    while shard := list(islice(tasks, size)):
         yield pickle.dumps(shard)
 
 
 def _render(
-    shards: list[bytes], model: _Model, cache_bytes: int, workers: int, on_gpu: bool
+    shards: list[bytes], arguments: tuple[object, ...], workers: int, cores: int, on_gpu: bool
 ) -> Generator[Outcome, None, None]:
     context = ray.data.DataContext.get_current()
     context.enable_progress_bars = False
     logging.getLogger("ray.data").setLevel(logging.CRITICAL)
-    rows = [{"jobs": shard} for shard in shards]
+    rows = [{"tasks": shard} for shard in shards]
     results = ray.data.from_items(rows, override_num_blocks=len(rows)).map(
         _Worker,
-        fn_constructor_args=(model, cache_bytes),
+        fn_constructor_args=arguments,
         compute=ray.data.ActorPoolStrategy(size=workers, max_tasks_in_flight_per_actor=2),
-        num_cpus=model.threads,
+        num_cpus=cores,
         num_gpus=int(on_gpu),
     )
     try:
@@ -133,34 +134,24 @@ def _render(
 def _checked(outcomes: list[Outcome] | Exception) -> list[Outcome]:
     if isinstance(outcomes, Exception):
         raise outcomes
-    for job, error, _ in outcomes:
-        if error is None and not job.picture.exists():
+    for _, picture in outcomes:
+        if isinstance(picture, Path) and not picture.exists():
             raise BackendError(
-                f"a worker wrote {job.picture}, but it is not here; "
+                f"a worker wrote {picture}, but it is not here; "
                 "the output folder must be on storage that all machines share"
             )
     return outcomes
 
 
 class _Worker:
-    def __init__(self, model: _Model, cache_bytes: int) -> None:
-        self._spec, self._cache_bytes = model, cache_bytes
-
-    @cached_property
-    def _loaded(self) -> tuple[TryOn, EncodingCache]:
-        """On first use, so that a failure reaches the user as itself and not as a dead actor."""
-        spec = self._spec
-        model = TryOn.load(
-            spec.folder, backend=spec.backend, threads=spec.threads, **vars(spec.settings)
-        )
-        if model.bundle.fingerprint != spec.fingerprint:
-            raise BackendError(f"a worker has another bundle at {spec.folder} than this machine")
-        return model, EncodingCache(model, self._cache_bytes)
+    def __init__(self, load: Callable[[], tuple[TryOn, EncodingCache]], results: Results) -> None:
+        # It loads on first use, so that the user sees an error's message and not a dead actor.
+        self._load, self._results = cache(load), results
 
     def __call__(self, row: dict[str, Any]) -> dict[str, Any]:
         outcomes: list[Outcome] | Exception
         try:
-            outcomes = list(render(*self._loaded, pickle.loads(row["jobs"])))
+            outcomes = list(render(*self._load(), pickle.loads(row["tasks"]), self._results))
         except (MetafitError, OSError) as error:
             outcomes = error
         return {"outcomes": pickle.dumps(outcomes)}
@@ -193,7 +184,7 @@ def ray_cluster(address: str) -> Iterator[list[dict[str, float]]]:
 
 
 def _check_address(address: str) -> None:
-    """Ray itself would keep trying a wrong address for many minutes."""
+    """Refuse a wrong address now, since Ray would keep trying it for many minutes."""
     host, _, port = address.rpartition(":")
     if "://" in address or not host or not port.isdecimal():
         raise BackendError(
@@ -208,7 +199,10 @@ def _check_address(address: str) -> None:
 
 @contextmanager
 def _private() -> Iterator[None]:
-    """Ray has no public switch for these. If it renames one, the patch fails and nothing starts."""
+    """Keep a new cluster on loopback, behind a token, and off the network.
+
+    Ray has no public switches for this. If it renames one, the patch fails and nothing starts.
+    """
     environment = {
         # With this off, on any system, Ray listens on loopback alone, and does not look for its
         # address by way of a public DNS server's.

@@ -1,21 +1,23 @@
-"""Jobs through one model, with decoding and writing on threads beside the inference."""
+"""Pairs through one model, with decoding and writing on threads beside the inference."""
 
+import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import partial
 from itertools import chain, islice
+from operator import call
 from pathlib import Path
 from typing import NamedTuple, TypeVar
+from weakref import WeakValueDictionary
 
+from cachetools import LRUCache
 from PIL import Image
 
-from metafit.batch.sources import Place
-from metafit.batch.stamps import Source, Stamp, content_of, digest, read_stamp, save_picture
-from metafit.datasets.folders import version_of
-from metafit.datasets.pairs import Pair
+from metafit.batch.names import Task
+from metafit.batch.order import DECODED_BYTES, DECODED_PHOTOS, largest_photo_bytes
+from metafit.batch.results import Results
 from metafit.errors import AccuracyError, InputError
 from metafit.images.decode import Pixels
 from metafit.machine import usable_cores
@@ -28,98 +30,129 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _LOOK_AHEAD = 64  # pairs whose photos are being decoded, and again pairs waiting to be written
-_HELPERS = min(8, usable_cores())
-_MOST_KEPT = 16  # photos that an order of pairs keeps coming back to
-_READINGS = 3  # of a photo that keeps changing
+_LOOK_AHEAD_BYTES = 110 * 10**6  # the same, where photos and results are of full size
+_THREADS = min(8, usable_cores())
 
-
-@dataclass(frozen=True, slots=True)
-class Job:
-    pair: Pair
-    picture: Path
-    stages: tuple[Path, ...]
-    recipe: str = ""
-    """Without one, the pictures get no stamp."""
-    places: tuple[Place, ...] = ()
-    is_new: bool = False
-    """Its name was free when it was chosen."""
-
-    @property
-    def files(self) -> list[Path]:
-        return [*self.stages, self.picture]
-
-    def stamp(self, contents: Sequence[str]) -> Stamp:
-        sources = (Source(*at, content) for at, content in zip(self.places, contents, strict=True))
-        return Stamp(digest(self.recipe, contents), tuple(sources))
-
-
-class Outcome(NamedTuple):
-    job: Job
-    error: str | None
-    contents: tuple[str, ...] = ()
-    """Of the files as they were decoded."""
+Outcome = tuple[Task, Path | str]
+"""A task with the path of its result, or with why it failed."""
 
 
 class _Decoded(NamedTuple):
     photo: Photo
-    contents: tuple[str, ...]
+    hashes: list[str]
 
 
-class _Decoding(NamedTuple):
-    job: Job
-    person: Future[_Decoded | str]
-    garment: Future[_Decoded | str]
-
-
-class _Drawn(NamedTuple):
-    outcome: Outcome
-    pictures: list[Callable[[], Image.Image]]
-    """What finishes one for each of the job's files, or none after an error."""
+# A failure is a message and not an error, whose traceback would keep the decoder's memory.
+_Decoding = Future[_Decoded | str]
+_Started = tuple[Task, _Decoding, _Decoding]
 
 
 def render(
-    model: TryOn, cache: EncodingCache, jobs: Iterable[Job]
+    model: TryOn, cache: EncodingCache, tasks: Iterable[Task], results: Results
 ) -> Generator[Outcome, None, None]:
-    """Yield each job's outcome once its files are written. A bad photo fails only its own jobs.
+    """Yield each task's outcome once its files are written. A bad photo fails only its own pairs.
 
     Close the iterator to stop early: what is running ends, and what is queued is dropped.
     """
     with ExitStack() as stack:
         writers, decoders, device = pools = [
-            ThreadPoolExecutor(threads) for threads in (_HELPERS, _HELPERS, model.concurrency)
+            ThreadPoolExecutor(threads) for threads in (_THREADS, _THREADS, model.concurrency)
         ]
         for pool in pools:
             stack.callback(pool.shutdown, cancel_futures=True)
 
-        ahead, remembered = _LOOK_AHEAD, 2 * _LOOK_AHEAD
-        if model.method.keeps_photos:  # Each photo and each picture then takes some ten megabytes.
-            smaller = min(map(model.bundle.network.encoding_bytes, ("person", "garment")))
-            ahead = max(_HELPERS, model.max_batch)
-            remembered = min(_MOST_KEPT, cache.max_bytes // smaller) + 4
+        ahead = _LOOK_AHEAD
+        if model.method.keeps_photos:
+            fitting = _LOOK_AHEAD_BYTES // largest_photo_bytes(model.settings)
+            ahead = max(model.max_batch, min(_THREADS, fitting))
 
-        @lru_cache(remembered)
-        def decoded(role: str, *paths: Path) -> Future[_Decoded | str]:
-            prepare = model.prepare_person if role == "person" else model.prepare_garment
-            return decoders.submit(_decode, prepare, role, paths)
+        steps = _Steps(model, cache, results, decoders)
+        started = map(steps.start, tasks)
+        batches = iter(lambda: list(islice(started, model.max_batch)), [])
+        drawn = _ahead(device, steps.draw, batches, model.concurrency + ahead // model.max_batch)
+        yield from _ahead(writers, call, chain.from_iterable(drawn), ahead)
 
-        decoding = (
-            _Decoding(
-                job,
-                decoded("person", job.pair.person),
-                decoded("garment", *filter(None, job.pair[1:])),
-            )
-            for job in jobs
-        )
-        batches = iter(lambda: list(islice(decoding, model.max_batch)), [])
-        depth = model.concurrency + ahead // model.max_batch
-        drawn = _ahead(device, partial(_draw, cache), batches, depth)
-        yield from _ahead(writers, _write, chain.from_iterable(drawn), ahead)
+
+class _Steps:
+    """Decoding, drawing and writing. Recent photos stay decoded, up to `DECODED_BYTES`."""
+
+    def __init__(
+        self, model: TryOn, cache: EncodingCache, results: Results, decoders: ThreadPoolExecutor
+    ) -> None:
+        self._model, self._cache, self._results, self._decoders = model, cache, results, decoders
+        self._recent = LRUCache[_Decoding, int](DECODED_BYTES, getsizeof=int)
+        self._recent_or_in_flight = WeakValueDictionary[tuple[object, ...], _Decoding]()
+        self._lock = threading.Lock()
+
+    def start(self, task: Task) -> _Started:
+        person, *garment = filter(None, task.pair)
+        return task, self._decoding("person", person), self._decoding("garment", *garment)
+
+    def draw(self, batch: Sequence[_Started]) -> list[Callable[[], Outcome]]:
+        """Run the network, and return for each task a function that writes its result."""
+        failed, writers, pairs = [], [], []
+        for task, *sides in batch:
+            person, garment = map(self._wait_for, sides)
+            if isinstance(person, str) or isinstance(garment, str):
+                failed.append(_failure(task, person if isinstance(person, str) else garment))
+            else:
+                writers.append(partial(self._write, task, person.hashes + garment.hashes))
+                pairs.append((person.photo, garment.photo))
+        try:
+            if self._results.outputs.stages:
+                drawn = [self._with_stages(*pair) for pair in pairs]
+            else:
+                drawn = [(finish, []) for finish in self._cache.dress(pairs)] if pairs else []
+        except (InputError, AccuracyError) as error:
+            if len(batch) > 1:  # Run each alone, so that only the pair at fault fails.
+                return [write for alone in batch for write in self.draw([alone])]
+            return [_failure(batch[0][0], error)]
+        return failed + [partial(write, *each) for write, each in zip(writers, drawn, strict=True)]
+
+    def _decoding(self, role: str, *paths: Path) -> _Decoding:
+        if (decoding := self._recent_or_in_flight.get((role, paths))) is None:
+            decoding = self._decoders.submit(self._decode, role, paths)
+            self._recent_or_in_flight[role, paths] = decoding
+        return decoding
+
+    def _decode(self, role: str, paths: Sequence[Path]) -> _Decoded | str:
+        prepare = self._model.prepare_person if role == "person" else self._model.prepare_garment
+        reader, outputs = self._results.reader, self._results.outputs
+        side_hashes = list(map(reader.hash, outputs.side_files(paths[0])))
+        try:
+            with ExitStack() as stack:
+                opened = map(reader.open, paths, (f"{role} photo", "mask"))
+                files = list(map(stack.enter_context, opened))
+                return _Decoded(prepare(*files), [file.hash for file in files] + side_hashes)
+        except InputError as error:
+            return str(error)
+
+    def _wait_for(self, decoding: _Decoding) -> _Decoded | str:
+        decoded = decoding.result()
+        size = 0 if isinstance(decoded, str) else decoded.photo.nbytes
+        with self._lock:  # A least size bounds the number of small photos too.
+            self._recent[decoding] = min(max(size, DECODED_BYTES // DECODED_PHOTOS), DECODED_BYTES)
+        return decoded
+
+    def _with_stages(self, *pair: Photo) -> tuple[Callable[[], Pixels], list[Image.Image]]:
+        trace = self._cache.trace(*pair)
+        return trace.picture.view, list(stage_pictures(trace, *pair).values())
+
+    def _write(
+        self, task: Task, hashes: list[str], finish: Callable[[], Pixels], stages: list[Image.Image]
+    ) -> Outcome:
+        return task, self._results.save(task, hashes, [Image.fromarray(finish()), *stages])
+
+
+def _failure(task: Task, cause: object) -> Callable[[], Outcome]:
+    outcome = task, str(cause)
+    return lambda: outcome
 
 
 def _ahead(
     pool: ThreadPoolExecutor, work: Callable[[Item], Result], items: Iterable[Item], depth: int
 ) -> Iterator[Result]:
-    """`map` on a pool, with at most `depth` items in flight."""
+    """Map `work` over `items` on a pool, in order, with at most `depth` items in flight."""
     waiting: deque[Future[Result]] = deque()
     for item in items:
         waiting.append(pool.submit(work, item))
@@ -127,74 +160,3 @@ def _ahead(
             yield waiting.popleft().result()
     while waiting:
         yield waiting.popleft().result()
-
-
-def _decode(prepare: Callable[..., Photo], role: str, paths: Sequence[Path]) -> _Decoded | str:
-    """The photo with hashes of the very bytes that it came from, or why there is none.
-
-    A message and not an error, whose traceback would keep the decoder's memory.
-    """
-    for _ in range(_READINGS):
-        before = list(map(version_of, paths))
-        try:
-            photo = prepare(*paths)  # first, so that what is no photo is not read through
-        except InputError as error:
-            return str(error)
-        contents = tuple(map(content_of, paths))
-        if before == list(map(version_of, paths)):
-            return _Decoded(photo, contents)
-    return f"{role} photo {paths[0]}: it keeps changing while it is read"
-
-
-def _draw(cache: EncodingCache, batch: Sequence[_Decoding]) -> list[_Drawn]:
-    failed, ready, photos = [], [], []
-    for job, *sides in batch:
-        person, garment = (side.result() for side in sides)
-        if isinstance(person, str) or isinstance(garment, str):
-            failed.append(
-                _Drawn(Outcome(job, str(person if isinstance(person, str) else garment)), [])
-            )
-        else:
-            ready.append(Outcome(job, None, person.contents + garment.contents))
-            photos.append((person.photo, garment.photo))
-    if not ready:
-        return failed
-    try:
-        if ready[0].job.stages:
-            pictures = [_with_stages(cache, *pair) for pair in photos]
-        else:
-            pictures = [[partial(_picture, finish)] for finish in cache.dress(photos)]
-    except (InputError, AccuracyError) as error:
-        if len(batch) > 1:  # one pair's fault must not be its neighbours'
-            return [drawn for alone in batch for drawn in _draw(cache, [alone])]
-        return [_Drawn(Outcome(batch[0].job, str(error)), [])]
-    return failed + [_Drawn(*each) for each in zip(ready, pictures, strict=True)]
-
-
-def _picture(finish: Callable[[], Pixels]) -> Image.Image:
-    return Image.fromarray(finish())
-
-
-def _with_stages(
-    cache: EncodingCache, person: Photo, garment: Photo
-) -> list[Callable[[], Image.Image]]:
-    trace = cache.trace(person, garment)
-    stages = stage_pictures(trace, person, garment).values()
-    return [*(stage.copy for stage in stages), partial(Image.fromarray, trace.picture)]
-
-
-def _write(drawn: _Drawn) -> Outcome:
-    job, _, contents = drawn.outcome
-    if not drawn.pictures:
-        return drawn.outcome
-    stamp = job.stamp(contents) if job.recipe else None
-    if (
-        stamp
-        and job.is_new
-        and (other := read_stamp(job.picture))
-        and other.sources != stamp.sources
-    ):
-        return Outcome(job, "another run took its result's name meanwhile; run this one again")
-    for picture, path in zip(drawn.pictures, job.files, strict=True):
-        save_picture(picture(), path, stamp)
-    return drawn.outcome

@@ -1,132 +1,156 @@
-"""A whole run, here or on a cluster: skip what is done, render the rest, account for it all."""
+"""A whole run, here or on a cluster: skip what is done, render the rest, list what failed."""
 
-import csv
-import io
+import logging
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import closing
-from dataclasses import dataclass
-from functools import lru_cache, partial
+from contextlib import closing, suppress
+from functools import cache, lru_cache
 from itertools import chain, count, islice, takewhile
 from pathlib import Path
+from typing import NamedTuple
 
-from metafit.batch.order import schedule
-from metafit.batch.outputs import PAIRS_ON_A_SHEET, Outputs
-from metafit.batch.render import Job, Outcome, render
-from metafit.batch.results import SHEET, Results
-from metafit.batch.stamps import save_picture
+from metafit.batch.failures import list_failures
+from metafit.batch.names import PlainNames, Task
+from metafit.batch.order import largest_photo_bytes, schedule
+from metafit.batch.outputs import Outputs
+from metafit.batch.reading import PhotoReader
+from metafit.batch.render import Outcome, render
+from metafit.batch.results import Results
+from metafit.batch.stamps import SHEET_MARK, encoded, set_aside, warn_of_stale
 from metafit.bundle import Bundle
-from metafit.datasets.pairs import Pair
+from metafit.datasets.pairs import Pair, Pairs
 from metafit.errors import InputError
-from metafit.files import write_atomically
+from metafit.files import check_replaceable, write_atomically
 from metafit.images import person_pixels
+from metafit.images.decode import Pixels
 from metafit.pipelines.cache import DEFAULT_CACHE_BYTES, EncodingCache
 from metafit.pipelines.settings import Settings
 from metafit.pipelines.tryon import TryOn
-from metafit.progress import counting, printable, progress
+from metafit.progress import counted, counting, printable, progress
 from metafit.sheets import sheet
 
+log = logging.getLogger(__name__)
 
-@dataclass(frozen=True)
-class Renderer:
+_PAIRS_ON_A_SHEET = 24
+
+
+class Renderer(NamedTuple):
+    """A model that renders tasks, in this process or on a cluster."""
+
     bundle: Bundle
     settings: Settings
-    render: Callable[[Iterator[Job], int], Generator[Outcome, None, None]]
-    """Takes the jobs and the bytes that their order needs for encodings."""
+    render: Callable[[Iterator[Task], Results, int], Generator[Outcome, None, None]]
+    """Its last argument is the size of the cache of encodings that the tasks' order needs."""
 
 
-@dataclass(frozen=True)
-class BatchOutcome:
+class Report(NamedTuple):
+    """What became of a run's pairs."""
+
     written: int
     kept: int
-    """Results of an earlier run that are up to date."""
     failures: dict[Pair, str]
+    failure_list: Path | None
 
 
 def local_renderer(model: TryOn) -> Renderer:
-    def render_here(jobs: Iterator[Job], cache_bytes: int) -> Generator[Outcome, None, None]:
-        return render(model, EncodingCache(model, cache_bytes), jobs)
-
-    return Renderer(model.bundle, model.settings, render_here)
-
-
-def run_single(renderer: Renderer, outputs: Outputs) -> None:
-    [pair] = outputs.pairs
-    [outcome] = renderer.render(
-        iter([Job(pair, outputs.output, outputs.stage_files(outputs.stages))]), 0
+    """Render with a model that is loaded in this process."""
+    return Renderer(
+        model.bundle,
+        model.settings,
+        lambda tasks, results, size: render(model, EncodingCache(model, size), tasks, results),
     )
-    if outcome.error is not None:
-        raise InputError(printable(outcome.error))
+
+
+def run_single(renderer: Renderer, pairs: Pairs, outputs: Outputs) -> None:
+    """Render the one pair to the file that the user named, or raise InputError."""
+    results = Results(outputs, PhotoReader(pairs.photos), renderer.bundle, renderer.settings)
+    [(task, outcome)] = renderer.render(map(Task, pairs), results, 0)
+    if isinstance(outcome, str):
+        raise InputError(printable(outcome))
     if outputs.sheet:
-        _write_sheets([(pair, outputs.output)], 1, outputs, renderer)
+        _write_sheets([(task.pair, outcome)], 1, results, renderer)
 
 
 def run_batch(
     renderer: Renderer,
+    pairs: Pairs,
     outputs: Outputs,
     *,
     resume: bool = True,
     cache_bytes: int = DEFAULT_CACHE_BYTES,
-) -> BatchOutcome:
-    """Each pair is looked at only shortly before its turn, so the first picture comes at once."""
-    pairs, results = outputs.pairs, Results(outputs, renderer.bundle, renderer.settings)
-    plan = schedule(pairs, renderer.bundle.network, cache_bytes)
-    written, errors = 0, dict[Pair, str]()
-    with counting("trying on", len(pairs)) as advance:
+) -> Report:
+    """Render into a folder every pair that is not up to date there.
 
-        def due() -> Iterator[Job]:
-            for job in map(results.claim, plan.pairs):
-                if results.keep(job) and resume:
-                    advance()
-                else:
-                    yield job
+    Each pair is looked at only shortly before its turn, so the first picture comes at once.
+    """
+    bundle, settings, _ = renderer
+    results = Results(outputs, PhotoReader(pairs.photos), bundle, settings)
+    names, hash_of = PlainNames(pairs), cache(results.reader.hash)
+    plan = schedule(pairs, bundle.network, cache_bytes, largest_photo_bytes(settings))
+    written, errors, suffixed = 0, dict[Pair, str](), dict[Pair, Path]()
 
-        jobs = due()
-        if first := next(jobs, None):  # or else no cluster need start
-            with closing(renderer.render(chain([first], jobs), plan.cache_bytes)) as outcomes:
-                for outcome in outcomes:
-                    results.record(outcome)
-                    if outcome.error is None:
-                        written += 1
-                    else:
-                        errors[outcome.job.pair] = outcome.error
-                    advance()
+    def hashes(pair: Pair) -> list[str]:
+        return list(map(hash_of, outputs.inputs(pair)))
+
+    def record(pair: Pair, picture: Path) -> None:
+        if picture != outputs.picture(pair):
+            suffixed[pair] = picture
+
+    def due(advance: Callable[[], object]) -> Iterator[Task]:
+        for pair in plan.pairs:
+            task = Task(pair, names.is_shared(pair))
+            may_be_kept = resume and (task.name_is_shared or outputs.picture(pair).exists())
+            if may_be_kept and (picture := results.current(task, hashes(pair))):
+                record(pair, picture)
+                advance()
+            else:
+                yield task
+
+    with (
+        counting("trying on", len(pairs)) as advance,
+        closing(renderer.render(due(advance), results, plan.cache_bytes)) as outcomes,
+    ):
+        for task, outcome in outcomes:
+            if isinstance(outcome, Path):
+                record(task.pair, outcome)
+                written += 1
+            else:
+                errors[task.pair] = outcome
+                results.set_aside_outdated(task, hashes(task.pair))
+            advance()
+    warn_of_stale(outputs.output)
+    if taken := [path for pair, path in suffixed.items() if not names.is_shared(pair)]:
+        message = "%s got a suffix, as in %s, because a picture of other photos has the plain name"
+        log.warning(message, counted(len(taken), "result"), printable(taken[0].name))
 
     failures = {pair: errors[pair] for pair in pairs if pair in errors} if errors else {}
-    _list_failures(failures, outputs.failure_list)
-    results.sweep()
+    failure_list = list_failures(failures, pairs, results)
     if outputs.sheet:
-        finished = ((pair, results.picture(pair)) for pair in pairs if pair not in failures)
-        pages = _write_sheets(finished, len(pairs) - len(failures), outputs, renderer)
-        for left_over in takewhile(Path.is_file, map(outputs.page, count(pages + 1))):
-            results.set_aside(left_over)
-    results.log_surprises()
-    return BatchOutcome(written, len(pairs) - written - len(failures), failures)
-
-
-def _list_failures(failures: dict[Pair, str], path: Path) -> None:
-    if not failures:
-        path.unlink(missing_ok=True)
-        return
-    table = io.StringIO()
-    writer = csv.writer(table, lineterminator="\n")
-    writer.writerow([*Pair._fields, "error"])
-    for pair, error in failures.items():
-        writer.writerow([*(photo and photo.absolute() for photo in pair), error])
-    write_atomically(path, table.getvalue().encode(errors="backslashreplace"))
+        done = (pair for pair in pairs if pair not in failures)
+        shown = ((pair, suffixed.get(pair) or outputs.picture(pair)) for pair in done)
+        _write_sheets(shown, len(pairs) - len(failures), results, renderer)
+    return Report(written, len(pairs) - written - len(failures), failures, failure_list)
 
 
 def _write_sheets(
-    results: Iterable[tuple[Pair, Path]], total: int, outputs: Outputs, renderer: Renderer
-) -> int:
-    """Return how many pages. They are drawn from the files, so that results of an earlier run or
-    of other machines are there too."""
+    pictures: Iterable[tuple[Pair, Path]], total: int, results: Results, renderer: Renderer
+) -> None:
+    """Draw the pages from the files, so that they show kept results and other machines' too."""
     size, fit = renderer.bundle.network.signature.size, renderer.settings.fit
-    framed = lru_cache(4 * PAIRS_ON_A_SHEET)(partial(person_pixels, size=size, fit=fit))
-    across, number = 1 if total <= 4 else 3, 0
-    remaining = progress(results, "drawing sheets", total)
-    while shown := list(islice(remaining, PAIRS_ON_A_SHEET)):
-        cells = [framed(path) for pair, result in shown for path in (*pair[:2], result) if path]
+
+    @lru_cache(4 * _PAIRS_ON_A_SHEET)
+    def framed(path: Path) -> Pixels:
+        return person_pixels(results.reader.piped.get(path) or path, size, fit)
+
+    first, across = Path(results.outputs.sheet or ""), 1 if total <= 4 else 3
+    pages = chain([first], (first.with_stem(f"{first.stem}-{number}") for number in count(2)))
+    remaining = progress(pictures, "drawing sheets", total)
+    while shown := list(islice(remaining, _PAIRS_ON_A_SHEET)):
+        cells = [framed(path) for pair, result in shown for path in (*pair[:2], result)]
         rows = [cells[at : at + 3 * across] for at in range(0, len(cells), 3 * across)]
         page = sheet(rows, ["person", "garment", "result"] * (len(rows[0]) // 3))
-        save_picture(page, outputs.page(number := number + 1), SHEET)
-    return number
+        check_replaceable(path := next(pages), "sheet", SHEET_MARK)
+        write_atomically(path, encoded(page, path.suffix, "sheet"))
+    with suppress(InputError):  # A longer sheet's last pages would pass for this one's.
+        for left_over in takewhile(Path.is_file, pages):
+            check_replaceable(left_over, "sheet", SHEET_MARK)
+            set_aside(left_over)

@@ -1,100 +1,113 @@
-"""The stamp in a picture that says what it was made from.
-
-It is written with the picture, in one step, so no crash leaves the two at odds.
-"""
+"""The hashes inside a picture that say what it was made from, and whether it is still whole."""
 
 import hashlib
 import io
-import json
-from collections.abc import Callable, Sequence
+import logging
+import os
+import re
+import zlib
+from dataclasses import dataclass, field
+from itertools import count
 from pathlib import Path
-from typing import NamedTuple
 
 from PIL import ExifTags, Image
-from PIL.JpegImagePlugin import JpegImageFile
-from PIL.PngImagePlugin import PngImageFile, PngInfo
-from PIL.WebPImagePlugin import WebPImageFile
+from PIL.PngImagePlugin import PngInfo
 
-from metafit.files import sha256, write_atomically
+from metafit import __version__
+from metafit.bundle import Bundle
+from metafit.files import write_atomically
+from metafit.progress import counted
+
+log = logging.getLogger(__name__)
 
 FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
 
-_READERS: dict[str, Callable[[Path], Image.Image]] = {
-    "PNG": PngImageFile,
-    "JPEG": JpegImageFile,
-    "WEBP": WebPImageFile,
-}
-_DIGEST, _SOURCES = "metafit", "metafit-photos"
-_DAMAGE = (OSError, SyntaxError, ValueError, LookupError, TypeError, AttributeError)
-_LARGEST_HASHED = 2 * 10**9  # bytes; more than any photo that can be decoded
+STAMP_MARK = rb"stamp (\w{32}) (\w{32}) (\w{32}) (?P<checksum>\w{8})"
+SHEET_MARK = rb"metafit\W+sheet"
 
 
-class Source(NamedTuple):
-    folder: str
-    """A hash, since pictures get published and a path is nobody's business."""
-    name: str
-    content: str
+@dataclass(frozen=True)
+class Stamp:
+    """Three hashes. Pictures with equal stamps are the same picture."""
+
+    subject: str
+    """What the picture shows: the content of its photos."""
+    recipe: str
+    """How it was made: metafit's version, the bundle and the options."""
+    origin: str = field(default="0" * 32, compare=False)
+    """Where its photos lay. This tells an edited photo from another of the same name."""
 
 
-class Stamp(NamedTuple):
-    digest: str
-    """Equal for equal pictures."""
-    sources: tuple[Source, ...] = ()
-    """The person, the garment and any mask. The first release wrote none."""
+def digest(*parts: object) -> str:
+    """Hash plain values by their `repr`, to 32 hexadecimal digits."""
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
 
 
-def digest(recipe: str, contents: Sequence[str]) -> str:
-    """`recipe` stands for all that decides a picture besides its photos."""
-    person, garment, mask = [*contents, "found"][:3]
-    return hashlib.sha256(f"{recipe} {person} {garment} {mask}".encode()).hexdigest()
+def recipe(bundle: Bundle, options: object = None) -> str:
+    """Hash all that decides a picture besides its photos."""
+    return digest(__version__, bundle.fingerprint, options)
 
 
-def content_of(path: Path) -> str:
-    """Equal for files of equal content. Empty for a pipe, or if decoding will name a cause."""
-    try:
-        if not path.is_file():
-            return ""
-        status = path.stat()
-        too_large = status.st_size > _LARGEST_HASHED
-        return f"{status.st_size}@{status.st_mtime_ns}" if too_large else sha256(path)
-    except OSError:
-        return ""
-
-
-def save_picture(picture: Image.Image, path: Path, stamp: Stamp | None = None) -> None:
-    write_atomically(path, encoded(picture, FORMATS[path.suffix.lower()], stamp))
-
-
-def encoded(picture: Image.Image, image_format: str, stamp: Stamp | None) -> bytes:
-    """A PNG has its stamp as text, and the other formats as an Exif description."""
-    file = io.BytesIO()
-    notes = {_DIGEST: stamp.digest, _SOURCES: json.dumps(stamp.sources)} if stamp else {}
-    text, exif = PngInfo(), Image.Exif()
-    for key, value in notes.items():
-        text.add_text(key, value)
-    if notes and image_format != "PNG":
-        exif[ExifTags.Base.ImageDescription] = json.dumps(notes)
+def encoded(picture: Image.Image, suffix: str, note: str) -> bytes:
+    """Encode `picture` for a file ending in `suffix`, with `note` as PNG text or in Exif."""
+    file, text, exif = io.BytesIO(), PngInfo(), Image.Exif()
+    image_format = FORMATS[suffix.lower()]
+    if image_format == "PNG":
+        text.add_text("metafit", note)
+    else:
+        exif[ExifTags.Base.ImageDescription] = f"metafit {note}"
     options = {"pnginfo": text, "compress_level": 1, "quality": 95, "method": 2}
     picture.save(file, image_format, exif=exif.tobytes() if exif else b"", **options)
     return file.getvalue()
 
 
-def read_stamp(path: Path, *, if_whole: bool = False) -> Stamp | None:
-    try:
-        with _READERS[FORMATS[path.suffix.lower()]](path) as picture:
-            notes = picture.info
-            if picture.format != "PNG":
-                notes = json.loads(picture.getexif()[ExifTags.Base.ImageDescription])
-            if if_whole:
-                picture.verify()  # WebP's reader has seen any cut, and JPEG's sees none
-                if picture.format == "JPEG" and not path.read_bytes().endswith(b"\xff\xd9"):
-                    return None
-            sources = tuple(Source(*each) for each in json.loads(notes.get(_SOURCES, "[]")))
-            return Stamp(notes[_DIGEST], sources)
-    except _DAMAGE:
-        return None
+def stamped(picture: Image.Image, suffix: str, stamp: Stamp) -> bytes:
+    """Encode `picture` with `stamp` and a checksum of the whole file."""
+    note = f"stamp {stamp.subject} {stamp.recipe} {stamp.origin} {0:08x}"
+    return _with_checksum(encoded(picture, suffix, note))
 
 
-def restamp(path: Path, stamp: Stamp) -> None:
-    with PngImageFile(path) as picture:
-        save_picture(picture, path, stamp)
+def read_stamp(path: Path) -> Stamp | None:
+    """Return the file's stamp, or None if it has none or any byte of it has changed."""
+    return _stamp_in(path.read_bytes()) if path.is_file() else None
+
+
+def save_result(path: Path, content: bytes) -> None:
+    """Write `path`. What is there is set aside, unless it is a whole picture of the same photos."""
+    earlier = path.read_bytes() if path.is_file() else b""
+    old, new = _stamp_in(earlier), _stamp_in(content)
+    replaceable = old.subject == new.subject if old and new else earlier == content
+    if os.path.lexists(path) and not replaceable:
+        set_aside(path)
+    write_atomically(path, content)
+
+
+def set_aside(path: Path) -> None:
+    """Rename a file to `NAME.stale`, or `NAME.2.stale` and so on if that is taken."""
+    endings = (f".{number}.stale" if number > 1 else ".stale" for number in count(1))
+    names = (path.with_name(path.name + ending) for ending in endings)
+    path.rename(next(name for name in names if not os.path.lexists(name)))
+
+
+def warn_of_stale(folder: Path) -> None:
+    """Log how many files in `folder` have been set aside, if any."""
+    if folder.is_dir() and (number := sum(e.name.endswith(".stale") for e in os.scandir(folder))):
+        log.warning("%s has %s, renamed *.stale", folder, counted(number, "earlier file"))
+
+
+def _stamp_in(content: bytes) -> Stamp | None:
+    if (found := re.search(STAMP_MARK, content)) and _with_checksum(content) == content:
+        return Stamp(*(part.decode() for part in found.group(1, 2, 3)))
+    return None
+
+
+def _with_checksum(content: bytes) -> bytes:
+    """Set the stamp's checksum to the CRC of the rest of the file."""
+    found = re.search(STAMP_MARK, content)
+    assert found
+    before, after = content[: found.start("checksum")], content[found.end() :]
+    if not content.startswith(b"\x89PNG"):
+        return b"%b%08x%b" % (before, zlib.crc32(before + after), after)
+    after = after[4:]  # The text chunk ends in a CRC of its own, which covers ours.
+    before += b"%08x" % zlib.crc32(before + after)
+    return before + zlib.crc32(before[before.rfind(b"tEXt") :]).to_bytes(4) + after

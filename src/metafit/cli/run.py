@@ -6,6 +6,7 @@ import sys
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -23,11 +24,11 @@ from metafit.cli.common import (
 )
 from metafit.errors import InputError, MetafitError
 from metafit.extras import needs_extra
-from metafit.progress import printable
+from metafit.progress import counted, printable
 
 if TYPE_CHECKING:
     from metafit.batch.outputs import Outputs
-    from metafit.batch.run import BatchOutcome, Renderer
+    from metafit.batch.run import Renderer, Report
     from metafit.datasets.pairs import Pairs
 
 _EXAMPLES = """examples:
@@ -42,6 +43,7 @@ _SUFFIXES = {"png": ".png", "jpeg": ".jpg", "jpg": ".jpg", "webp": ".webp"}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command, and return its exit status."""
     parser = _parser()
     args = parser.parse_args(argv)
     if args.person and not (args.garment or args.dataroot) and _annotates(args.engine):
@@ -109,7 +111,9 @@ def _parser() -> Parser:
     add("--force", action="store_true", help="render again what is already up to date")
 
     add = parser.add_argument_group("large runs").add_argument
-    add("--cache-mb", type=positive, metavar="N", help="the most that kept encodings may take")
+    add(
+        "--cache-mb", type=positive, metavar="N", help="memory for reusing encodings (default: 250)"
+    )
     add(
         "--ray",
         nargs="?",
@@ -143,7 +147,7 @@ def _annotate(args: argparse.Namespace) -> int:
         print(f"error: {printable(cause)}", file=sys.stderr)
     if not args.quiet and (kept := len(wanted.files) - written - len(failures)) + written:
         note = f", kept {kept} that are up to date" if kept else ""
-        print(f"wrote the {job} of {_count(written, 'photo')} to {args.output}{note}")
+        print(f"wrote the {job} of {counted(written, 'photo')} to {args.output}{note}")
     return int(bool(failures))
 
 
@@ -151,21 +155,26 @@ def _run(args: argparse.Namespace) -> int:
     from metafit.batch.run import run_batch, run_single
     from metafit.pipelines.cache import DEFAULT_CACHE_BYTES
 
-    outputs = _outputs(args)
+    if args.ray:  # Its workers have another working folder.
+        for option, path in vars(args).items():
+            setattr(args, option, path.absolute() if isinstance(path, Path) else path)
+    pairs, outputs = _pairs(args), _outputs(args)
+    outputs.check(pairs)
     with ExitStack() as stack:
         if outputs.single:
-            run_single(_renderer(args, stack), outputs)
+            run_single(_renderer(args, stack), pairs, outputs)
             summary, finished, status = f"wrote {outputs.output}", 1, 0
         else:
             report = run_batch(
                 _renderer(args, stack),
+                pairs,
                 outputs,
                 resume=not args.force,
                 cache_bytes=args.cache_mb * 10**6 if args.cache_mb else DEFAULT_CACHE_BYTES,
             )
-            _print_failures(report, outputs)
+            _print_failures(report, len(pairs))
             kept = f", kept {report.kept} that are up to date" if report.kept else ""
-            summary = f"wrote {_count(report.written, 'picture')} to {args.output}{kept}"
+            summary = f"wrote {counted(report.written, 'picture')} to {args.output}{kept}"
             finished, status = report.written + report.kept, int(bool(report.failures))
     if not args.quiet:
         print(summary)
@@ -191,42 +200,33 @@ def _pairs(args: argparse.Namespace) -> "Pairs":
 
 def _outputs(args: argparse.Namespace) -> "Outputs":
     from metafit.batch.outputs import Outputs
-    from metafit.batch.stamps import FORMATS, content_of
+    from metafit.batch.stamps import FORMATS
     from metafit.bundle import Bundle
     from metafit.pipelines.outfits.annotations import annotation_files
     from metafit.sheets import stage_names
 
-    output = Path(args.output)
-    if args.ray:  # its workers have another working directory
-        output = output.absolute()
-        for option in ("person", "garment", "mask", "dataroot", "save_stages", "annotations"):
-            if path := getattr(args, option):
-                setattr(args, option, path.absolute())
-    inputs = [path for path in (args.person, args.garment, args.mask, args.pairs) if path]
-    pairs = _pairs(args)
-    annotated: dict[Path, Path] = {}
-    for photo in sorted(pairs.photos) if args.annotations else ():
-        inputs += annotation_files(args.annotations, photo)
-        if (twin := annotated.setdefault(inputs[-1], photo)) != photo and content_of(
-            twin
-        ) != content_of(photo):
-            raise InputError(f"{twin} and {photo} would share their annotations; rename one")
-    stages = stage_names(Bundle.described(args.engine).job) if args.save_stages else ()
+    output = Path(args.output).absolute() if args.ray else Path(args.output)
+    side_files = partial(annotation_files, args.annotations) if args.annotations else lambda _: ()
 
     many = args.pairs or args.person.is_dir() or args.garment.is_dir()
     is_folder = output.is_dir() or args.output.endswith(("/", os.sep)) or not output.suffix
-    if not many and not is_folder:
-        if args.format and FORMATS.get(output.suffix.lower()) != FORMATS[_SUFFIXES[args.format]]:
-            raise InputError(f"--format {args.format} is not what the name {output} says")
-        sheet = output.with_name(f"{output.stem}_sheet.png") if args.sheet is True else args.sheet
-        return Outputs(
-            pairs, output, sheet, args.save_stages, inputs, single=True, stage_names=stages
-        )
-    if not is_folder and output.suffix.lower() in FORMATS:
+    suffix, named_format = _SUFFIXES[args.format or "png"], FORMATS.get(output.suffix.lower())
+    if single := not many and not is_folder:
+        if args.format and named_format != FORMATS[suffix]:
+            raise InputError(f"--format {args.format} does not match the name {output}")
+    elif named_format and not is_folder:
         raise InputError(f"a batch writes a picture for each pair; give -o a folder, not {output}")
-    sheet = output / "sheet.png" if args.sheet is True else args.sheet
-    suffix = _SUFFIXES[args.format or "png"]
-    return Outputs(pairs, output, sheet, args.save_stages, inputs, False, suffix, stages)
+    sheet = output.with_name(f"{output.stem}_sheet.png") if single else output / "sheet.png"
+    return Outputs(
+        output,
+        single,
+        suffix,
+        sheet if args.sheet is True else args.sheet,
+        args.save_stages,
+        stage_names(Bundle.described(args.engine).job) if args.save_stages else (),
+        [path for path in (args.person, args.garment, args.mask, args.pairs) if path],
+        side_files,
+    )
 
 
 def _renderer(args: argparse.Namespace, stack: ExitStack) -> "Renderer":
@@ -248,17 +248,13 @@ def _renderer(args: argparse.Namespace, stack: ExitStack) -> "Renderer":
     )
 
 
-def _print_failures(report: "BatchOutcome", outputs: "Outputs") -> None:
+def _print_failures(report: "Report", total: int) -> None:
     if not report.failures:
         return
     for cause, pairs in Counter(report.failures.values()).most_common(_CAUSES_SHOWN):
-        print(f"failed ({_count(pairs, 'pair')}): {printable(cause)}", file=sys.stderr)
+        print(f"failed ({counted(pairs, 'pair')}): {printable(cause)}", file=sys.stderr)
     print(
-        f"error: {len(report.failures)} of {_count(len(outputs.pairs), 'pair')} failed; "
-        f"all are listed in {printable(outputs.failure_list)}",
+        f"error: {len(report.failures)} of {counted(total, 'pair')} failed; "
+        f"all are listed in {printable(report.failure_list)}",
         file=sys.stderr,
     )
-
-
-def _count(number: int, thing: str) -> str:
-    return f"{number} {thing}{'s' * (number != 1)}"

@@ -16,19 +16,19 @@ _MASK_ENDING = re.compile(r"[ _.-]+mask$", re.IGNORECASE)
 
 
 def folded(name: str) -> str:
-    """Equal for names that macOS or Windows takes for the same, or that look the same."""
+    """Normalise a name's case, accents and spaces, so that names that look alike are equal."""
     name = name.replace("\xa0", " ")
     return unicodedata.normalize("NFC", unicodedata.normalize("NFD", name).casefold())
 
 
 def photos_in(folder: Path) -> list[Path]:
-    """Hidden files are left out: macOS keeps a `._NAME.jpg` of metadata beside each photo."""
+    """List a folder's photos, without hidden files such as macOS's `._NAME.jpg`."""
     paths = (folder / name for name in _names_in(folder) if not name.startswith("."))
     return [path for path in paths if path.suffix.lower() in PHOTO_SUFFIXES and not path.is_dir()]
 
 
 def version_of(path: Path) -> tuple[int, ...] | None:
-    """Differs after any write to a file or folder, and if another has taken its name."""
+    """Return a value that changes whenever a file or folder is written to or replaced."""
     with suppress(OSError):
         if path.is_file() or path.is_dir():  # A pipe changes by being read.
             status = path.stat()
@@ -37,12 +37,12 @@ def version_of(path: Path) -> tuple[int, ...] | None:
 
 
 def masked_stem(path: Path) -> str:
-    """`shirt` for `shirt_mask.png` and `shirt-MASK.jpg`; any other stem as it is."""
+    """Return the stem without a mask's ending: `shirt` for `shirt_mask.png` or `shirt.jpg`."""
     return _MASK_ENDING.sub("", path.stem)
 
 
 class Finder:
-    """Lists each folder once, so a lookup takes no longer in a large one."""
+    """Finds photos and masks by name. It lists each folder only once."""
 
     def __init__(self) -> None:
         self.photo = cache(self._photo)
@@ -51,11 +51,11 @@ class Finder:
         self._by_stem = cache(_by_stem)
 
     def has_stem(self, folder: Path, stem: str) -> bool:
+        """Tell whether a photo in `folder` has this stem."""
         return folded(stem) in self._by_stem(folder)
 
     def _photo(self, folder: Path, name: str) -> Path:
-        """The file of that name, or else the only one that differs in case or in how its accents
-        are stored. If there is none, the path as it was written."""
+        """Find a file even if its case or accents differ. Failing that, return it as written."""
         path = folder
         for part in Path(name.replace("\\", "/")).parts:
             if not os.path.lexists(path / part):
@@ -67,7 +67,7 @@ class Finder:
         return path
 
     def _mask(self, masks: Path, garments: Path, garment: Path) -> Path | None:
-        """The picture in `masks` that is named after `garment`, and after no other more closely."""
+        """Find the picture in `masks` whose name fits `garment` as well as any other garment."""
         name = Path(os.path.relpath(garment, garments))
         if ".." in name.parts:
             return None
@@ -103,7 +103,7 @@ def _spellings(folder: Path) -> dict[str, list[str]]:
 
 
 def _by_stem(folder: Path) -> dict[str, list[Path]]:
-    """A mask is there under its garment's stem as well as its own."""
+    """Index a folder's photos by stem, and masks by their garment's stem too."""
     photos = defaultdict(list)
     for path in photos_in(folder):
         for stem in {folded(path.stem), folded(masked_stem(path))}:

@@ -20,13 +20,15 @@ _FOLDERS = [  # of people, of garments, and those that may hold masks
 
 
 class Layout(NamedTuple):
+    """The three folders of a data set."""
+
     people: Path
     garments: Path
     masks: Path
 
 
 def layouts_in(dataroot: Path, pairs_file: Path) -> list[Layout]:
-    """Those of `dataroot` or else of its subfolders, which are splits or kinds of garment.
+    """Find the layouts in `dataroot` or else in its subfolders, such as splits.
 
     Splits use the same names for different photos, so `test_pairs.txt` keeps to `test`.
     """
@@ -40,7 +42,7 @@ def layouts_in(dataroot: Path, pairs_file: Path) -> list[Layout]:
     ]
     if not found:
         raise InputError(
-            f"{dataroot} is no dataroot, which holds test_img/ and test_clothes/, image/ and "
+            f"{dataroot} is not a data set: expected test_img/ and test_clothes/, image/ and "
             "cloth/, or images/; for other folders, give metafit-run --person and --garment"
         )
     splits = [split for split in _SPLITS if split in re.findall("[a-z]+", pairs_file.stem.lower())]
@@ -50,6 +52,7 @@ def layouts_in(dataroot: Path, pairs_file: Path) -> list[Layout]:
 
 
 def layouts_directly_in(root: Path) -> list[Layout]:
+    """Find the layouts whose folders lie directly in `root`."""
     found: dict[str, Layout] = {}
     for people, garments, masks in _FOLDERS:
         if (root / people).is_dir() and (root / garments).is_dir():

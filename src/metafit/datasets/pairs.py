@@ -15,15 +15,17 @@ from metafit.datasets.folders import Finder, folded, masked_stem, photos_in
 from metafit.datasets.layouts import Layout, layouts_in
 from metafit.datasets.pairs_file import read_names
 from metafit.errors import InputError
-from metafit.progress import printable, progress
+from metafit.progress import counted, printable, progress
 
 log = logging.getLogger(__name__)
 
-Outfit = tuple[Path, Path | None]
-"""A garment and its mask."""
+MaskedGarment = tuple[Path, Path | None]
+"""The paths of a garment's photo and of its mask, if it has one."""
 
 
 class Pair(NamedTuple):
+    """The paths of the photos for one try-on."""
+
     person: Path
     garment: Path
     mask: Path | None = None
@@ -31,42 +33,52 @@ class Pair(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Pairs:
-    """Pairs by the million: each is made only when it is asked for."""
+    """A run's pairs. There may be millions, so each is made only when it is asked for."""
 
     people: Sequence[Path]
-    outfits: Sequence[Outfit]
+    garments: Sequence[MaskedGarment]
     listed: NDArray[np.int32] | None = None
-    """A row of two indices for each pair. Without it, every person has every outfit."""
+    """A row of two indices for each pair. Without it, every person has every garment."""
+    folders: Sequence[Path] = ()
+    """The folders that the names in a pairs file are relative to."""
 
     def __len__(self) -> int:
-        return len(self.people) * len(self.outfits) if self.listed is None else len(self.listed)
+        return len(self.people) * len(self.garments) if self.listed is None else len(self.listed)
 
     def __iter__(self) -> Iterator[Pair]:
-        crossed = product(range(len(self.people)), range(len(self.outfits)))
+        crossed = product(range(len(self.people)), range(len(self.garments)))
         return (self.pair(*row) for row in (crossed if self.listed is None else self.listed))
 
-    def pair(self, person: int, outfit: int) -> Pair:
-        return Pair(self.people[person], *self.outfits[outfit])
+    def pair(self, person: int, garment: int) -> Pair:
+        """Make the pair with these indices into `people` and `garments`."""
+        return Pair(self.people[person], *self.garments[garment])
+
+    def name(self, path: Path) -> str:
+        """Name a file as a pairs file would, without the folders above the photos."""
+        names = [path.relative_to(top) for top in self.folders if path.is_relative_to(top)]
+        inside = [name.as_posix() for name in names if ".." not in name.parts]
+        return min(inside, key=len, default=path.name)
 
     @property
     def photos(self) -> set[Path]:
-        return {*self.people, *(path for outfit in self.outfits for path in outfit if path)}
+        """Every person, garment and mask."""
+        return {*self.people, *(path for garment in self.garments for path in garment if path)}
 
 
 def dataroot_pairs(dataroot: Path, pairs_file: Path) -> list[Pair]:
-    """Each distinct pair that the file lists, in its order. The photos are not opened."""
+    """List the distinct pairs in a data set's pairs file, in order. The photos are not opened."""
     return list(listed_pairs(layouts_in(dataroot, pairs_file), pairs_file))
 
 
 def listed_pairs(layouts: Sequence[Layout], pairs_file: Path) -> Pairs:
-    """Of several layouts, each row takes the one that has its photos."""
+    """Read a pairs file. Each row's photos are looked for in every one of `layouts`."""
     find = Finder()
 
     def is_stem(word: str) -> bool:
         return any(find.has_stem(folder, word) for layout in layouts for folder in layout[:2])
 
     people: dict[Path, int] = {}
-    outfits: dict[Outfit, int] = {}
+    garments: dict[MaskedGarment, int] = {}
 
     def indices(person: str, garment: str, mask: str) -> tuple[int, int]:
         home = layouts[0] if len(layouts) == 1 else _home(layouts, find, person, garment)
@@ -74,13 +86,14 @@ def listed_pairs(layouts: Sequence[Layout], pairs_file: Path) -> Pairs:
         edge = find.photo(home.masks, mask) if mask else find.mask(home.masks, home.garments, worn)
         return (
             people.setdefault(find.photo(home.people, person), len(people)),
-            outfits.setdefault((worn, edge), len(outfits)),
+            garments.setdefault((worn, edge), len(garments)),
         )
 
     rows = progress(read_names(pairs_file, is_stem), "finding the photos")
     listed = np.fromiter((at for names in rows for at in indices(*names)), np.int32).reshape(-1, 2)
     _, firsts = np.unique(listed.view(np.int64), return_index=True)
-    return Pairs(list(people), list(outfits), listed[np.sort(firsts)])
+    folders = [folder for layout in layouts for folder in layout]
+    return Pairs(list(people), list(garments), listed[np.sort(firsts)], folders)
 
 
 def _home(layouts: Sequence[Layout], find: Finder, person: str, garment: str) -> Layout:
@@ -93,24 +106,26 @@ def _home(layouts: Sequence[Layout], find: Finder, person: str, garment: str) ->
 
 
 def crossed_pairs(person: Path, garment: Path, mask: Path | None = None) -> Pairs:
-    """Every person with every garment. Each argument is one picture or a folder of them."""
+    """Pair every person with every garment. Each argument is one picture or a folder of them."""
     for role, path in (("person photo", person), ("garment photo", garment), ("mask", mask)):
         if path is not None and not path.exists():
             raise InputError(f"{role} {path}: No such file or directory")
-    people, outfits = photos_at(person), garments_with_masks(garment, mask)
-    if mask is not None and (unmasked := [path for path, found in outfits if not found]):
-        if len(unmasked) == len(outfits):
+    people, garments = photos_at(person), garments_with_masks(garment, mask)
+    if mask is not None and (unmasked := [path for path, found in garments if not found]):
+        if len(unmasked) == len(garments):
             name, stem = printable(unmasked[0].name), printable(unmasked[0].stem)
             raise InputError(
                 f"no mask in {mask} is named after a garment; "
                 f"{name} takes {stem}.png or {stem}_mask.png"
             )
-        log.info("garments with no mask in %s, so it is found: %d", mask, len(unmasked))
-    return Pairs(people, outfits)
+        log.info(
+            "%s has no mask for %s; using the silhouette", mask, counted(len(unmasked), "garment")
+        )
+    return Pairs(people, garments)
 
 
-def garments_with_masks(garment: Path, mask: Path | None) -> list[Outfit]:
-    """In a folder, `shirt_mask.png` beside `shirt.jpg` is no garment, but its default mask."""
+def garments_with_masks(garment: Path, mask: Path | None) -> list[MaskedGarment]:
+    """List the garments with their masks. By default, `shirt.jpg` takes `shirt_mask.png`."""
     find = Finder()
     if not garment.is_dir():
         if mask is not None and mask.is_dir():
@@ -121,16 +136,18 @@ def garments_with_masks(garment: Path, mask: Path | None) -> list[Outfit]:
     photos = photos_at(garment)
     garments = without_masks(photos)
     if beside := len(photos) - len(garments):
-        log.info("pictures in %s taken for masks, by their names: %d", garment, beside)
+        log.info("found %s by name among the photos in %s", counted(beside, "mask"), garment)
     return [(path, find.mask(mask or garment, garment, path)) for path in garments]
 
 
 def without_masks(photos: Sequence[Path]) -> list[Path]:
+    """Leave out the pictures that are named as the mask of another."""
     stems = {folded(path.stem) for path in photos}
     return [p for p in photos if masked_stem(p) == p.stem or folded(masked_stem(p)) not in stems]
 
 
 def photos_at(path: Path) -> list[Path]:
+    """List the photos directly in a folder, or the one photo that `path` is."""
     if not path.is_dir():
         return [path]
     if photos := photos_in(path):

@@ -1,4 +1,4 @@
-"""The names in a pairs file. It has one separator and one header; a row is a pair or an error."""
+"""Reading a pairs file, which has one separator and at most one header."""
 
 import csv
 import io
@@ -32,7 +32,7 @@ _HEADINGS = [  # of each column, the likeliest first
 def read_names(path: Path, is_stem: Callable[[str], bool]) -> Iterator[tuple[str, ...]]:
     """Yield each row's person, garment and mask, which may be empty.
 
-    `is_stem` knows the photos, and so tells a first row without endings from a title.
+    `is_stem` says whether a word is a photo's stem: such a first row is a mistake, not a title.
     """
     columns, header, started = [0, 1], list[str](), False
     expected = "two file names, quoted if need be; more columns need a header like `person,garment`"
@@ -66,7 +66,7 @@ def read_names(path: Path, is_stem: Callable[[str], bool]) -> Iterator[tuple[str
 
 
 def _rows(path: Path) -> Iterator[tuple[int, str, list[str]]]:
-    """The number, first line and cells of each row that is not blank."""
+    """Yield the number, first line and cells of each row that is not blank."""
     try:
         with path.open("rb") as file:
             start = file.read(2**16)
@@ -80,12 +80,12 @@ def _rows(path: Path) -> Iterator[tuple[int, str, list[str]]]:
         for number, line in lines:
             later = () if separator == " " or line.lstrip().startswith("# ") else lines
             cells = _cells(line, quote, separator, (text for _, text in later))
-            # To csv, two ditto marks are one cell with the rows between them in it.
+            # csv reads two ditto marks, and the rows between them, as one quoted cell.
             if any(
                 "\n" in c and separator in c and (c[0] == "\n" or _PHOTO.search(c)) for c in cells
             ):
                 raise InputError(
-                    f"{path}, line {number}: a {quote} takes in the next row; remove it"
+                    f"{path}, line {number}: a {quote} is not closed on this line; remove it"
                 )
             if line.replace('""', "").strip(",;| \t\n\xa0") or any(map(_PHOTO.search, cells)):
                 yield number, line.strip(), [cell.strip() for cell in cells]
@@ -107,7 +107,7 @@ def _cells(line: str, quote: str, separator: str, later: Iterable[str] = ()) -> 
 
 
 def _style(sample: str) -> tuple[str, str]:
-    """The quote and the separator: what most often follows a file's name."""
+    """Guess the quote and the separator from what most often follows a file's name."""
     lines = [line.strip() for line in sample.splitlines() if not line.startswith("# ")]
     closing = set(re.findall(rf"{_ENDING}(['”])", text := "\n".join(lines)))
     quote = "“" if "”" in closing else "'" if "'" in closing and '"' not in text else '"'
@@ -133,7 +133,7 @@ def _names(cells: list[str], columns: list[int], header: list[str]) -> tuple[str
 
 
 def _columns(cells: list[str]) -> list[int] | None:
-    """Where a header has the person, the garment and perhaps the mask."""
+    """Find a header's columns for the person, the garment and perhaps the mask."""
     headings = [re.sub(r"\([^()]*\)|[\W_]", "", cell.lower()) for cell in cells]
     claims = (
         ([at for at, text in enumerate(headings) if re.fullmatch(form, text)] for form in forms)

@@ -69,11 +69,11 @@ def annotation_files(folder: Path, photo: Path) -> tuple[Path, Path]:
 
 def read_annotations(folder: Path, photo: ImageSource, size: tuple[int, int]) -> Annotated:
     """`size` is the photo's width and height."""
-    if not isinstance(photo, str | os.PathLike):
+    if not isinstance(name := getattr(photo, "name", photo), str | os.PathLike):
         raise InputError(
             "annotations are found by a photo's name, so give its path", "bad_annotations"
         )
-    keypoints, parsing = annotation_files(folder, Path(photo))
+    keypoints, parsing = annotation_files(folder, Path(name))
     file = keypoints
     try:
         with keypoints.open("rb") as text:
