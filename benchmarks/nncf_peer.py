@@ -38,7 +38,7 @@ def main():
     loaded = TryOn.load(args.bundle)
     session = loaded.session
     network, signature = network_behind(session.bundle, [args.checkpoint], "-"), session.signature
-    photos = Photos(given_pairs(args.dataroot, args.given), loaded.method.preparer)
+    photos = Photos(given_pairs(args.dataroot, args.given), loaded.pipeline)
     given = divide_photos(photos, "int8").calibrating
     others = [photos.pixels(pair) for pair in given_pairs(args.dataroot, args.others)]
 

@@ -72,23 +72,23 @@ def main():
 
     def prepared():
         pair = model.prepare_person(args.person), model.prepare_garment(args.donor)
-        return model.method.item(pair, pair)
+        return model.pipeline.feeds(pair)
 
     def plain_openpose():
         """It stops short of linking the peaks, unlike ours."""
-        made = pose.answer(joints.inputs(joints.session.signature, photo))
+        made = pose.answer(joints.prepare("person", photo).tensors)
         return plain_peaks(made["heatmaps"], joints.size), enlarged(made["fields"], joints.size)
 
     item = prepared()
     pixels, scales = (
         item[0].tensors | item[1].tensors,
-        labels.inputs(labels.session.signature, photo),
+        labels.prepare("person", photo).tensors,
     )
     rivals = {
         "OpenPose": (lambda: joints(photo), plain_openpose),
         "Graphonomy": (lambda: labels(photo), lambda: plain_labels(labeller, scales)),
         "the generator": (
-            lambda: model.session.run([item], ["picture"]),
+            lambda: model.session(pixels, ["picture"]),
             lambda: generator.answer(pixels),
         ),
     }

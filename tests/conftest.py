@@ -72,6 +72,28 @@ def bundle(build):
     return build("pfafn")
 
 
+@pytest.fixture(scope="session")
+def posed_bundle(build):
+    """With the real pose networks, for `fit="auto"`. It downloads them, so its tests are slow."""
+    from support import lacking
+
+    from metafit.errors import CheckpointError
+
+    try:
+        return build("pfafn-lite", pose=None)
+    except CheckpointError:
+        lacking("a package index with mediapipe")
+
+
+@pytest.fixture(scope="session")
+def customer(tmp_path_factory):
+    """The file of a drawn, full-length figure, whom the pose networks find."""
+    from tools.drawing import poster
+
+    poster.person().save(file := tmp_path_factory.mktemp("customer") / "customer.jpg", quality=95)
+    return file
+
+
 @pytest.fixture
 def quick_traces():
     """For tests that build in this process: each network is traced only once in the session."""

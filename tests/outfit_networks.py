@@ -95,8 +95,11 @@ class Persistent:
         return _reconstruct_persistent_obj, (self.record,)
 
 
-def person(seed=0, *, top=True, trousers=True, face=True, hips=True):
-    """Its pure colours are what the wired networks look for."""
+def person(seed=0, *, top=True, trousers=True, face=True, hips=True, features=False):
+    """Its pure colours are what the wired networks look for.
+
+    Random weights paint no face, so only a blank one, without `features`, passes the face check.
+    """
     photo = Image.new("RGB", (320, 512), (150, 150, 150))
     draw = ImageDraw.Draw(photo)
     for shown, box, colour in (
@@ -109,6 +112,8 @@ def person(seed=0, *, top=True, trousers=True, face=True, hips=True):
     for joint, colour in list(MARKS.items())[: 4 if hips else 2]:
         draw.circle(PLACES[joint], 9, colour)
     weave = np.random.default_rng(seed).integers(5, 30, (64, 40, 3)).repeat(8, 0).repeat(8, 1)
+    if not features:
+        weave[64:112, 136:184] = 15
     return Image.fromarray(np.abs(np.array(photo) - weave).astype(np.uint8))
 
 

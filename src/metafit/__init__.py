@@ -9,9 +9,8 @@ from metafit.errors import MetafitError
 if TYPE_CHECKING:
     from metafit.images import garment_mask
     from metafit.pipelines.annotators import BodyParser, JointFinder
-    from metafit.pipelines.cache import EncodingCache
-    from metafit.pipelines.outfits.annotations import Annotated
-    from metafit.pipelines.tryon import TryOn
+    from metafit.pipelines.outfits.figures import Annotated
+    from metafit.pipelines.tryon import EncodingCache, TryOn
 
 __all__ = [
     "Annotated",
@@ -22,17 +21,17 @@ __all__ = [
     "TryOn",
     "garment_mask",
 ]
-__version__ = "0.1.0"
+__version__ = "0.3.0.dev0"
 
 # ONNX Runtime reports usage to Microsoft unless it finds this when it is imported.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 # Imported on first use, so that `--help` does not wait for NumPy.
 _HOMES = {
-    "Annotated": "pipelines.outfits.annotations",
+    "Annotated": "pipelines.outfits.figures",
     "BodyParser": "pipelines.annotators",
     "JointFinder": "pipelines.annotators",
-    "EncodingCache": "pipelines.cache",
+    "EncodingCache": "pipelines.tryon",
     "TryOn": "pipelines.tryon",
     "garment_mask": "images",
 }

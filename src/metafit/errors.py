@@ -42,4 +42,8 @@ class BuildError(MetafitError):
 
 
 class AccuracyError(MetafitError):
-    """A result is further from the reference than its precision allows."""
+    """A result is further from the reference than its precision allows, or is plainly wrong."""
+
+    def __init__(self, message: str, code: str = "inaccurate") -> None:
+        super().__init__(message)
+        self.code = code

@@ -6,25 +6,15 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
-from metafit.pipelines.annotators import coloured
-from metafit.pipelines.outfits.method import OutfitTrace
-from metafit.pipelines.settings import OUTFIT
-from metafit.pipelines.warping import Trace
-from metafit.runtime.photos import Photo
-
 Picture = Image.Image | NDArray[np.uint8]
 
-STAGES = ("frame", "mask", "warped_garment", "blend_mask", "flow")
-OUTFIT_STAGES = ("frame", "skeleton", "upper", "lower", "layout")
-
-_LABEL_OF_CLASS = np.array([0, 5, 9, 12, 6, 10, 14], np.uint8)  # for a layout's colours
 _GAP = 4
 _TITLE_HEIGHT = 22
 
 
 def sheet(rows: Sequence[Sequence[Picture]], titles: Sequence[str] = ()) -> Image.Image:
     """Lay pictures out in a grid on white, with `titles` above the columns."""
-    grid = [[_image(picture) for picture in row] for row in rows]
+    grid = [[image_of(picture) for picture in row] for row in rows]
     across = _GAP + max(picture.width for row in grid for picture in row)
     down = _GAP + max(picture.height for row in grid for picture in row)
     top = _TITLE_HEIGHT if titles else _GAP
@@ -39,35 +29,12 @@ def sheet(rows: Sequence[Sequence[Picture]], titles: Sequence[str] = ()) -> Imag
     return page
 
 
-def stage_names(job: str) -> tuple[str, ...]:
-    return OUTFIT_STAGES if job == OUTFIT else STAGES
-
-
-def stage_pictures(
-    trace: Trace | OutfitTrace, person: Photo, garment: Photo
-) -> dict[str, Image.Image]:
-    """A picture for each of `stage_names`, from what the network was given to what it found."""
-    if isinstance(trace, OutfitTrace):
-        given = map(_image, (trace.photo, trace.skeleton, trace.upper, trace.lower))
-        return dict(
-            zip(OUTFIT_STAGES, [*given, coloured(_LABEL_OF_CLASS[trace.layout])], strict=True)
-        )
-    pictures = (
-        _image(person.tensors["person_pixels"]),
-        _image(garment.tensors["mask_pixels"]),
-        tensor_picture(trace.warped_garment),
-        tensor_picture(trace.blend_mask),
-        flow_picture(trace.flow),
-    )
-    return dict(zip(STAGES, pictures, strict=True))
-
-
 def tensor_picture(tensor: NDArray[np.float32], kind: str = "picture") -> Image.Image:
     """Show a 3×H×W picture in [−1, 1] or a 1×H×W mask in [0, 1]; labels and heatmaps as greys."""
     if kind in ("labels", "heatmap"):
         tensor = (tensor.argmax(0) / len(tensor) if kind == "labels" else tensor.max(0))[None]
     levels = tensor * 255 if len(tensor) == 1 else (tensor + 1) * 127.5
-    return _image(np.nan_to_num(levels).round().clip(0, 255).astype(np.uint8).transpose(1, 2, 0))
+    return image_of(np.nan_to_num(levels).round().clip(0, 255).astype(np.uint8).transpose(1, 2, 0))
 
 
 def flow_picture(flow: NDArray[np.float32]) -> Image.Image:
@@ -89,7 +56,7 @@ def flow_picture(flow: NDArray[np.float32]) -> Image.Image:
     )
 
 
-def _image(picture: Picture) -> Image.Image:
+def image_of(picture: Picture) -> Image.Image:
     if isinstance(picture, Image.Image):
         return picture
     return Image.fromarray(picture[..., 0] if picture.shape[2:] == (1,) else picture)

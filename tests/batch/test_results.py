@@ -21,8 +21,8 @@ from metafit.batch.stamps import Stamp, read_stamp, stamped
 from metafit.bundle import Bundle
 from metafit.cli.run import main
 from metafit.errors import InputError
+from metafit.pipelines.protocol import Prepared
 from metafit.pipelines.settings import Settings
-from metafit.runtime.photos import Photo
 
 FIRST_BUNDLE = Path(__file__).parents[1] / "runtime/format_1"
 RELEASED = Path(__file__).parent / "release_0_2"  # commit 11b38e8 wrote out/, with that bundle
@@ -46,7 +46,7 @@ def shown(pattern="*.png"):
 def prepared(role, file):
     if not file.getvalue():
         raise InputError(f"{role} photo {file.name}: the file is empty")
-    return Photo(role, {"shade": np.uint8(shade(file))})
+    return Prepared({"shade": np.uint8(shade(file))}, role, None)
 
 
 @pytest.fixture
@@ -54,7 +54,8 @@ def model():
     return SimpleNamespace(
         bundle=Bundle.open(FIRST_BUNDLE),
         settings=Settings("pad", mode="upper"),
-        method=SimpleNamespace(keeps_photos=False),
+        pipeline=SimpleNamespace(is_heavy=False),
+        encodings=SimpleNamespace(),
         max_batch=2,
         concurrency=1,
         prepare_person=lambda file: prepared("person", file),
@@ -70,14 +71,22 @@ def run(model, tmp_path, monkeypatch):
 
     def run(person, garment, *options):
         return main(
-            ["--engine", "x", "--person", person, "--garment", garment, "-o", "out/", *options]
+            [
+                f"--engine={FIRST_BUNDLE}",
+                "--person",
+                person,
+                "--garment",
+                garment,
+                "-o",
+                "out/",
+                *options,
+            ]
         )
 
     (tmp_path / "project").mkdir()
     monkeypatch.chdir(tmp_path / "project")
-    monkeypatch.setattr("metafit.cli.run.load_model", lambda _: nullcontext(model))
-    cache = SimpleNamespace(dress=lambda pairs: [picture.copy for picture in batch(pairs)])
-    monkeypatch.setattr("metafit.batch.run.EncodingCache", lambda *_: cache)
+    monkeypatch.setattr("metafit.cli.run.load_model", lambda *_: nullcontext(model))
+    model.start = lambda pairs: [picture.copy for picture in batch(pairs)]
     monkeypatch.setattr(os, "fsync", lambda _: None)
     return run
 
@@ -344,12 +353,12 @@ def test_large_photos_are_kept_by_their_bytes(run, model):
     prepare, alive, held = model.prepare_person, weakref.WeakSet(), []
 
     def large(file):
-        alive.add(photo := replace(prepare(file), original=SimpleNamespace(nbytes=72 * 10**6)))
+        alive.add(photo := replace(prepare(file), record=SimpleNamespace(nbytes=72 * 10**6)))
         held.append(len(alive))
         return photo
 
-    model.prepare_person, model.settings = large, replace(model.settings, max_side=6000)
-    model.method.keeps_photos, model.max_batch = True, 1
+    model.prepare_person, model.settings = large, replace(model.settings, fit="auto", max_side=6000)
+    model.max_batch = 1
     assert run("june", "tops") == 0
     assert len(held) == 30
     assert max(held) <= 7

@@ -19,8 +19,7 @@ from metafit.batch.outputs import Outputs
 from metafit.batch.run import local_renderer, run_batch
 from metafit.datasets.pairs import Pairs, crossed_pairs
 from metafit.errors import AccuracyError
-from metafit.pipelines.cache import EncodingCache
-from metafit.sheets import STAGES
+from metafit.pipelines.tops.pipeline import TopPipeline
 
 ONE = ["--person", "test_img/p0.jpg", "--garment", "test_clothes/g0.jpg"]
 OUT = Path("out")
@@ -41,7 +40,7 @@ def test_one_pair_with_its_sheet_and_stages(run, model):
     assert run(*ONE, "-o", "new/me.png", "--sheet", "--save-stages", "stages") == 0
     result = Image.open("new/me.png")
     assert result.tobytes() == expected(model, "p0", "g0", masked=False)
-    assert set(pictures(Path("stages"))) == {f"{stage}.png" for stage in STAGES}
+    assert set(pictures(Path("stages"))) == {f"{stage}.png" for stage in TopPipeline.stage_names}
     page = np.asarray(Image.open("new/me_sheet.png"))
     assert (page[-4 - result.height : -4, -4 - result.width : -4] == np.asarray(result)).all()
     for sheet in ("new/me_sheet.png", "s.webp", "s.webp", "s.jpg", "s.jpg"):  # replacing its own
@@ -184,20 +183,21 @@ def test_each_photo_is_decoded_and_encoded_once_and_few_are_held(tmp_path, model
     monkeypatch.setattr(render, "_LOOK_AHEAD", 8)
     monkeypatch.setattr(render, "DECODED_PHOTOS", 16)
     run, prepare = model.session.run, model.prepare_person
-    decoded, encoded, held, alive = [], [], [], weakref.WeakSet()
+    decoded, held, alive = [], [], weakref.WeakSet()
 
-    def counting(pairs, outputs, *, encodings, **options):
-        results = run(pairs, outputs, encodings=encodings, **options)
-        encoded.extend(photo.key for photo in encodings)
-        alive.update([*encodings, *encodings.values()])
+    def counting(pairs, outputs, **options):
+        results = run(pairs, outputs, **options)
+        alive.update([*itertools.chain(*pairs), *model.encodings.values()])
         held.append(len(alive))
         return results
 
+    model.encodings.clear()
+    misses = model.encodings.misses
     monkeypatch.setattr(model.session, "run", counting)
     monkeypatch.setattr(model, "prepare_person", lambda path: decoded.append(path) or prepare(path))
     pairs = crossed_pairs(tmp_path / "test_img", tmp_path / "test_clothes")
     report = run_batch(local_renderer(model), pairs, Outputs(tmp_path / "out"))
-    assert (report.written, len(decoded), len(encoded)) == (200, 100, 102)
+    assert (report.written, len(decoded), model.encodings.misses - misses) == (200, 100, 102)
     assert max(held) < 30
 
 
@@ -213,15 +213,14 @@ def test_batches_give_each_pair_its_own_picture_around_a_failure(run, build):
 
 
 def test_a_pair_that_the_network_fails_on_fails_alone(run, build, load, monkeypatch):
-    engine, batch = build(max_batch=4), EncodingCache.dress
+    engine = build(max_batch=4)
     spoiled = load(engine, "pad").prepare_person("test_img/p1.jpg").key
 
-    def failing(cache, pairs):
-        if any(person.key == spoiled for person, _ in pairs):
+    def failing(pipeline, photos, picture):
+        if photos[0].key == spoiled:
             raise AccuracyError("the result is not a number")
-        return batch(cache, pairs)
 
-    monkeypatch.setattr(EncodingCache, "dress", failing)
+    monkeypatch.setattr(TopPipeline, "check", failing)
     assert run(*FOLDERS, "-o", "out", "--engine", str(engine)) == 1
     assert set(pictures(OUT)) == {f"p{p}__g{g}.png" for p in (0, 2) for g in (0, 1)}
     assert (OUT / "metafit-failures.csv").read_text().count("not a number") == 2

@@ -14,6 +14,7 @@ import safetensors.torch
 import torch
 from drawn_photos import scene
 from networks import SIZE
+from PIL import Image
 from support import edit_manifest, lacking
 from torch import nn
 from torch.nn import functional
@@ -24,11 +25,12 @@ from metafit.building.options import BuildOptions
 from metafit.bundle import Bundle
 from metafit.bundle.measures import agreement
 from metafit.bundle.signature import Cut, Input, Output, Signature
-from metafit.cli import bench, export
+from metafit.cli import bench, export, run
 from metafit.errors import AccuracyError, BundleError
 from metafit.export.trace import trace
 from metafit.models import checkpoint
 from metafit.models.network import Network, Training
+from metafit.pipelines.table import PIPELINES, PaddingPipeline
 from metafit.runtime.session import Session
 
 pytestmark = pytest.mark.usefixtures("quick_traces")
@@ -126,7 +128,7 @@ def test_build_probe_run_verify_and_benchmark(
 
     pixels = {"photo_pixels": np.array(scene(99, SIZE[::-1]))}
     session = Session.open(Bundle.open(folder))
-    [made] = session.run([session.photos(pixels)], ["labels", "scores"])
+    made = session(pixels, ["labels", "scores"])
     session.close()
     expected = network.answer(pixels)["scores"]
     assert session.network.tensors["summary"].shape == (16,)
@@ -143,7 +145,7 @@ def test_build_probe_run_verify_and_benchmark(
     assert not printed.get("not_run")
     assert export.main(["triton", str(folder), f"-o{tmp_path / 'models'}"]) == 0
     assert 'name: "labels"' in (tmp_path / "models/parse/config.pbtxt").read_text()
-    with pytest.raises(BundleError, match="no tryon network; it holds toy-parser"):
+    with pytest.raises(BundleError, match="holds toy-parser, which dresses nobody"):
         TryOn.load(folder)
     if precision == "int8":
         report = json.loads((tmp_path / "bundle.report.json").read_text())
@@ -160,6 +162,28 @@ def test_its_engines_build(precision, weights, photos, tmp_path):
     assert export.main(["build", str(weights), *options, *photos, f"-o{tmp_path / 'b'}"]) == 0
     files = set(Bundle.open(tmp_path / "b").manifest.files)
     assert files == {"describe.engine", "label.engine", "probe.npz"}
+
+
+class ToyPipeline(PaddingPipeline):
+    endings = ("_parts.png",)
+
+    def finish(self, photos, made):
+        return made["labels"] * np.uint8(50)
+
+
+def test_one_entry_in_the_table_lets_the_commands_run_it(network, weights, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    build_bundle(BuildOptions(Path("bundle"), (weights,), target="cpu"))
+    (photo := scene(3, SIZE[::-1])).save("me.png")
+    command = ["--engine=bundle", "--person=me.png", "-oout/"]
+    assert run.main(command) == 1
+
+    monkeypatch.setitem(PIPELINES, "parse", ToyPipeline)
+    assert run.main(command) == 0
+    expected = network.answer({"photo_pixels": np.array(photo)})["scores"].argmax(0)
+    assert np.mean(np.array(Image.open("out/me_parts.png")) == 50 * expected) > 0.999
+    assert bench.main(["--engine=bundle", "--runs=1", "--photos", "me.png", "--json=t.json"]) == 0
+    assert "finishing the result" in json.loads(Path("t.json").read_text())["steps"]
 
 
 def test_its_onnx_file_takes_a_batch_in_fp16_and_says_what_it_takes(weights, tmp_path):
@@ -234,6 +258,11 @@ class Choosing(Parser):
         return {"chosen": torch.where(other > 0, photo, other)}
 
 
+class ChoosingPipeline(PaddingPipeline):
+    def finish(self, photos, made):
+        return np.rint(127.5 * (np.moveaxis(made["chosen"], 0, -1) + 1)).astype(np.uint8)
+
+
 def test_a_condition_passes_between_stages(weights, tmp_path, monkeypatch):
     monkeypatch.setattr(checkpoint, "ARCHITECTURES", [Choosing])
     monkeypatch.setattr("metafit.building.build.trace", trace)  # its weights are the parser's
@@ -241,3 +270,11 @@ def test_a_condition_passes_between_stages(weights, tmp_path, monkeypatch):
     assert bundle.network.encoding_bytes("garment") == (1 + 4) * 3 * SIZE[0] * SIZE[1]
     assert export.main(["verify", str(bundle.folder)]) == 0
     assert export.main(["triton", str(bundle.folder), f"-o{tmp_path / 'models'}"]) == 0
+
+    # With a person and a garment, one entry in the table makes it a try-on.
+    monkeypatch.setitem(PIPELINES, "parse", ChoosingPipeline)
+    monkeypatch.chdir(tmp_path)
+    scene(2).save("me.png"), Image.new("RGB", (30, 40), (9, 60, 99)).save("dark.png")
+    assert run.main(["--engine=bundle", "--person=me.png", "--garment=dark.png", "-oout/"]) == 0
+    assert Image.open("out/me__dark.png").getcolors()[0][1] == (9, 60, 99)
+    assert bench.main(["--engine=bundle", "--runs=1", "--photos", "me.png", "dark.png"]) == 0

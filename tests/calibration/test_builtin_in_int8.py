@@ -24,9 +24,7 @@ def test_the_built_in_model_keeps_its_pictures_and_its_fit(reference_data, tmp_p
 
     network, overlaps = load_checkpoint().network, []
     with TryOn.load(bundle) as model:
-        photos = Photos(
-            dataroot_pairs(viton, viton / "cross_pairs.txt")[32:], model.method.preparer
-        )
+        photos = Photos(dataroot_pairs(viton, viton / "cross_pairs.txt")[32:], model.pipeline)
         _, unseen = verify_bundle(model.session, network, photos)
         for pair in dataroot_pairs(viton, viton / "same_pairs.txt"):
             pixels = photos.pixels(pair)

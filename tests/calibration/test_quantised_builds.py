@@ -24,7 +24,7 @@ from metafit.errors import AccuracyError
 from metafit.evaluation.samples import Photos, divide_photos
 from metafit.files import sha256
 from metafit.graphs.nodes import nodes_of
-from metafit.pipelines.preparing import Preparer
+from metafit.pipelines.table import PaddingPipeline
 
 FLOOR = 64  # quantising every layer of the narrow network gives about 60 dB
 
@@ -272,7 +272,7 @@ def test_held_out_pairs_share_no_photo_with_calibration(tmp_path):
     )
     shutil.copy(listed[0].person, listed[1].person)
     crossed = [Pair(a.person, b.garment, b.mask) for a, b in product(listed, listed)]
-    prepare = Preparer(narrow_network().signature(SIZE))
+    prepare = PaddingPipeline(narrow_network().signature(SIZE), "aligned", None, {})
     photos = divide_photos(Photos(crossed, prepare), "int8")
     assert (len(photos.calibrating), len(photos.held_out)) == (5, 6)
     for name in ("person_pixels", "garment_pixels"):

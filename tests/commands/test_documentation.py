@@ -10,7 +10,7 @@ import pytest
 import yaml
 from drawn_photos import scene, shirt, shirt_mask
 
-from metafit.pipelines.placing import FAULTS
+from metafit.pipelines.faults import FAULTS
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

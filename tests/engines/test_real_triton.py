@@ -59,6 +59,15 @@ def test_its_picture_is_metafit_runs(bundle, tmp_path):
     exported(bundle, tmp_path)  # Running has left nothing in the way.
 
 
+def test_by_default_a_customer_gets_their_own_photo_back(posed_bundle, customer, tmp_path):
+    files = {"person": customer.read_bytes(), "garment": encoded(shirt())}
+    with running_triton(exported(posed_bundle, tmp_path), "tryon_photos") as infer:
+        picture = infer("tryon_photos", **files)
+    with TryOn.load(posed_bundle) as model:
+        assert np.array_equal(picture, model(*files.values()))
+    assert picture.shape[1::-1] == Image.open(customer).size
+
+
 def test_a_bundle_that_fails_its_probe_is_not_served(bundle, tmp_path):
     [path] = exported(bundle, tmp_path).glob("*/1/bundle/manifest.json")
     edit_manifest(path.parent, lambda m: m["networks"]["tryon"].update(probe_floor=199))

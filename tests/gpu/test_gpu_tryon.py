@@ -120,7 +120,7 @@ def test_any_sequence_of_calls_gives_each_pair_its_picture_after_one_wait(model,
         call, pictures = rng.choice([cache.batch, cache.batch, cache.batch, model.batch]), []
         assert count(lambda: pictures.extend(call(pairs))).waits == 1  # noqa: B023
         assert np.array_equal(pictures, [expected[pair] for pair in pairs])
-    assert min(cache.hits, cache.misses) > 10
+    assert min(model.encodings.hits, model.encodings.misses) > 10
 
 
 def test_a_server_has_set_up_every_batch_before_its_first_request(fake, model):

@@ -89,7 +89,7 @@ def test_the_four_pictures(pipeline, reference_data, tmp_path):
             me, look = (demo / f"image/{name}.jpg" for name in names)
             pair = model.prepare_person(me), model.prepare_garment(look, mode=mode)
             item, layout = (
-                model.method.item(pair, pair),
+                model.pipeline.feeds(pair),
                 np.load(file.with_suffix(".trace.npz"))["layout"],
             )
             [made] = model.session.run([item], ["picture", "layout", "layout_scores"])

@@ -11,8 +11,8 @@ from metafit import Annotated
 from metafit.errors import InputError
 from metafit.images.placement import Placement
 from metafit.pipelines.outfits import patches
-from metafit.pipelines.outfits.method import Outfits
 from metafit.pipelines.outfits.pairing import garment_inputs
+from metafit.pipelines.outfits.pipeline import OutfitPipeline
 from metafit.pipelines.outfits.wearer import Wearer, polygon
 from metafit.pipelines.settings import Settings
 
@@ -99,12 +99,15 @@ def test_a_polygon_holds_the_pixels_whose_centres_it_does():
 def test_pixels_labels_and_joints_are_placed_alike(fit):
     labels = np.zeros((700, 900), np.uint8)
     labels[300:360, 420:500] = 1
-    placement = Placement.fitting((900, 700), (512, 320), fit)
+    placement = Placement.fitting((700, 900), (512, 320), fit)
     joints = placement.joints(np.array([[459.5, 329.5, 1], [0, 0, 0]]))
     picture = placement.picture(Image.fromarray(255 * labels).convert("RGB").reduce(2), 0)
     for moved in (picture[..., 0] > 127, placement.labels(labels)):
         assert np.argwhere(moved).mean(0)[::-1] == pytest.approx(joints[0, :2], abs=0.51)
     assert np.allclose(placement.inverse().joints(joints), [[459.5, 329.5, 1], [0, 0, 0]])
+
+
+PIPELINE = OutfitPipeline(None, "aligned", Settings(), {})
 
 
 def prepared(role="person", mode="full", labelled=None, moved=None, **drawn):
@@ -113,7 +116,7 @@ def prepared(role="person", mode="full", labelled=None, moved=None, **drawn):
     for old, new in (labelled or {}).items():
         labels[labels == old] = new
     joints = moved(joints) if moved else joints
-    return Outfits(Settings()).prepare(role, Annotated(photo, joints, labels), None, mode)
+    return PIPELINE.prepare(role, Annotated(photo, joints, labels), None, mode)
 
 
 def coinciding(joints):
@@ -149,7 +152,7 @@ def test_each_fault_of_a_photo_is_refused(options, code):
 
 def test_a_pair_that_would_lack_the_garment_is_refused():
     def item(*pair):
-        return Outfits(Settings()).item(pair, pair)[1].tensors
+        return PIPELINE.feeds(pair)[1].tensors
 
     assert item(prepared(), prepared("garment", labelled=DRESS))["kind_pixels"] == 2
     with pytest.raises(InputError, match="the person wears a dress"):
@@ -164,7 +167,7 @@ def test_someone_in_the_background_is_left_out():
     other[:4], with_other[10:60, 10:40] = [[20, 15, 1], [20, 25, 1], [12, 30, 1], [12, 50, 1]], 13
     given = Annotated(person(), [joints, other], with_other)
     assert np.array_equal(
-        Outfits(Settings()).prepare("person", given, None, "full").original.wearer.labels, labels
+        PIPELINE.prepare("person", given, None, "full").record.wearer.labels, labels
     )
 
 
@@ -175,14 +178,14 @@ def test_another_size_is_framed_by_the_labels_box():
     large[200:1224, 1100:1740] = labels.repeat(2, 0).repeat(2, 1)
     large[600:640, 20:60] = 5  # a bag
     given = Annotated(scene, joints * [2, 2, 1] + [1100, 200, 0], large)
-    wearer = Outfits(Settings()).prepare("person", given, None, "full").original.wearer
+    wearer = PIPELINE.prepare("person", given, None, "full").record.wearer
     rows, columns = np.nonzero(wearer.labels)
     assert (rows.min(), rows.max(), columns.min() + columns.max()) == (6, 505, 319)
     assert (wearer.labels == annotations_of(wearer.photo)[1]).mean() > 0.99
     assert wearer.labels[round(wearer.joints[1, 1]), round(wearer.joints[1, 0]) - 96] == 13
     assert not wearer.joints[0, 1:].any()
     with pytest.raises(InputError, match="from head to foot"):
-        Outfits(Settings()).prepare(
+        PIPELINE.prepare(
             "person", Annotated(np.array(scene)[:850], given.joints, large[:850]), None, "full"
         )
 
@@ -190,7 +193,5 @@ def test_another_size_is_framed_by_the_labels_box():
 def test_a_speck_of_trousers_leaves_a_dress_a_dress():
     joints, labels = annotations_of(person())
     labels[np.isin(labels, (5, 9))], labels[400, 150:160] = 6, 9
-    donor = Outfits(Settings()).prepare(
-        "garment", Annotated(person(), joints, labels), None, "full"
-    )
-    assert donor.original.wearer.clothes.kind == "dress"
+    donor = PIPELINE.prepare("garment", Annotated(person(), joints, labels), None, "full")
+    assert donor.record.wearer.clothes.kind == "dress"

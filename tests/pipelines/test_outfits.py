@@ -2,7 +2,6 @@
 
 import io
 import json
-import logging
 import shutil
 from pathlib import Path
 
@@ -18,7 +17,9 @@ from real_triton import running_triton
 from metafit import Annotated, BodyParser, EncodingCache, JointFinder, TryOn
 from metafit.bundle.folder import write_manifest
 from metafit.cli import bench, export, run
-from metafit.errors import InputError
+from metafit.errors import AccuracyError, InputError
+from metafit.pipelines.outfits import figures
+from metafit.pipelines.settings import Settings
 from metafit.serve.app import create_app
 
 
@@ -59,34 +60,50 @@ def only(model, *jobs):
     return f"--engine={folder}"
 
 
-def test_two_photos_go_through_all_three_networks(model, caplog):
-    with caplog.at_level(logging.WARNING):
-        trace = model.trace(person(0), person(1))
-    assert "do not trust these pictures" in caplog.text  # Random weights paint no face.
+def test_a_picture_with_another_face_is_never_delivered(model, shop, capsys):
+    me = person(features=True)
+    for call in (model, model, model.trace, lambda *pair: model.batch([pair], on_device=True)):
+        with pytest.raises(AccuracyError, match="face is unlike the photo's"):
+            call(me, person(1))
+    model.pipeline.check([model.prepare_person(me)], lambda: np.asarray(me) // 2 + 9)
+    with TestClient(create_app(model)) as client:
+        answer = client.post("/tryon", files={"person": encoded(me), "garment": encoded(person(1))})
+    assert (answer.status_code, answer.json()["code"]) == (500, "face_changed")
+
+
+def test_max_side_holds_for_outfits(model, monkeypatch):
+    monkeypatch.setattr(model, "settings", Settings(max_side=256))
+    assert model(person(0), person(1)).size == (160, 256)
+
+
+def test_two_photos_go_through_all_three_networks(model):
+    trace = model.trace(person(0), person(1))
     assert trace.picture.shape == (512, 320, 3)
     assert trace.upper[200, 160, 0] > 220
     assert trace.lower[..., 2].max() > 220
     chest = np.s_[150:250, 140:180]
     mine, theirs = (np.abs(np.int16(person(n))[chest] - trace.upper[chest]).mean() for n in (0, 1))
     assert theirs < mine / 4
-    pictures = [np.array(model(person(0), person(1), mode=mode)) for mode in model.modes]
+    pictures = [np.array(model(person(0), person(1), mode=mode)) for mode in model.pipeline.modes]
     assert np.array_equal(pictures[0], trace.picture)
     assert len({picture.tobytes() for picture in pictures}) == 3
 
 
 def test_each_photo_is_annotated_once_and_every_way_in_agrees(model, monkeypatch):
-    parsed, plain = [], BodyParser.in_frame
-    monkeypatch.setattr(BodyParser, "in_frame", lambda *given: parsed.append(1) or plain(*given))
+    parsed, plain = [], figures.find_labels
+    monkeypatch.setattr(figures, "find_labels", lambda *given: parsed.append(1) or plain(*given))
     me, look, cache = person(10), person(11), EncodingCache(model)
+    model.encodings.clear()
+    misses = model.encodings.misses
     for mode in ("upper", "lower"):
         expected = np.array(model(me, look, mode=mode))
         pair = model.prepare_person(me), model.prepare_garment(look, mode=mode)
         for made in [*cache.batch([pair]), *model.batch([cache.encode(pair)])]:
             assert np.array_equal(made, expected)
-    assert (len(parsed), cache.misses) == (2, 1)
-    cache.forget(pair[0])
+    assert (len(parsed), model.encodings.misses - misses) == (2, 1)
+    model.forget(pair[0])
     model.prepare_person(me)
-    assert (len(parsed), cache.bytes) == (3, 0)
+    assert (len(parsed), model.encodings.bytes) == (3, 0)
 
 
 def test_a_small_figure_in_a_wide_photo_fills_the_frame(model):
@@ -197,7 +214,7 @@ def test_photos_that_the_networks_find_lacking_are_refused(model):
 
 
 def test_a_warping_network_has_one_mode(bundle):
-    with pytest.raises(InputError, match="the mode of pfafn is upper"):
+    with pytest.raises(InputError, match="this bundle's mode is upper"):
         TryOn.load(bundle, mode="lower")
 
 
@@ -228,14 +245,16 @@ def test_the_demos_annotations_fed_in_at_each_join(model, reference_data, monkey
         joints = json.loads((demo / f"keypoints/{name}_keypoints.json").read_text())["people"][0]
         joints = np.reshape(joints["pose_keypoints_2d"], (1, 18, 3))
         labels = np.atleast_3d(Image.open(demo / f"parsing/{name}.png"))[..., :1]
-        monkeypatch.setattr("metafit.pipelines.annotators.decode", lambda *_, found=joints: found)
-        monkeypatch.setattr(BodyParser, "_run", lambda *_, found=labels: {"labels": found})
+        monkeypatch.setattr(
+            "metafit.pipelines.annotations.skeletons.decode", lambda *_, found=joints: found
+        )
+        monkeypatch.setattr(figures, "find_labels", lambda *_, found=labels: found[..., 0])
         prepare, photo = getattr(model, f"prepare_{role}"), demo / f"image/{name}.jpg"
         pair.append(prepare(photo))
         np.testing.assert_equal(
             prepare(Annotated(photo, joints, labels[..., 0])).tensors, pair[-1].tensors
         )
-    me, outfit = model.method.item(pair, pair)
+    me, outfit = model.pipeline.feeds(pair)
     expected = np.load(reference_data / "pasta/expected/full_a_c.npz")
     for name in ("parts", "kept", "skeleton", "upper", "lower"):
         made = (me.tensors | outfit.tensors)[f"{name}_pixels"]

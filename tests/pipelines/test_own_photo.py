@@ -10,9 +10,12 @@ from PIL import Image
 
 from metafit import EncodingCache, TryOn
 from metafit.errors import InputError
-from metafit.pipelines.composite import composite
-from metafit.pipelines.placing import FAULTS, fault_of, find_person, frame_person, place_garment
-from metafit.pipelines.pose import Body, Joint, PoseFinder
+from metafit.images.affine import Affine
+from metafit.pipelines.faults import FAULTS
+from metafit.pipelines.tops.composite import composite
+from metafit.pipelines.tops.garment import place_garment
+from metafit.pipelines.tops.person import fault_of, find_person, frame_person
+from metafit.pipelines.tops.pose import Body, Joint, PoseFinder
 
 SIZE = (256, 192)
 USUAL = {
@@ -32,7 +35,7 @@ def body(scale=1.0, corner=(0, 0), **moved):
     for joint, places in USUAL.items():
         joints[joint : joint + 2] = np.reshape(moved.get(joint.name, places), (2, 2))
     mask[10:, 35:157] = 1
-    to_photo = np.array([[scale, 0, corner[0]], [0, scale, corner[1]]], float)
+    to_photo = Affine.scaling(scale, corner)
     return Body(joints * scale + np.float32(corner), np.ones(39), 0.9, mask, to_photo)
 
 
@@ -41,7 +44,7 @@ def test_the_frame_is_found_at_any_scale_and_place(seed):
     rng = np.random.default_rng(seed)
     scale, corner = rng.uniform(0.5, 5), rng.uniform(-20, 300, 2)
     framed = frame_person(np.zeros((1500, 1200, 3), np.uint8), body(scale, corner), SIZE)
-    assert framed.frame == pytest.approx((*corner, 192 * scale, 256 * scale), abs=1)
+    assert framed.to_photo.box(SIZE) == pytest.approx((*corner, 192 * scale, 256 * scale), abs=1)
     assert framed.framed.shape == (*SIZE, 3)
     assert (framed.face[38, 96], framed.face[85, 96], framed.figure[150, 10]) == (1, 0, 0)
 
@@ -156,11 +159,7 @@ class Finder:
 def model(bundle):
     """It finds a person in any tall photo."""
     with TryOn.load(bundle) as model:
-        assert model.fit == "pad"  # as for any bundle without the pose networks
-        finder = Finder(body(1.5, (50, 40)))
-        model.method.preparer = dataclasses.replace(
-            model.method.preparer, fit="auto", finder=finder
-        )
+        model.pipeline.finder = Finder(body(1.5, (50, 40)))
         yield model
 
 
@@ -177,14 +176,14 @@ def test_every_way_in_gives_the_photo_back_at_its_size(model):
     assert model.trace(me, top).frame == (66, 40, 256, 384)
     with pytest.raises(InputError, match="made on the host"):
         model.batch([(me, top)], on_device=True)
-    model.method.max_side = 300
+    model.settings = dataclasses.replace(model.settings, max_side=300)
     assert (model(me, top).size, model.trace(me, top).frame) == ((200, 300), (33, 20, 128, 192))
 
 
 def test_a_photo_of_the_networks_size_goes_in_unchanged(model):
     photo = scene(0, model.size[::-1])
     assert np.array_equal(model.prepare_person(photo).tensors["person_pixels"], photo)
-    assert model.method.preparer.finder.looks == 0
+    assert model.pipeline.finder.looks == 0
     assert model(photo, shirt(), shirt_mask()).size == photo.size
 
 

@@ -15,7 +15,7 @@ from metafit.bundle import Bundle
 from metafit.cli.export import main
 from metafit.errors import CheckpointError, InputError
 from metafit.models import blazepose
-from metafit.pipelines.placing import find_person
+from metafit.pipelines.tops.person import find_person
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick_traces")]
 
@@ -98,7 +98,7 @@ def test_their_engines_build(files, checkpoint_of, tmp_path, monkeypatch):
 def test_shoulders_and_hips_are_near_mediapipes(model, reference_data):
     errors = []
     for name, joints in json.loads((reference_data / "pose/expected.json").read_text()).items():
-        [body] = model.method.preparer.finder.find(
+        [body] = model.pipeline.finder.find(
             np.asarray(Image.open(reference_data / "viton/test_img" / name))
         )
         apart = body.joints[[11, 12, 23, 24]] - np.array(joints)[[11, 12, 23, 24], :2]
@@ -128,7 +128,7 @@ def test_real_people_come_back_as_they_were_but_for_the_top(shown, model, refere
     top = model.encode_garment(reference_data / "photos/garments/00126_00.jpg")
     for photo in map(shown, people(reference_data)):
         me = model.prepare_person(photo)
-        trace, face = model.trace(me, top), me.original.face
+        trace, face = model.trace(me, top), me.record.face
         changed = (trace.picture != np.asarray(photo)).any(2)
         left, upper, width, height = trace.frame
         in_frame = Image.fromarray(changed).crop((left, upper, left + width, upper + height))
@@ -162,7 +162,7 @@ def test_people_in_larger_frames_are_dressed_as_well_as_in_their_own(model, refe
 def test_people_cut_off_at_the_chin_are_found_and_are_no_garments(model, reference_data):
     from benchmarks.framing import cut_at_the_chin
 
-    finder, errors, as_garments, faceless = model.method.preparer.finder, [], [], 0
+    finder, errors, as_garments, faceless = model.pipeline.finder, [], [], 0
     for file in sorted(reference_data.glob("viton/test_img/*"))[:24]:
         labels = Image.open(reference_data / f"viton/test_parse/{file.stem}.png")
         photo = np.asarray(enlarged(Image.open(file).convert("RGB")))

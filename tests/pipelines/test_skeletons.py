@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from benchmarks.outfits import plain_peaks
-from metafit.pipelines import skeletons
+from metafit.pipelines.annotations import skeletons
 
 CASES = "one_person two_overlapping nobody missing_joints loose_parts head_joined_by_ear lying"
 CASES += " crowd_a crowd_b crowd_c"

@@ -22,13 +22,13 @@ pair = (
     model.prepare_garment(probe["garment_pixels"], probe["mask_pixels"]),
 )
 [expected], cache = model.batch([pair]), EncodingCache(model, max_bytes=0)
-batcher = Batcher(model, cache, lambda *_: None)
+batcher = Batcher(model, lambda *_: None)
 
 def check():
     assert np.array_equal(cache.batch([pair]), [expected])
 
 def serve():
-    assert np.array_equal(batcher.submit(*pair).result().result(), expected)
+    assert np.array_equal(batcher.submit(pair).result().result(), expected)
 
 def load_again():
     with TryOn.load(bundle, backend=backend, threads=3) as other:

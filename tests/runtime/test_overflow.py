@@ -41,7 +41,7 @@ def test_every_call_refuses_that_pair_alone(
         for call in (model, model.trace, cache.trace, lambda *pair: cache.batch([pair])):
             with pytest.raises(AccuracyError, match=r"^this fp\d\d bundle gives NaN or infinity"):
                 call(*bad)
-        assert cache.bytes == 0
+        assert not any(model.encodings.get(photo.key) for photo in bad)
         with pytest.raises(AccuracyError):
             model(*cache.encode(bad))
         for call in (model.batch, cache.batch, lambda pairs: model.batch(pairs, on_device=True)):

@@ -21,7 +21,7 @@ from metafit.datasets.pairs import Pair
 from metafit.evaluation.samples import Photos, divide_photos
 from metafit.models.checkpoint import load_checkpoint
 from metafit.models.warping import WarpingNetwork
-from metafit.pipelines.preparing import Preparer
+from metafit.pipelines.table import PaddingPipeline
 
 BUNDLE_1 = Path(__file__).with_name("format_1")
 """A `pfafn-lite` two channels wide, with random weights, built for ONNX Runtime."""
@@ -141,7 +141,7 @@ def test_the_photos_hash_is_the_one_in_stored_ranges(tmp_path):
     for number, file in enumerate(files):
         Image.new("L", (48, 64), 200 + number).save(file)
     pairs = [Pair(*files[at : at + 3]) for at in range(0, 30, 3)]
-    prepare = Preparer(WarpingNetwork.signature((64, 64)))
+    prepare = PaddingPipeline(WarpingNetwork.signature((64, 64)), "aligned", None, {})
     assert (
         divide_photos(Photos(pairs, prepare), "int8").calibrating_sha256[:16] == "bf9dea8a7857aeaf"
     )

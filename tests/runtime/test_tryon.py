@@ -115,28 +115,76 @@ def test_a_device_array_is_refused_on_the_cpu(model, shape):
         model(OnGpu(), shirt())
 
 
-def test_the_cache_keys_by_content_and_drops_the_least_recently_used(model):
-    def photo(seed):
-        return model.prepare_person(scene(seed))
+def counts(model):
+    return np.array([model.encodings.hits, model.encodings.misses])
 
-    cache = EncodingCache(model, max_bytes=2 * model.bundle.network.encoding_bytes("person"))
-    first, twin, second = cache.encode([photo(0), photo(0), photo(1)])
+
+@pytest.fixture
+def emptied(model):
+    """The shared model, whose cache starts empty and gets its own bound back."""
+    bound = model.encodings.max_bytes
+    model.encodings.clear()
+    model.encodings.hits = model.encodings.misses = 0
+    yield model
+    model.encodings.max_bytes = bound
+
+
+def test_a_model_reuses_the_latest_encodings_with_no_wrapper(emptied):
+    model = emptied
+    first = model(scene(0), shirt())
+    model(scene(0), shirt((0, 90, 0)))
+    assert counts(model).tolist() == [1, 3]
+    for seed in range(1, 2 + model.max_batch):
+        model(scene(seed), shirt())
+    assert model.encodings.bytes <= model.encodings.max_bytes
+    before = counts(model)
+    assert model(scene(0), shirt()) == first
+    assert (counts(model) - before).tolist() == [1, 1]  # That person was dropped.
+
+
+def test_the_cache_keys_by_content_and_drops_the_least_recently_used(emptied):
+    def encodings(*seeds):
+        return [p.encoding for p in cache.encode([emptied.prepare_person(scene(n)) for n in seeds])]
+
+    size = emptied.bundle.network.encoding_bytes("person")
+    cache = EncodingCache(emptied, max_bytes=2 * size)
+    first, twin, second = encodings(0, 0, 1)
     assert first is twin
-    assert sum(array.nbytes for array in first.tensors.values()) == cache.bytes / 2
-    assert cache.encode([photo(0), photo(2)])[0] is first
-    assert cache.encode([photo(1)])[0] is not second
-    assert (cache.hits, cache.misses, cache.bytes) == (2, 4, cache.max_bytes)
+    assert encodings(0, 2)[0] is first
+    assert encodings(1)[0] is not second
+    assert (*counts(emptied), emptied.encodings.bytes) == (2, 4, 2 * size)
 
 
-def test_the_cache_encodes_each_photo_once_and_gives_the_models_pictures(model, monkeypatch):
+def test_the_cache_takes_all_that_the_model_takes(emptied):
+    pairs = [(scene(), shirt(), shirt_mask()), (emptied.encode_person(scene(1)), shirt())]
+    expected, cache = emptied.batch(pairs), EncodingCache(emptied)
+    assert np.array_equal(cache.batch(iter(pairs)), expected)
+    assert np.array_equal(cache.trace(*pairs[0]).picture, expected[0])
+
+
+def test_a_bad_pair_fails_none_of_its_neighbours(build):
+    with TryOn.load(build("pfafn", **BUNDLES["onnxruntime"]), fit="pad") as model:
+        pair = model.prepare_person(scene()), model.prepare_garment(shirt())
+        first, swapped, last = model.start([pair, pair[::-1], pair])
+        with pytest.raises(InputError, match="person comes first"):
+            swapped()
+        assert np.array_equal([first(), last()], [model(*pair)] * 2)
+
+
+def test_padding_in_place_of_auto_is_said_and_max_side_holds_for_any_fit(bundle, caplog):
+    with TryOn.load(bundle, max_side=64) as model:
+        assert caplog.text.count("has no pose networks") == 1
+        trace = model.trace(scene(), shirt())
+    assert max(SIZE) > 64 == max(trace.picture.shape) == max(trace.frame)
+
+
+def test_the_cache_encodes_each_photo_once_and_gives_the_models_pictures(emptied, monkeypatch):
+    model = emptied
     people = [model.prepare_person(scene(seed)) for seed in (0, 1, 0, 2, 1)]
     pairs = [(person, model.prepare_garment(shirt())) for person in people]
-    expected, cache, run, encoded = (
-        model.batch(pairs),
-        EncodingCache(model),
-        model.session.backend.run,
-        [],
-    )
+    expected, run, encoded = model.batch(pairs), model.session.backend.run, []
+    model.encodings.clear()
+    cache, before = EncodingCache(model), counts(model)
 
     def noting(items, wanted):
         encoded.extend(name for item in items for name in item if name.endswith("_pixels"))
@@ -146,13 +194,14 @@ def test_the_cache_encodes_each_photo_once_and_gives_the_models_pictures(model, 
     assert np.array_equal(cache.batch(pairs), expected)
     assert np.array_equal(cache.trace(*pairs[3]).picture, expected[3])
     assert (encoded.count("person_pixels"), encoded.count("garment_pixels")) == (3, 1)
-    assert (cache.hits, cache.misses) == (8, 4)
+    assert (counts(model) - before).tolist() == [8, 4]
 
 
 @pytest.mark.parametrize("fails", [False, True])
-def test_the_cache_makes_a_thread_wait_only_for_its_own_photo(model, monkeypatch, fails):
+def test_the_cache_makes_a_thread_wait_only_for_its_own_photo(emptied, monkeypatch, fails):
+    model, backend = emptied, emptied.session.backend
     slow, other = (model.prepare_person(scene(seed)) for seed in range(2))
-    cache, garment, run = EncodingCache(model), model.prepare_garment(shirt()), model.session.run
+    cache, garment, run = EncodingCache(model), model.prepare_garment(shirt()), backend.run
     cache.encode([garment])
     reached, release = threading.Event(), threading.Event()
 
@@ -164,7 +213,7 @@ def test_the_cache_makes_a_thread_wait_only_for_its_own_photo(model, monkeypatch
                 raise BackendError("no luck")
         return run(*arguments, **options)
 
-    monkeypatch.setattr(model.session, "run", held)
+    monkeypatch.setattr(backend, "run", held)
     with ThreadPoolExecutor(2) as pool:
         first = pool.submit(cache.batch, [(slow, garment)])
         assert reached.wait(60)
@@ -174,15 +223,16 @@ def test_the_cache_makes_a_thread_wait_only_for_its_own_photo(model, monkeypatch
         release.set()
     assert isinstance(first.exception(), BackendError if fails else type(None))
     assert np.array_equal(second.result(), [model(slow, garment)])
-    assert cache.misses == 3
+    assert model.encodings.misses == 3
 
 
-def test_the_cache_tells_masks_apart_and_may_be_too_small_for_anything(model):
+def test_the_cache_tells_masks_apart_and_may_be_too_small_for_anything(emptied):
+    model = emptied
     cache = EncodingCache(model, max_bytes=1)
     masks = (shirt_mask(), Image.new("L", (192, 256), 255))
     one, other = cache.encode([model.prepare_garment(shirt(), mask) for mask in masks])
     assert model(scene(), one) != model(scene(), other)
-    assert cache.bytes == 0
+    assert model.encodings.bytes == 0
 
 
 def test_the_thread_count_is_passed_on(bundle):

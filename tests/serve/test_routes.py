@@ -13,9 +13,10 @@ from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 from serving import HOSTILE_ID, make_catalog, wait_until
 
-from metafit import EncodingCache, TryOn
+from metafit import TryOn
 from metafit.cli.run import main as run
-from metafit.runtime.photos import Photo
+from metafit.errors import InputError
+from metafit.pipelines.protocol import Prepared
 from metafit.serve.app import create_app
 from metafit.serve.batcher import Batcher
 from metafit.serve.service import Limits
@@ -148,11 +149,15 @@ def test_a_large_photo_never_touches_the_disk(client, monkeypatch):
     assert picture(client.post("/tryon", files=PHOTOS | {"person": photo}))
 
 
-def test_encodings_are_reused(client):
-    for seed in (0, 1, 0):
-        picture(client.post("/tryon", files=PHOTOS | {"person": encoded(scene(seed))}))
-    counts = metrics(client)
-    assert (counts["metafit_cache_hits_total",], counts["metafit_cache_misses_total",]) == (3, 3)
+def test_a_garments_encoding_is_reused_and_nothing_of_a_person_outlives_the_request(client, model):
+    model.encodings.clear()
+    before = metrics(client)
+    for route in ("/tryon", "/trace", "/tryon"):
+        assert client.post(route, files=PHOTOS).status_code == 200
+    after = metrics(client)
+    hits, misses = (("metafit_cache_" + name + "_total",) for name in ("hits", "misses"))
+    assert (after[hits] - before[hits], after[misses] - before[misses]) == (2, 4)
+    assert after["metafit_cache_bytes",] == model.bundle.network.encoding_bytes("garment")
 
 
 def test_concurrent_good_and_bad_requests_each_get_their_own_answer(client, model):
@@ -174,17 +179,18 @@ def test_waiting_jobs_form_batches_and_a_failing_one_fails_alone(model):
         busy.set()
         release.wait()
 
-    batcher = Batcher(model, EncodingCache(model), on_batch)
+    batcher = Batcher(model, on_batch)
     garment = model.prepare_garment(shirt())
     people = [model.prepare_person(scene(seed)) for seed in range(7)]
-    people[5] = Photo("person", {"person_pixels": np.zeros((8, 8, 3), np.uint8)})
-    futures = [batcher.submit(people[0], garment)]
+    people[5] = Prepared({"person_pixels": np.zeros((8, 8, 3), np.uint8)}, "person", None)
+    futures = [batcher.submit((people[0], garment))]
     busy.wait()
-    futures += [batcher.submit(person, garment) for person in people[1:]]
+    futures += [batcher.submit((person, garment)) for person in people[1:]]
     release.set()
     batcher.close()
-    assert sizes == [1, 3, 1, 1]
-    assert [index for index, future in enumerate(futures) if future.exception()] == [5]
+    assert sizes == [1, 3, 3]
+    with pytest.raises(InputError, match="another kind or size"):
+        futures[5].result().result()
     assert np.array_equal(futures[6].result().result(), model(people[6], garment))
 
 
@@ -335,3 +341,18 @@ def test_a_large_garments_thumbnail_keeps_its_shape(client):
         client.post("/preview", files={"garment": encoded(shirt().resize((1050, 1400)))})
     )
     assert shown.size == (288, 384)
+
+
+@pytest.mark.slow
+def test_by_default_a_customer_gets_their_own_photo_back(posed_bundle, customer):
+    files = {"person": customer.read_bytes(), "garment": PHOTOS["garment"]}
+    with TryOn.load(posed_bundle) as model, TestClient(create_app(model)) as client:
+        expected = np.array(model(*files.values()))
+        me = client.post("/people", files={"person": files["person"]}).json()["id"]
+        by_id = client.post("/tryon", files={"garment": files["garment"]}, data={"person_id": me})
+        assert np.array_equal(picture(by_id), expected)
+        assert np.array_equal(picture(client.post("/tryon", files=files)), expected)
+        assert client.post("/trace", files=files).json()["frame"][2] > model.size[1]
+        assert client.post("/tryon", files=PHOTOS).json()["code"] == "no_person"
+    changed = (expected != Image.open(customer)).any(2)
+    assert 0.02 < changed.mean() < 0.5

@@ -1,15 +1,12 @@
-"""`metafit-run` with OpenPose or Graphonomy: joints or labels, of one photo or a folder."""
+"""`metafit-run` with a network that takes one photo, such as OpenPose or Graphonomy."""
 
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
-
-import numpy as np
-from PIL import Image
+from typing import Any, NamedTuple
 
 from metafit.batch.outputs import check_apart
-from metafit.batch.reading import PhotoFile, PhotoReader
+from metafit.batch.reading import PhotoReader
 from metafit.batch.stamps import (
     Stamp,
     digest,
@@ -22,10 +19,8 @@ from metafit.batch.stamps import (
 from metafit.datasets.pairs import photos_at
 from metafit.errors import AccuracyError, InputError
 from metafit.files import write_atomically
-from metafit.images.inputs import read_photo
-from metafit.pipelines.annotators import Annotator, BodyParser, JointFinder, coloured
-from metafit.pipelines.settings import DEFAULT_MAX_SIDE
-from metafit.pipelines.skeletons import Joints, draw_joints, draw_limbs, keypoints_json
+from metafit.pipelines.annotators import Annotator
+from metafit.pipelines.protocol import Pipeline
 from metafit.progress import progress
 
 
@@ -33,17 +28,18 @@ class Targets(NamedTuple):
     """Each photo's files: its joints or labels, and then any picture of them."""
 
     files: dict[Path, list[Path]]
+    endings: Sequence[str]
     named: bool
     """Whether the user named the first file, which may then replace anything but the photo."""
 
 
-def targets(job: str, person: Path, output: str, *, skeleton: bool) -> Targets:
+def targets(pipeline: type[Pipeline[Any]], person: Path, output: str, *, skeleton: bool) -> Targets:
     """Name each photo's files. Raise InputError if one would replace a photo or another file."""
-    is_joints, path = job == JointFinder.job, Path(output)
-    endings = ["_keypoints.json", "_skeleton.png"] if is_joints else [".png", "_color.png"]
-    if skeleton and not is_joints:
-        raise InputError("--skeleton goes with a bundle of OpenPose")
-    endings = endings[: 1 if is_joints and not skeleton else 2]
+    path, endings = Path(output), list(pipeline.endings)
+    if skeleton:
+        if not pipeline.skeleton_ending:
+            raise InputError("--skeleton goes with a bundle of OpenPose")
+        endings.append(pipeline.skeleton_ending)
 
     photos, suffix = photos_at(person), Path(f"a{endings[0]}").suffix
     files = {photo: [path / f"{photo.stem}{ending}" for ending in endings] for photo in photos}
@@ -55,7 +51,7 @@ def targets(job: str, person: Path, output: str, *, skeleton: bool) -> Targets:
     written = [file for each in files.values() for file in each]
     folders = {file.parent for file in written if file.suffix != ".json"}
     check_apart(written, folders, [person, *photos])
-    return Targets(files, named)
+    return Targets(files, endings, named)
 
 
 def annotate(model: Annotator, wanted: Targets, *, resume: bool = True) -> tuple[int, list[str]]:
@@ -68,7 +64,8 @@ def annotate(model: Annotator, wanted: Targets, *, resume: bool = True) -> tuple
                 # OpenPose's JSON has no stamp, so it is always made again, which is quick.
                 if resume and all(read_stamp(file) == stamp for file in files):
                     continue
-                made = _contents(model, read, len(files))
+                result = model(read)
+                made = [model.pipeline.file(ending, read, result) for ending in wanted.endings]
         except (InputError, AccuracyError) as error:
             failures.append(str(error))
             continue
@@ -91,22 +88,3 @@ def annotate(model: Annotator, wanted: Targets, *, resume: bool = True) -> tuple
 def _is_users(file: Path, content: bytes) -> bool:
     """Tell whether `file` may have been corrected by hand, and so should stay in use."""
     return file.is_file() and not read_stamp(file) and file.read_bytes() != content
-
-
-def _contents(model: Annotator, photo: PhotoFile, count: int) -> Sequence[bytes | Image.Image]:
-    if isinstance(model, BodyParser):
-        labels = model(photo)
-        return Image.fromarray(labels), coloured(labels)
-    assert isinstance(model, JointFinder)
-    people = model(photo)
-    return [keypoints_json(people), *([_drawn_on(photo, people)] if count > 1 else [])]
-
-
-def _drawn_on(photo: PhotoFile, people: Joints) -> Image.Image:
-    read = read_photo(photo, DEFAULT_MAX_SIDE)
-    canvas = np.array(image := read.in_proportion())
-    stroke = max(2, max(image.size) // 128)
-    for joints in people * [*np.divide(image.size, read.size[::-1]), 1]:
-        draw_limbs(canvas, joints, stroke)
-        draw_joints(canvas, joints, stroke + 1)
-    return Image.fromarray(canvas)

@@ -26,8 +26,8 @@ from metafit.batch.results import Results
 from metafit.batch.run import Renderer
 from metafit.bundle import Bundle
 from metafit.errors import BackendError, MetafitError
-from metafit.pipelines.cache import EncodingCache
-from metafit.pipelines.settings import OUTFIT, Settings
+from metafit.pipelines.settings import Settings
+from metafit.pipelines.table import pipeline_for
 from metafit.pipelines.tryon import TryOn
 
 log = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 _CORES = 4
 # Pairs in a shard, which is what Ray renders again when a worker is lost. One must end well
 # within the half hour after which Ray Data takes a run for stuck.
-_GPU_SHARD, _CPU_SHARD, _CPU_OUTFIT_SHARD = 1024, 128, 8
+_GPU_SHARD, _CPU_SHARD, _HEAVY_CPU_SHARD = 1024, 128, 8
 # Ray Data wants its input listed, so a long run goes in rounds. Each loads the model again; the
 # first is short so that pictures come soon.
 _FIRST_ROUND, _SHARDS_A_WORKER = 10_000, 128
@@ -55,11 +55,12 @@ def ray_renderer(
     on_gpu = BACKENDS[backend or bundle.manifest.backend].on_gpu
     folder, fingerprint = bundle.folder.absolute(), bundle.fingerprint
 
-    def load(cores: int, cache_bytes: int) -> tuple[TryOn, EncodingCache]:
+    def load(cores: int, cache_bytes: int) -> TryOn:
         model = TryOn.load(folder, backend=backend, threads=cores, **vars(settings))
         if model.bundle.fingerprint != fingerprint:
             raise BackendError(f"the bundle at {folder} differs between a worker and this machine")
-        return model, EncodingCache(model, cache_bytes)
+        model.encodings.max_bytes = cache_bytes
+        return model
 
     def render_there(
         tasks: Iterator[Task], results: Results, cache_bytes: int
@@ -69,7 +70,7 @@ def ray_renderer(
         with ray_cluster(address) as machines:
             count, cores = size_pool(machines, on_gpu, workers, threads)
             arguments = partial(load, cores, cache_bytes), results
-            on_cpu = _CPU_OUTFIT_SHARD if bundle.job == OUTFIT else _CPU_SHARD
+            on_cpu = _HEAVY_CPU_SHARD if pipeline_for(bundle).is_heavy else _CPU_SHARD
             size = _GPU_SHARD if on_gpu else on_cpu
             log.info("rendering on %d Ray workers", min(count, len(first)))
             # Four shards a worker let all finish at about the same time.
@@ -78,7 +79,7 @@ def ray_renderer(
                 yield from _render(shards, arguments, min(count, len(shards)), cores, on_gpu)
                 shards = list(islice(_shards(tasks, size), _SHARDS_A_WORKER * count))
 
-    return Renderer(bundle, settings.in_effect(bundle), render_there)
+    return Renderer(bundle, settings, render_there)
 
 
 def size_pool(
@@ -144,14 +145,14 @@ def _checked(outcomes: list[Outcome] | Exception) -> list[Outcome]:
 
 
 class _Worker:
-    def __init__(self, load: Callable[[], tuple[TryOn, EncodingCache]], results: Results) -> None:
+    def __init__(self, load: Callable[[], TryOn], results: Results) -> None:
         # It loads on first use, so that the user sees an error's message and not a dead actor.
         self._load, self._results = cache(load), results
 
     def __call__(self, row: dict[str, Any]) -> dict[str, Any]:
         outcomes: list[Outcome] | Exception
         try:
-            outcomes = list(render(*self._load(), pickle.loads(row["tasks"]), self._results))
+            outcomes = list(render(self._load(), pickle.loads(row["tasks"]), self._results))
         except (MetafitError, OSError) as error:
             outcomes = error
         return {"outcomes": pickle.dumps(outcomes)}

@@ -9,7 +9,7 @@ from functools import partial
 from itertools import chain, islice
 from operator import call
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 from weakref import WeakValueDictionary
 
 from cachetools import LRUCache
@@ -21,10 +21,8 @@ from metafit.batch.results import Results
 from metafit.errors import AccuracyError, InputError
 from metafit.images.decode import Pixels
 from metafit.machine import usable_cores
-from metafit.pipelines.cache import EncodingCache
+from metafit.pipelines.protocol import Prepared
 from metafit.pipelines.tryon import TryOn
-from metafit.runtime.photos import Photo
-from metafit.sheets import stage_pictures
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -38,7 +36,7 @@ Outcome = tuple[Task, Path | str]
 
 
 class _Decoded(NamedTuple):
-    photo: Photo
+    photo: Prepared[Any]
     hashes: list[str]
 
 
@@ -47,9 +45,7 @@ _Decoding = Future[_Decoded | str]
 _Started = tuple[Task, _Decoding, _Decoding]
 
 
-def render(
-    model: TryOn, cache: EncodingCache, tasks: Iterable[Task], results: Results
-) -> Generator[Outcome, None, None]:
+def render(model: TryOn, tasks: Iterable[Task], results: Results) -> Generator[Outcome, None, None]:
     """Yield each task's outcome once its files are written. A bad photo fails only its own pairs.
 
     Close the iterator to stop early: what is running ends, and what is queued is dropped.
@@ -62,11 +58,11 @@ def render(
             stack.callback(pool.shutdown, cancel_futures=True)
 
         ahead = _LOOK_AHEAD
-        if model.method.keeps_photos:
+        if model.settings.fit == "auto" or model.pipeline.is_heavy:
             fitting = _LOOK_AHEAD_BYTES // largest_photo_bytes(model.settings)
             ahead = max(model.max_batch, min(_THREADS, fitting))
 
-        steps = _Steps(model, cache, results, decoders)
+        steps = _Steps(model, results, decoders)
         started = map(steps.start, tasks)
         batches = iter(lambda: list(islice(started, model.max_batch)), [])
         drawn = _ahead(device, steps.draw, batches, model.concurrency + ahead // model.max_batch)
@@ -76,10 +72,8 @@ def render(
 class _Steps:
     """Decoding, drawing and writing. Recent photos stay decoded, up to `DECODED_BYTES`."""
 
-    def __init__(
-        self, model: TryOn, cache: EncodingCache, results: Results, decoders: ThreadPoolExecutor
-    ) -> None:
-        self._model, self._cache, self._results, self._decoders = model, cache, results, decoders
+    def __init__(self, model: TryOn, results: Results, decoders: ThreadPoolExecutor) -> None:
+        self._model, self._results, self._decoders = model, results, decoders
         self._recent = LRUCache[_Decoding, int](DECODED_BYTES, getsizeof=int)
         self._recent_or_in_flight = WeakValueDictionary[tuple[object, ...], _Decoding]()
         self._lock = threading.Lock()
@@ -94,20 +88,15 @@ class _Steps:
         for task, *sides in batch:
             person, garment = map(self._wait_for, sides)
             if isinstance(person, str) or isinstance(garment, str):
-                failed.append(_failure(task, person if isinstance(person, str) else garment))
+                failed.append(_failure(task, str(person if isinstance(person, str) else garment)))
             else:
                 writers.append(partial(self._write, task, person.hashes + garment.hashes))
                 pairs.append((person.photo, garment.photo))
-        try:
-            if self._results.outputs.stages:
-                drawn = [self._with_stages(*pair) for pair in pairs]
-            else:
-                drawn = [(finish, []) for finish in self._cache.dress(pairs)] if pairs else []
-        except (InputError, AccuracyError) as error:
-            if len(batch) > 1:  # Run each alone, so that only the pair at fault fails.
-                return [write for alone in batch for write in self.draw([alone])]
-            return [_failure(batch[0][0], error)]
-        return failed + [partial(write, *each) for write, each in zip(writers, drawn, strict=True)]
+        if self._results.outputs.stages:
+            finishers = [partial(self._with_stages, *pair) for pair in pairs]
+        else:
+            finishers = [partial(_alone, finish) for finish in self._model.start(pairs)]
+        return failed + list(map(partial, writers, finishers))
 
     def _decoding(self, role: str, *paths: Path) -> _Decoding:
         if (decoding := self._recent_or_in_flight.get((role, paths))) is None:
@@ -134,19 +123,26 @@ class _Steps:
             self._recent[decoding] = min(max(size, DECODED_BYTES // DECODED_PHOTOS), DECODED_BYTES)
         return decoded
 
-    def _with_stages(self, *pair: Photo) -> tuple[Callable[[], Pixels], list[Image.Image]]:
-        trace = self._cache.trace(*pair)
-        return trace.picture.view, list(stage_pictures(trace, *pair).values())
+    def _with_stages(self, person: Prepared[Any], garment: Prepared[Any]) -> list[Image.Image]:
+        trace = self._model.trace(person, garment)
+        return [Image.fromarray(trace.picture), *trace.stage_pictures().values()]
 
     def _write(
-        self, task: Task, hashes: list[str], finish: Callable[[], Pixels], stages: list[Image.Image]
+        self, task: Task, hashes: list[str], finish: Callable[[], list[Image.Image]]
     ) -> Outcome:
-        return task, self._results.save(task, hashes, [Image.fromarray(finish()), *stages])
+        try:
+            pictures = finish()
+        except (InputError, AccuracyError) as error:
+            return task, str(error)
+        return task, self._results.save(task, hashes, pictures)
 
 
-def _failure(task: Task, cause: object) -> Callable[[], Outcome]:
-    outcome = task, str(cause)
-    return lambda: outcome
+def _alone(finish: Callable[[], Pixels]) -> list[Image.Image]:
+    return [Image.fromarray(finish())]
+
+
+def _failure(task: Task, cause: str) -> Callable[[], Outcome]:
+    return lambda: (task, cause)
 
 
 def _ahead(

@@ -22,10 +22,10 @@ from metafit.errors import InputError
 from metafit.files import check_replaceable, write_atomically
 from metafit.images import person_pixels
 from metafit.images.decode import Pixels
-from metafit.pipelines.cache import DEFAULT_CACHE_BYTES, EncodingCache
 from metafit.pipelines.settings import Settings
 from metafit.pipelines.tryon import TryOn
 from metafit.progress import counted, counting, printable, progress
+from metafit.runtime.encodings import DEFAULT_CACHE_BYTES
 from metafit.sheets import sheet
 
 log = logging.getLogger(__name__)
@@ -53,11 +53,14 @@ class Report(NamedTuple):
 
 def local_renderer(model: TryOn) -> Renderer:
     """Render with a model that is loaded in this process."""
-    return Renderer(
-        model.bundle,
-        model.settings,
-        lambda tasks, results, size: render(model, EncodingCache(model, size), tasks, results),
-    )
+
+    def render_here(
+        tasks: Iterator[Task], results: Results, cache_bytes: int
+    ) -> Generator[Outcome, None, None]:
+        model.encodings.max_bytes = cache_bytes
+        return render(model, tasks, results)
+
+    return Renderer(model.bundle, model.settings, render_here)
 
 
 def run_single(renderer: Renderer, pairs: Pairs, outputs: Outputs) -> None:

@@ -4,16 +4,13 @@ import platform
 from dataclasses import dataclass
 from typing import Any, Self
 
-import numpy as np
-
 from metafit import __version__
 from metafit.bench.timing import Latency, Timer, interleaved
-from metafit.bundle.measures import measure_of
-from metafit.errors import AccuracyError, InputError
+from metafit.errors import InputError
 from metafit.machine import peak_memory_bytes, processor_name, wall_clock
 from metafit.runtime.backend import Tensors
-from metafit.runtime.photos import Prepared
-from metafit.runtime.probe import read_probe
+from metafit.runtime.encodings import Feed
+from metafit.runtime.probe import check_probe, check_results, read_probe
 from metafit.runtime.session import Session
 
 
@@ -22,8 +19,7 @@ class Workload:
     """The call that gets timed: the probe, as a batch, with some encodings in hand."""
 
     session: Session
-    batch: int
-    photos: list[Prepared]
+    feeds: list[list[Feed]]
 
     @classmethod
     def of(cls, session: Session, batch: int, reuse: str) -> Self:
@@ -33,37 +29,37 @@ class Workload:
                 f"--batch {batch} is over this bundle's limit of {session.network.max_batch}; "
                 f"build it with --max-batch {batch}"
             )
-        photos = session.photos(read_probe(session.bundle)[0])
-        reused = [p for p in photos if reuse in (p.role, "both") and session.has_encoder(p.role)]
-        if reuse != "none" and not reused:
+        pixels, signature = read_probe(session.bundle)[0], session.signature
+        encoded = {
+            cut.photo for cut in signature.cuts if cut.photo and reuse in (cut.photo, "both")
+        }
+        if reuse != "none" and not encoded:
             raise InputError(f"--reuse {reuse}: {session.network.architecture} has no such encoder")
-        return cls(session, batch, [session.encode([p])[0] if p in reused else p for p in photos])
+        columns = []
+        for role, inputs in signature.photos.items():
+            tensors = {x.pixels: pixels[x.pixels] for x in inputs}
+            feeds = [Feed(tensors, reusable=False) for _ in range(batch)]
+            columns.append(session.encode(feeds[:1]) * batch if role in encoded else feeds)
+        return cls(session, list(map(list, zip(*columns, strict=True))))
 
     @property
     def items(self) -> list[Tensors]:
-        return [{name: x for p in self.photos for name, x in p.tensors.items()}] * self.batch
+        return [
+            {name: x for feed in item for name, x in (feed.encoding or feed).tensors.items()}
+            for item in self.feeds
+        ]
 
     def __call__(self) -> list[Any]:
-        name = self.session.signature.delivered
-        return [made[name] for made in self.session.run([self.photos] * self.batch, [name])]
+        name, session = self.session.signature.delivered, self.session
+        return [session.require_finite(made)[name] for made in session.run(self.feeds, [name])]
 
     def check(self) -> float:
-        """The worst score in the batch, before rounding; an error if the results are wrong."""
-        output, floor = self.session.signature.result, self.session.network.probe_floor
-        measure, expected = measure_of(output), read_probe(self.session.bundle)[1][output.name]
-        results = [
-            item[output.name] for item in self.session.backend.run(self.items, [output.name])
-        ]
-        if (score := min(measure.score(result, expected) for result in results)) < floor:
-            raise AccuracyError(
-                f"the batch is {measure.show(score)} from PyTorch, under {measure.show(floor)}"
-            )
-        for pixels, result in zip(self(), results, strict=True) if output.pixels else ():
-            is_labels = output.kind == "labels"
-            levels = result.argmax(0)[None] if is_labels else np.clip((result + 1) * 127.5, 0, 255)
-            if np.abs(np.moveaxis(pixels, -1, 0) - levels).max() > (not is_labels):
-                raise AccuracyError(f"the 8-bit {output.pixels} is not the network's result")
-        return score
+        """Raise AccuracyError unless the timed call's results are right; return their score."""
+        session, signature = self.session, self.session.signature
+        check_probe(session.bundle, session.backend, len(self.feeds))
+        made = session.backend.run(self.items, signature.results)
+        timed = ({**m, signature.delivered: x} for m, x in zip(made, self(), strict=True))
+        return check_results(session.bundle, timed)
 
 
 @dataclass(frozen=True)
@@ -100,7 +96,7 @@ def benchmark(
 
 
 def setting(session: Session, batch: int) -> dict[str, str]:
-    """What a figure depends on: the bundle, the hardware and the versions."""
+    """List what a figure depends on: the bundle, the hardware and the versions."""
     return {
         "architecture": session.network.architecture,
         "size": "x".join(map(str, session.signature.size)),
@@ -118,6 +114,6 @@ def _stage_timers(work: Workload) -> dict[str, Timer]:
     for stage in work.session.network.plan(known, [work.session.signature.delivered]):
         inputs = {spec.name: known[spec.name] for spec in stage.inputs}
         outputs = [spec.name for spec in stage.outputs]
-        timers[stage.name] = backend.timer([inputs] * work.batch, outputs)
+        timers[stage.name] = backend.timer([inputs] * len(work.feeds), outputs)
         known |= backend.run([inputs], outputs, on_device=True)[0]
     return timers

@@ -62,7 +62,7 @@ def compare(
         session.signature.result,
     )
     ours = {OURS: Workload.of(session, batch, "none")}
-    if any(map(session.has_encoder, session.signature.photos)):
+    if any(cut.photo for cut in session.signature.cuts):
         ours[f"{OURS}, both encodings reused"] = Workload.of(session, batch, "both")
     scores = {name: work.check() for name, work in ours.items()}
     timers = {name: wall_clock(work) for name, work in ours.items()}

@@ -35,12 +35,11 @@ from metafit.evaluation.samples import Photos, given_pairs
 from metafit.export.pipeline import optimised
 from metafit.export.trace import trace
 from metafit.files import replacing_folder
-from metafit.models.checkpoint import Checkpoint, load_for_export, pose_checkpoints
+from metafit.models.checkpoint import DOWNLOADED_JOBS, Checkpoint, load_for_export, pose_checkpoints
 from metafit.models.network import Network
-from metafit.pipelines.annotators import ANNOTATORS
-from metafit.pipelines.pose import PoseFinder
-from metafit.pipelines.preparing import Preparer
-from metafit.pipelines.settings import OUTFIT, WARPING
+from metafit.pipelines.protocol import Helper
+from metafit.pipelines.settings import Settings
+from metafit.pipelines.table import pipeline_for_build
 from metafit.progress import progress
 from metafit.runtime.backend import Backend
 
@@ -82,9 +81,8 @@ def build_bundle(options: BuildOptions, companions: Sequence[Checkpoint] = ()) -
         checkpoint, size = load_for_export(options.checkpoint, options.corners, options.size)
         network = checkpoint.network
         _require_precision(network, precision)
-        helpers, finder = _helpers(network.job, options), None
-        if network.job == WARPING and helpers:
-            finder = PoseFinder(*(helper.network.answer for helper in helpers))
+        pipeline = pipeline_for_build(network.job)
+        helpers = _helpers(pipeline.helper_jobs, options)
         companions = [*companions, *helpers]
         signature = network.signature(size)
         stems = [cut.stage for cut in signature.cuts]
@@ -93,19 +91,22 @@ def build_bundle(options: BuildOptions, companions: Sequence[Checkpoint] = ()) -
 
         manifest = _empty_manifest(options, backend, precision, compiler)
         builder = _builder(options, manifest, compiler, checkpoint, size, precision)
-        photos = Photos(pairs, Preparer(signature, finder=finder, job=network.job))
+        by_job = {
+            h.network.job: Helper(h.network.signature(h.training.size), h.network.answer)
+            for h in helpers
+        }
+        photos = Photos(pairs, pipeline(signature, network.corners, Settings(), by_job))
         built = _add_network(options, builder, network, photos, draft)
         manifest = built.bundle.manifest
         plainly = dataclasses.replace(options, min_psnr=None, max_batch=1)
         for each in companions:
-            # An outfit's helpers do as much work as its generator; any others are small.
-            own = precision if network.job == OUTFIT else "fp32"
+            own = precision if pipeline.is_heavy else "fp32"
             with compiler_for(precision=own, max_batch=1) as compiler:
                 builder = _builder(plainly, manifest, compiler, each, each.training.size, own)
-                no_photos = Photos([], Preparer(builder.described.signature))
+                no_photos = Photos([], photos.pipeline)
                 added = _add_network(plainly, builder, each.network, no_photos, draft)
             manifest = added.bundle.manifest
-            if network.job == OUTFIT:
+            if pipeline.is_heavy:
                 built.scores.extend(
                     dataclasses.replace(s, stage=added.bundle.job) for s in added.scores
                 )
@@ -130,13 +131,13 @@ def _require_precision(network: Network, precision: Precision) -> None:
         )
 
 
-def _helpers(job: str, options: BuildOptions) -> list[Checkpoint]:
-    """The networks that this job's pipeline runs before its own."""
+def _helpers(jobs: tuple[str, ...], options: BuildOptions) -> list[Checkpoint]:
+    """Load the networks for these jobs: BlazePose's by a download, and others from the options."""
     pose, parser = options.pose, options.parser
-    if job != OUTFIT:
+    if set(jobs) <= DOWNLOADED_JOBS:
         if parser:
             raise InputError("--parser is for PASTA-GAN++")
-        return pose_checkpoints(pose) if job == WARPING and pose != "none" else []
+        return pose_checkpoints(pose) if jobs and pose != "none" else []
     # METAFIT_POSE may name mediapipe's wheel for every build.
     openpose = pose if isinstance(pose, Path) and pose.suffix != ".whl" else None
     if not (openpose or parser):
@@ -145,7 +146,7 @@ def _helpers(job: str, options: BuildOptions) -> list[Checkpoint]:
     if not (openpose and parser):
         raise InputError("give both --pose body_pose_model.pth and --parser inference.pth")
     helpers = [load_for_export([path], None, None)[0] for path in (openpose, parser)]
-    for helper, wanted, option in zip(helpers, ANNOTATORS, ("--pose", "--parser"), strict=True):
+    for helper, wanted, option in zip(helpers, jobs, ("--pose", "--parser"), strict=True):
         if helper.network.job != wanted:
             raise InputError(
                 f"{option} {helper.source} holds {helper.network.architecture}, "

@@ -1,8 +1,10 @@
 """metafit-bench: how fast a bundle is."""
 
 import argparse
+import dataclasses
 from collections.abc import Sequence
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -19,12 +21,12 @@ from metafit.cli.common import (
 )
 from metafit.errors import InputError
 from metafit.extras import needs_extra
-from metafit.files import to_json, write_atomically
+from metafit.files import check_replaceable, to_json, write_atomically
 
 if TYPE_CHECKING:
     from metafit.bench.benchmark import Benchmark
     from metafit.bench.compare import Comparison
-    from metafit.bench.photos import PhotoBenchmark
+    from metafit.bench.steps import StepBenchmark
     from metafit.bench.timing import Latency
     from metafit.bundle.measures import Measure
     from metafit.runtime.session import Session
@@ -52,10 +54,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--chart", type=Path, metavar="FILE", help="with --compare: .png or .svg")
     parser.add_argument(
         "--photos",
-        nargs=2,
+        nargs="+",
         type=Path,
-        metavar=("PERSON", "GARMENT"),
-        help="time each step from these files to a JPEG",
+        metavar="PHOTO",
+        help="time each step from these files, the person's and any garment's, to the result",
     )
     add_fit_option(parser)
     add_annotations_option(parser)
@@ -68,9 +70,13 @@ def _bench(args: argparse.Namespace) -> int:
         raise InputError("--chart takes a .png or .svg file, and goes with --compare")
     if args.compare is not None and (len(args.compare) > 2 or args.reuse != "none"):
         raise InputError("--compare takes one checkpoint, and times with and without --reuse")
+    if args.json not in (None, "-"):
+        check_replaceable(Path(args.json), "report of metafit-bench", rb'\A\{\s*"setting":')
+    if args.chart:
+        check_replaceable(args.chart, "chart", rb"metafit-bench chart")
     from metafit.bundle.measures import measure_of
 
-    result: Benchmark | Comparison | PhotoBenchmark
+    result: Benchmark | Comparison | StepBenchmark
     if args.photos:
         result, table = _from_photos(args)
         figures = to_json(result)
@@ -81,7 +87,7 @@ def _bench(args: argparse.Namespace) -> int:
                 _alone if args.compare is None else _beside_peers,
             )
             result, table = timed(args, session, measure)
-        figures = to_json(result).replace(b'"score":', f'"{measure.key}":'.encode())
+        figures = to_json(dataclasses.asdict(result, dict_factory=partial(_named, measure)))
     if args.json == "-":
         print(figures.decode(), end="")
         return 0
@@ -92,25 +98,30 @@ def _bench(args: argparse.Namespace) -> int:
     return 0
 
 
-def _compared_job(args: argparse.Namespace) -> str | None:
-    """Of PASTA-GAN++'s three networks, the checkpoint picks the one to time."""
-    from metafit.bundle import Bundle
-    from metafit.pipelines.settings import OUTFIT
+def _named(measure: "Measure", fields: list[tuple[str, object]]) -> dict[str, object]:
+    """Make a JSON object in which a score goes by its measure's name, such as `psnr_db`."""
+    return {measure.key if name == "score" else name: value for name, value in fields}
 
-    if not args.compare or Bundle.described(args.engine).job != OUTFIT:
+
+def _compared_job(args: argparse.Namespace) -> str | None:
+    """Of a bundle's several networks, pick the one whose checkpoint `--compare` names."""
+    from metafit.bundle import Bundle
+
+    if not args.compare or len(Bundle.described(args.engine).manifest.networks) == 1:
         return None
     with needs_extra("export"):
         from metafit.models.checkpoint import job_of
     return job_of(args.compare)
 
 
-def _from_photos(args: argparse.Namespace) -> "tuple[PhotoBenchmark, list[str]]":
-    from metafit.bench.photos import NETWORK, benchmark_photos
+def _from_photos(args: argparse.Namespace) -> "tuple[StepBenchmark, list[str]]":
+    from metafit.bench.steps import NETWORK, benchmark_steps
+    from metafit.pipelines.model import Model
 
     if args.compare is not None or args.batch > 1 or args.reuse != "none":
         raise InputError("--photos times one new pair, and takes no --compare, --batch or --reuse")
-    with load_model(args) as model:
-        result = benchmark_photos(model, args.photos[0], args.photos[1], args.runs)
+    with load_model(args, Model) as model:
+        result = benchmark_steps(model, args.photos, args.runs)
     table = [f"{'':<34}{'p50 ms':>10}{'p90 ms':>10}{'× network':>11}"]
     for name, latency in result.steps.items():
         ratio = latency.p50_ms / result.steps[NETWORK].p50_ms

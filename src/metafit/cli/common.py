@@ -2,24 +2,26 @@
 
 import argparse
 import logging
-import signal
 import sys
 import traceback
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn, TextIO, cast, get_args
+from typing import TYPE_CHECKING, Any, NoReturn, TextIO, TypeVar, cast, get_args
 
 from metafit import __version__
 from metafit.backends import BackendName
-from metafit.errors import InputError, MetafitError
+from metafit.cli.interrupts import interruptible
+from metafit.errors import MetafitError
 from metafit.progress import printable
 
 if TYPE_CHECKING:
     from metafit.bundle import Bundle
+    from metafit.pipelines.model import Model
     from metafit.pipelines.settings import Settings
-    from metafit.pipelines.tryon import TryOn
     from metafit.runtime.session import Session
+
+AnyModel = TypeVar("AnyModel", bound="Model")
 
 
 class Parser(argparse.ArgumentParser):
@@ -121,22 +123,20 @@ def open_session(args: argparse.Namespace, bundle: Path, job: str | None = None)
 
 
 def settings_of(args: argparse.Namespace, bundle: "Bundle") -> "Settings":
-    from metafit.pipelines.outfits.method import NO_ANNOTATIONS
-    from metafit.pipelines.settings import OUTFIT, Settings
+    from metafit.pipelines.settings import Settings
+    from metafit.pipelines.table import pipeline_for
 
-    settings = Settings(args.fit, args.max_side, args.mode, args.annotations).in_effect(bundle)
-    if bundle.job == OUTFIT and not (settings.annotations or settings.helpers(bundle)):
-        raise InputError(NO_ANNOTATIONS)
-    return settings
+    pipeline = pipeline_for(bundle)
+    settings = Settings(args.fit, args.max_side, args.mode, args.annotations)
+    pipeline.require_file_support(settings, bundle)
+    return pipeline.settled(settings, bundle)
 
 
-def load_model(args: argparse.Namespace) -> "TryOn":
+def load_model(args: argparse.Namespace, kind: "type[AnyModel]") -> "AnyModel":
     from metafit.bundle import Bundle
-    from metafit.pipelines.tryon import TryOn
 
-    settings = vars(settings_of(args, Bundle.described(args.engine)))
-    devices = {"backend": args.backend, "device": args.device, "threads": args.threads}
-    return TryOn.load(args.engine, **devices, **settings)
+    bundle = Bundle.open(args.engine)
+    return kind.open(bundle, settings_of(args, bundle), args.backend, args.device, args.threads)
 
 
 def run_command(command: Callable[[argparse.Namespace], int], args: argparse.Namespace) -> int:
@@ -145,10 +145,8 @@ def run_command(command: Callable[[argparse.Namespace], int], args: argparse.Nam
     log, handler = logging.getLogger("metafit"), logging.StreamHandler(stderr)
     log.addHandler(handler)
     log.setLevel(logging.WARNING if args.quiet else logging.INFO)
-    # Like Ctrl-C, a scheduler's SIGTERM must unwind, so that drafts are removed.
-    on_sigterm = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
-        with redirect_stdout(stdout):
+        with interruptible(), redirect_stdout(stdout):
             return command(args)
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
@@ -160,7 +158,6 @@ def run_command(command: Callable[[argparse.Namespace], int], args: argparse.Nam
         print(f"error: {_describe(error)}", file=stderr)
         return 1
     finally:
-        signal.signal(signal.SIGTERM, on_sigterm)
         log.removeHandler(handler)
 
 

@@ -136,11 +136,13 @@ def _verify(args: argparse.Namespace, verdict: Verdict) -> None:
             from metafit.evaluation.parity import mean_floor, verify_bundle
             from metafit.evaluation.samples import Photos, given_pairs
             from metafit.models.checkpoint import network_behind
-            from metafit.pipelines.pose import JOBS, PoseFinder
-            from metafit.pipelines.preparing import Preparer
-        finder = PoseFinder(*map(others.__getitem__, JOBS)) if set(JOBS) <= set(others) else None
-        preparer = Preparer(session.signature, finder=finder, job=session.bundle.job)
-        photos = Photos(given_pairs(args.dataroot, args.pairs), preparer)
+            from metafit.pipelines.protocol import Helper
+            from metafit.pipelines.settings import Settings
+            from metafit.pipelines.table import pipeline_for_build
+        helpers = {job: Helper(other.signature, other) for job, other in others.items()}
+        kind = pipeline_for_build(session.bundle.job)
+        pipeline = kind(session.signature, bundled.corners, Settings(), helpers)
+        photos = Photos(given_pairs(args.dataroot, args.pairs), pipeline)
         network = network_behind(session.bundle, weights, "--checkpoint")
         verdict.stages, verdict.photos = verify_bundle(session, network, photos)
     print_scores(verdict.stages)

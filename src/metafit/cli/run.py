@@ -17,7 +17,6 @@ from metafit.cli.common import (
     add_engine_options,
     add_fit_option,
     load_model,
-    open_session,
     positive,
     run_command,
     settings_of,
@@ -127,33 +126,34 @@ def _parser() -> Parser:
 
 def _annotates(engine: Path) -> bool:
     from metafit.bundle import Bundle
-    from metafit.pipelines.annotators import ANNOTATORS
+    from metafit.pipelines.table import dresses
 
     with suppress(MetafitError, OSError):
-        return Bundle.described(engine).job in ANNOTATORS
+        return not dresses(Bundle.described(engine))
     return engine.is_dir()  # a damaged bundle, which the run will report
 
 
 def _annotate(args: argparse.Namespace) -> int:
     from metafit.batch.annotating import annotate, targets
     from metafit.bundle import Bundle
-    from metafit.pipelines.annotators import ANNOTATORS
+    from metafit.pipelines.annotators import Annotator
+    from metafit.pipelines.table import pipeline_for
 
-    job = Bundle.described(args.engine).job
-    wanted = targets(job, args.person, args.output, skeleton=args.skeleton)
-    with ANNOTATORS[job](open_session(args, args.engine)) as model:
+    bundle = Bundle.described(args.engine)
+    wanted = targets(pipeline_for(bundle), args.person, args.output, skeleton=args.skeleton)
+    with load_model(args, Annotator) as model:
         written, failures = annotate(model, wanted, resume=not args.force)
     for cause in failures:
         print(f"error: {printable(cause)}", file=sys.stderr)
     if not args.quiet and (kept := len(wanted.files) - written - len(failures)) + written:
         note = f", kept {kept} that are up to date" if kept else ""
-        print(f"wrote the {job} of {counted(written, 'photo')} to {args.output}{note}")
+        print(f"wrote the {bundle.job} of {counted(written, 'photo')} to {args.output}{note}")
     return int(bool(failures))
 
 
 def _run(args: argparse.Namespace) -> int:
     from metafit.batch.run import run_batch, run_single
-    from metafit.pipelines.cache import DEFAULT_CACHE_BYTES
+    from metafit.runtime.encodings import DEFAULT_CACHE_BYTES
 
     if args.ray:  # Its workers have another working folder.
         for option, path in vars(args).items():
@@ -202,11 +202,11 @@ def _outputs(args: argparse.Namespace) -> "Outputs":
     from metafit.batch.outputs import Outputs
     from metafit.batch.stamps import FORMATS
     from metafit.bundle import Bundle
-    from metafit.pipelines.outfits.annotations import annotation_files
-    from metafit.sheets import stage_names
+    from metafit.pipelines.settings import Settings
+    from metafit.pipelines.table import pipeline_for
 
     output = Path(args.output).absolute() if args.ray else Path(args.output)
-    side_files = partial(annotation_files, args.annotations) if args.annotations else lambda _: ()
+    pipeline = pipeline_for(Bundle.described(args.engine))
 
     many = args.pairs or args.person.is_dir() or args.garment.is_dir()
     is_folder = output.is_dir() or args.output.endswith(("/", os.sep)) or not output.suffix
@@ -223,21 +223,22 @@ def _outputs(args: argparse.Namespace) -> "Outputs":
         suffix,
         sheet if args.sheet is True else args.sheet,
         args.save_stages,
-        stage_names(Bundle.described(args.engine).job) if args.save_stages else (),
+        pipeline.stage_names if args.save_stages else (),
         [path for path in (args.person, args.garment, args.mask, args.pairs) if path],
-        side_files,
+        partial(pipeline.side_files, Settings(annotations=args.annotations)),
     )
 
 
 def _renderer(args: argparse.Namespace, stack: ExitStack) -> "Renderer":
     from metafit.batch.run import local_renderer
     from metafit.bundle import Bundle
+    from metafit.pipelines.tryon import TryOn
 
     if not args.ray:
-        return local_renderer(stack.enter_context(load_model(args)))
+        return local_renderer(stack.enter_context(load_model(args, TryOn)))
     with needs_extra("ray"):
         from metafit.batch.ray_render import ray_renderer
-    bundle = Bundle.open(args.engine)
+    TryOn.check_kind(bundle := Bundle.open(args.engine))
     return ray_renderer(
         bundle,
         settings_of(args, bundle),

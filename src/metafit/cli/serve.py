@@ -55,7 +55,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _origin(text: str) -> str:
-    """As a browser sends it."""
+    """Parse an origin into the form that a browser sends."""
     found = re.fullmatch(
         r"([a-z][a-z0-9+.-]*)://([a-z0-9.-]+|\[[0-9a-f:]+\])(:\d+)?/?", text.lower()
     )
@@ -75,6 +75,7 @@ def _serve(args: argparse.Namespace) -> int:
         from metafit.serve.app import create_app
         from metafit.serve.process import hearing_hangups, serve
         from metafit.serve.service import Limits
+    from metafit.pipelines.tryon import TryOn
 
     limits = Limits(
         args.queue or Limits.queue,
@@ -83,9 +84,9 @@ def _serve(args: argparse.Namespace) -> int:
         args.people_mb * 10**6 if args.people_mb else Limits.people_bytes,
         args.people_minutes * 60 if args.people_minutes else Limits.people_seconds,
     )
-    with hearing_hangups() as hangups, load_model(args) as model:
+    with hearing_hangups() as hangups, load_model(args, TryOn) as model:
         app = create_app(
             model, args.catalog, limits, origins=args.allow_origin, log_requests=args.log_requests
         )
-        serve(app, args.host, args.port, hangups, partial(load_model, args))
+        serve(app, args.host, args.port, hangups, partial(load_model, args, TryOn))
     return 0

@@ -14,18 +14,12 @@ from metafit.bundle import MANIFEST_FILE, Bundle
 from metafit.bundle.manifest import Stage, TensorSpec
 from metafit.errors import BundleError, InputError
 from metafit.files import replacing_folder, sha256
-from metafit.pipelines.annotators import ANNOTATORS, BodyParser, JointFinder
-from metafit.pipelines.settings import OUTFIT, WARPING, Settings
+from metafit.pipelines.settings import Settings
+from metafit.pipelines.table import dresses, pipeline_for
 
 log = logging.getLogger(__name__)
 
-
-_RESULTS = {
-    WARPING: ("picture", (-1, -1, 3)),
-    OUTFIT: ("picture", (-1, -1, 3)),
-    JointFinder.job: ("keypoints", (-1,)),
-    BodyParser.job: ("labels", (-1, -1)),
-}
+_KEEP_SECONDS = 60  # a person's photo, for their next garment
 
 RECEIPT_FILE = "metafit.sha256"
 """What was written, as `sha256sum` lists it. Triton looks only at a repository's folders."""
@@ -85,9 +79,11 @@ def _why_no_ensemble(bundle: Bundle) -> str | None:
 
 
 def _why_no_pipeline(bundle: Bundle) -> str | None:
-    if bundle.job == OUTFIT and not Settings().helpers(bundle):
-        return "it was built without --pose and --parser"
-    return None if bundle.job in _RESULTS else f"metafit has no pipeline for {bundle.job}"
+    try:
+        pipeline_for(bundle).require_file_support(Settings(), bundle)
+    except (BundleError, InputError) as error:
+        return str(error)
+    return None
 
 
 def _check_replaceable(folder: Path) -> None:
@@ -137,14 +133,17 @@ def model_name(bundle: Bundle, stage: Stage) -> str:
 
 
 def pipeline_config(bundle: Bundle, *, beside_ensemble: bool) -> str:
-    """Each input is a file's bytes, or for `mode` a word's."""
-    dresses, (result, dims) = bundle.job not in ANNOTATORS, _RESULTS[bundle.job]
+    """Configure the model for photos. Each input is a file's bytes, or for `mode` a word's."""
+    result, dims = pipeline_for(bundle).served_as
     uint8, usual = _Enum("TYPE_UINT8"), Settings()
-    optional = {"person": False} | (
-        {"garment": False, "mask": True, "mode": True} if dresses else {}
-    )
-    parameters = {"ensemble": bundle.job if beside_ensemble else ""}
-    parameters |= {"fit": usual.fit, "max_side": str(usual.max_side)} if dresses else {}
+    optional = dict.fromkeys(bundle.network.signature.photos, False)
+    optional |= {"mask": True, "mode": True} if dresses(bundle) else {}
+    parameters = {
+        "ensemble": bundle.job if beside_ensemble else "",
+        "fit": usual.fit,
+        "max_side": str(usual.max_side),
+        "keep_seconds": str(_KEEP_SECONDS),
+    }
     kind = _Enum("KIND_GPU" if BACKENDS[bundle.manifest.backend].on_gpu else "KIND_CPU")
     return _text(
         {

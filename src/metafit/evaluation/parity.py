@@ -66,7 +66,7 @@ def verify_bundle(
             yield pair, made, network.answer(pixels)
 
     fidelity = Fidelity.of(signature, compared()) if photos.pairs else None
-    samples = stage_samples(network, session.network, Photos(usable, photos.prepare))
+    samples = stage_samples(network, session.network, Photos(usable, photos.pipeline))
     counted = progress(samples, "comparing stages", len(samples))
     scores = compare_stages(session.backend, session.network, network, counted)
     return worst_of_each_stage(scores), fidelity

@@ -9,14 +9,14 @@ from dataclasses import dataclass
 from functools import cache
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from metafit.backends import Precision
 from metafit.bundle.measures import Arrays
 from metafit.datasets.pairs import Pair, dataroot_pairs
 from metafit.errors import InputError
 from metafit.files import sha256
-from metafit.pipelines.preparing import Preparer
-from metafit.pipelines.settings import OUTFIT
+from metafit.pipelines.protocol import Pipeline
 
 log = logging.getLogger(__name__)
 
@@ -32,16 +32,16 @@ class Photos:
     """A user's pairs, framed as running the bundle will frame them."""
 
     pairs: Sequence[Pair]
-    prepare: Preparer
+    pipeline: Pipeline[Any]
 
     def __post_init__(self) -> None:
-        if self.pairs and self.prepare.job == OUTFIT:
+        if self.pairs and self.pipeline.is_heavy:
             raise InputError("PASTA-GAN++ is compared on its probe alone; leave --dataroot out")
 
     def pixels(self, pair: Pair) -> Arrays:
         photos = (
-            self.prepare(role, getattr(pair, role), pair.mask)
-            for role in self.prepare.signature.photos
+            self.pipeline.prepare(role, getattr(pair, role), pair.mask, self.pipeline.modes[0])
+            for role in self.pipeline.signature.photos
         )
         return {name: pixels for photo in photos for name, pixels in photo.tensors.items()}
 

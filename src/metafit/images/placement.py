@@ -1,78 +1,72 @@
-"""Where a photo lies in a frame, for carrying pixels, labels and points there and back."""
+"""Where a photo lies in a frame, for carrying its pixels, labels and joints there."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
 from metafit.bundle.signature import Size
+from metafit.images.affine import Affine
 from metafit.images.decode import Pixels
 from metafit.images.framing import Fit
 
 
 @dataclass(frozen=True, eq=False)
 class Placement:
-    """A place in the frame is `zoom` times that in the photo, plus `shift`.
-
-    Each is an x and a y, and places count from the outer corner, as do the widths and heights.
-    """
-
-    photo: NDArray[Any]
-    frame: NDArray[Any]
-    zoom: NDArray[Any]
-    shift: NDArray[Any]
+    photo: Size
+    frame: Size
+    to_frame: Affine
+    """It scales and shifts, and turns nothing."""
 
     @classmethod
-    def fitting(cls, photo_size: tuple[int, int], size: Size, fit: Fit = "pad") -> Self:
-        """A photo of this width and height, in the middle of a network's frame."""
-        photo, frame = np.array(photo_size), np.array(size[::-1])
-        zooms = frame / photo
+    def fitting(cls, photo: Size, frame: Size, fit: Fit = "pad") -> Self:
+        """Place a photo in the middle of a frame, with its edges on whole pixels."""
+        zooms = np.divide(frame, photo)
         zoom = {"crop": zooms.max(), "stretch": zooms}.get(fit, zooms.min())
-        filled = np.maximum(np.rint(photo * zoom), 1)
-        return cls(photo, frame, filled / photo, (frame - filled) // 2)
+        filled = np.maximum(np.rint(np.multiply(photo, zoom)), 1)
+        margins = (frame - filled) // 2
+        return cls(photo, frame, Affine.scaling((filled / photo)[::-1], margins[::-1]))
 
     def inverse(self) -> "Placement":
-        return Placement(self.frame, self.photo, 1 / self.zoom, -self.shift / self.zoom)
+        return Placement(self.frame, self.photo, self.to_frame.inverse())
 
     def then(self, other: "Placement") -> "Placement":
-        shift = self.shift * other.zoom + other.shift
-        return Placement(self.photo, other.frame, self.zoom * other.zoom, shift)
+        return Placement(self.photo, other.frame, self.to_frame.then(other.to_frame))
 
     @property
     def covered(self) -> tuple[slice, slice]:
         """The frame's rows and columns that the photo fills."""
-        ends = np.array([self.shift, self.shift + self.photo * self.zoom]).round(6)
-        (left, top), (right, bottom) = np.clip([np.ceil(ends[0]), ends[1]], 0, self.frame).astype(
-            int
-        )
+        first, last = self.to_frame([(0, 0), self.photo[::-1]]).round(6)
+        ends = np.clip([np.ceil(first), last], 0, self.frame[::-1])
+        (left, top), (right, bottom) = ends.astype(int)
         return slice(top, bottom), slice(left, right)
 
     def picture(self, image: Image.Image, backdrop: int) -> Pixels:
-        """`image` is the photo, at any resolution."""
+        """Draw the photo, given at any resolution, on a frame of the grey level `backdrop`."""
         rows, columns = self.covered
         corners = np.array([[columns.start, rows.start], [columns.stop, rows.stop]])
-        box = ((corners - self.shift) / self.zoom / self.photo).clip(0, 1) * image.size
-        framed = np.full((*self.frame[::-1], 3), backdrop, np.uint8)
+        box = (self.to_frame.inverse()(corners) / self.photo[::-1]).round(12).clip(0, 1)
+        framed = np.full((*self.frame, 3), backdrop, np.uint8)
         if (extent := corners[1] - corners[0]).all():
-            filled, (left, top, right, bottom) = tuple(extent.tolist()), box.ravel().tolist()
-            scaled = image.resize(filled, Image.Resampling.LANCZOS, (left, top, right, bottom), 3)
-            framed[rows, columns] = scaled
+            left, top, right, bottom = (box * image.size).ravel().tolist()
+            part = left, top, right, bottom
+            scaled = image.resize(extent.tolist(), Image.Resampling.LANCZOS, part, 3)
+            framed[rows, columns] = np.asarray(scaled)
         return framed
 
     def labels(self, labels: Pixels) -> Pixels:
-        """By nearest neighbour, and 0 where the photo is not."""
-        columns, rows = (
+        """Carry labels into the frame by nearest neighbour, with 0 where the photo is not."""
+        shifts, zooms = self.to_frame.shift[::-1], self.to_frame.zoom[::-1]
+        rows, columns = (
             np.floor((np.arange(side) + 0.5 - shift) / zoom).astype(int).clip(-1, own)
-            for side, shift, zoom, own in zip(
-                self.frame, self.shift, self.zoom, self.photo, strict=True
-            )
+            for side, shift, zoom, own in zip(self.frame, shifts, zooms, self.photo, strict=True)
         )
         return np.asarray(np.pad(labels, (0, 1))[np.ix_(rows, columns)])
 
     def joints(self, joints: NDArray[np.float64]) -> NDArray[np.float64]:
-        """Rows of x, y and confidence, where pixels' centres are whole. Missing ones stay zero."""
+        """Carry rows of x, y and confidence into the frame. Missing joints stay all zero."""
         moved = joints.copy()
-        moved[..., :2] = joints[..., :2] * self.zoom + (self.shift + (self.zoom - 1) / 2)
+        moved[..., :2] = self.to_frame(joints[..., :2] + 0.5) - 0.5  # OpenPose's centres are whole
         return np.where(joints[..., 2:] == 0, 0, moved)

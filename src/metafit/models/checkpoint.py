@@ -137,6 +137,10 @@ def _as_option(size: Size) -> str:
     return "{}x{}".format(*size)
 
 
+DOWNLOADED_JOBS = {"detector", "landmarks"}
+"""Those of `pose_checkpoints`."""
+
+
 def pose_checkpoints(wheel: Path | None) -> list[Checkpoint]:
     """BlazePose's two networks, from Google's wheel or else by the one download that we make."""
     from metafit.models.blazepose import load_pose_networks

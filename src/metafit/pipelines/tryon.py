@@ -1,68 +1,39 @@
-"""`TryOn`, the pipeline of every network that dresses a person: photos in, picture out."""
+"""`TryOn`: a person's photo and a garment's in, a picture out."""
 
-import dataclasses
-import logging
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack, closing
-from functools import partial
-from itertools import count, islice
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import islice
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
 from PIL import Image
 
 from metafit.backends import BackendName
 from metafit.bundle import Bundle
-from metafit.errors import InputError
+from metafit.errors import AccuracyError, BundleError, InputError
 from metafit.images import Fit, ImageSource
-from metafit.pipelines.outfits.annotations import Annotated
-from metafit.pipelines.outfits.method import Outfits
-from metafit.pipelines.settings import (
-    DEFAULT_MAX_SIDE,
-    OUTFIT,
-    WARPING,
-    Mode,
-    Settings,
-    checked_mode,
-    modes_of,
-)
-from metafit.pipelines.warping import Warping
-from metafit.runtime.backend import CudaArray, on_gpu
-from metafit.runtime.photos import Encoding, Pair, Photo, Prepared
-from metafit.runtime.session import Session, naming_pair
+from metafit.images.decode import Pixels
+from metafit.images.resizing import within
+from metafit.pipelines.model import Item, Model
+from metafit.pipelines.outfits.figures import Annotated
+from metafit.pipelines.protocol import Prepared
+from metafit.pipelines.settings import DEFAULT_MAX_SIDE, Mode, Settings
+from metafit.pipelines.table import dresses
+from metafit.runtime.backend import CudaArray, Tensors, on_gpu
+from metafit.runtime.encodings import DEFAULT_CACHE_BYTES
 
-log = logging.getLogger(__name__)
-
-Source = ImageSource | CudaArray | Annotated
-Side = Source | Prepared
-"""A person or a garment, at any point on its way into the network."""
+Photo = ImageSource | CudaArray | Annotated
+"""A path, a file's bytes, an open binary file, a PIL image, or a uint8 array on any device."""
+AnyPhoto = Photo | Prepared[Any]
 
 
-class TryOn:
-    """A loaded bundle. It may be called from several threads at once."""
+class TryOn(Model):
+    """A loaded bundle that dresses a person in a garment. Make one with `TryOn.load`.
 
-    def __init__(
-        self, session: Session, settings: Settings | None = None, helpers: Sequence[Session] = ()
-    ) -> None:
-        """`helpers` are the sessions of `settings.helpers`."""
-        self.session, self.bundle = session, session.bundle
-        self.settings = settings = (settings or Settings()).in_effect(self.bundle)
-        self.fit, self.size, self.modes = (
-            settings.fit,
-            session.signature.size,
-            modes_of(self.bundle),
-        )
-        self.max_batch = session.network.max_batch
-        self.concurrency = session.backend.concurrency
-        self._sessions = [session, *helpers]
-        self.method: Outfits | Warping = (
-            Outfits(settings, *helpers)
-            if self.bundle.job == OUTFIT
-            else Warping(settings, session, *helpers)
-        )
-        """The steps on the host, which differ between the two kinds of network."""
+    Threads may share it. It keeps the encodings of its latest call, so the same person in another
+    garment skips the person's encoder. Set `encodings.max_bytes` to keep more.
+    """
 
     @classmethod
     def load(
@@ -77,128 +48,130 @@ class TryOn:
         mode: Mode | None = None,
         annotations: str | PathLike[str] | None = None,
     ) -> Self:
-        """Open a bundle and run its probes, which both prove it here and warm it up."""
-        opened, folder = Bundle.open(bundle), None if annotations is None else Path(annotations)
-        settings = Settings(fit, max_side, mode, folder).in_effect(opened)
-        with ExitStack() as stack:
-            sessions = []
-            for job in (OUTFIT if opened.job == OUTFIT else WARPING, *settings.helpers(opened)):
-                session = Session.open(opened.for_job(job), backend, device=device, threads=threads)
-                sessions.append(stack.enter_context(closing(session)))
-            stack.pop_all()
-        if not opened.manifest.executed_at_build:
-            score = sessions[0].probe_score
-            log.info("built where it could not run; here its probe gives %.1f dB", score)
-        return cls(sessions[0], settings, sessions[1:])
+        """Open a bundle's folder, and check on this machine that it gives PyTorch's answers.
+
+        `backend` defaults to the one that it was built for, and `device` is a GPU's index.
+        `fit="auto"` finds the person and returns their own photo; "pad", "crop" and "stretch"
+        return the network's small picture. No result is longer than `max_side` pixels. `mode` and
+        `annotations`, a folder of joints and labels, are for PASTA-GAN++.
+        """
+        settings = Settings(fit, max_side, mode, None if annotations is None else Path(annotations))
+        return cls.open(Bundle.open(bundle), settings, backend, device, threads)
+
+    @classmethod
+    def check_kind(cls, bundle: Bundle) -> None:
+        if not dresses(bundle):
+            raise BundleError(
+                f"{bundle.folder} holds {bundle.network.architecture}, which dresses nobody; give "
+                "metafit-run just --person, or load it with JointFinder or BodyParser"
+            )
 
     def __call__(
-        self, person: Side, garment: Side, mask: Source | None = None, *, mode: Mode | None = None
+        self,
+        person: AnyPhoto,
+        garment: AnyPhoto,
+        mask: Photo | None = None,
+        *,
+        mode: Mode | None = None,
     ) -> Image.Image:
-        [finish] = self.dress([self._prepared(person, garment, mask, mode)])
+        """Dress the person in the garment, and return the picture.
+
+        A photo is a path, a file's bytes, an open binary file, a PIL image or a uint8 array, or
+        what a `prepare_` or `encode_` method made of one. Without a `mask`, the garment's is found.
+        Raises InputError, with a `code`, if a photo cannot be used.
+        """
+        [finish] = self.start([self._item(person, garment, mask, mode)])
         return Image.fromarray(finish())
 
     def batch(
         self,
-        pairs: Iterable[tuple[Side, Side] | tuple[Side, Side, Source | None]],
+        pairs: Iterable[tuple[AnyPhoto, AnyPhoto] | tuple[AnyPhoto, AnyPhoto, Photo | None]],
         *,
         on_device: bool = False,
     ) -> list[Any]:
-        """Each pair's H × W × 3 uint8 pixels: NumPy arrays, or with `on_device` the GPU's own.
+        """Dress many `(person, garment)` or `(person, garment, mask)` pairs, `max_batch` at a time.
 
-        A third item is the garment's mask.
+        Returns H × W × 3 uint8 arrays: NumPy's, or with `on_device` the GPU's own.
         """
-        prepared = map(self._prepared_pair, pairs, count())
+        items = (self._numbered_item(number, pair) for number, pair in enumerate(pairs))
         pictures: list[Any] = []
-        while chunk := list(islice(prepared, self.max_batch)):
-            pictures += [f() for f in self.dress(chunk, on_device=on_device, first=len(pictures))]
+        while chunk := list(islice(items, self.max_batch)):
+            for finish in self.start(chunk, on_device=on_device):
+                with _naming_pair(len(pictures)):
+                    pictures.append(finish())
         return pictures
 
     def trace(
-        self, person: Side, garment: Side, mask: Source | None = None, *, mode: Mode | None = None
+        self,
+        person: AnyPhoto,
+        garment: AnyPhoto,
+        mask: Photo | None = None,
+        *,
+        mode: Mode | None = None,
     ) -> Any:
-        """Every stage's result: a `Trace` or, from PASTA-GAN++, an `OutfitTrace`."""
-        return self.traced(self._prepared(person, garment, mask, mode))
+        """Dress the person, and return the picture with every intermediate result.
 
-    def dress(
-        self, pairs: Sequence[Pair], sides: Sequence[Pair] | None = None, **options: Any
-    ) -> list[Callable[[], Any]]:
-        """Run the network. Each function that it gives finishes one picture, on any thread.
-
-        `sides` stand in for `pairs` in the network. The options are those of `Session.run`.
+        The result is a `Trace` or, from PASTA-GAN++, an `OutfitTrace`.
         """
-        wanted, first = (
-            self.method.wanted(pairs, options.get("on_device", False)),
-            options.get("first"),
-        )
-        items = []
-        for at, (pair, standing_in) in enumerate(zip(pairs, sides or pairs, strict=True)):
-            with naming_pair(None if first is None else first + at):
-                items.append(self.method.item(pair, standing_in))
-        results = self.session.run(items, wanted, **options)
-        return [partial(self.method.finish, *each) for each in zip(pairs, results, strict=True)]
+        photos = self._item(person, garment, mask, mode)
+        feeds = self._feeds(photos)
+        [outputs] = self.session.run([feeds], self.session.signature.results)
+        made = {name: x for feed in feeds for name, x in feed.tensors.items()} | {**outputs}
+        return self.pipeline.trace(photos, made, self._finish(photos, outputs))
 
-    def traced(self, pair: Pair, sides: Pair | None = None, **options: Any) -> Any:
-        """Like `dress`, for one pair's trace."""
-        item = self.method.item(pair, sides or pair)
-        return self.method.trace(
-            pair, item, self.session.run([item], self.method.traced, **options)[0]
-        )
-
-    def prepare_person(self, person: Source) -> Photo:
-        """Decode and fit a photo; the try-on network is not involved."""
-        if self.bundle.job != OUTFIT and self._usable_in_place(person):
-            return Photo("person", {"person_pixels": person})
-        return self._photo("person", person)
+    def prepare_person(self, person: Photo) -> Prepared[Any]:
+        """Decode a person's photo and frame them, for use with any number of garments."""
+        return self.prepare("person", person)
 
     def prepare_garment(
-        self, garment: Source, mask: Source | None = None, *, mode: Mode | None = None
-    ) -> Photo:
-        """Likewise, with its mask. A prepared garment keeps the mode that it was prepared for."""
-        return self._photo("garment", garment, mask, mode)
+        self, garment: Photo, mask: Photo | None = None, *, mode: Mode | None = None
+    ) -> Prepared[Any]:
+        """Decode a garment's photo and find its mask. The result keeps this mask and mode."""
+        return self.prepare("garment", garment, mask, mode=mode)
 
-    def encode_person(self, person: Source) -> Encoding:
+    def encode_person(self, person: Photo) -> Prepared[Any]:
+        """Prepare a person's photo and run its encoder. The result works with this model only."""
         return self.encode([self.prepare_person(person)])[0]
 
     def encode_garment(
-        self, garment: Source, mask: Source | None = None, *, mode: Mode | None = None
-    ) -> Encoding:
+        self, garment: Photo, mask: Photo | None = None, *, mode: Mode | None = None
+    ) -> Prepared[Any]:
+        """Prepare a garment's photo and run its encoder. The result works with this model only."""
         return self.encode([self.prepare_garment(garment, mask, mode=mode)])[0]
 
-    def encode(self, photos: Sequence[Photo]) -> list[Encoding]:
-        """Run each photo's encoder, in batches."""
-        return with_originals(self.session.encode(photos), photos)
+    def encode(self, photos: Sequence[Prepared[Any]]) -> list[Prepared[Any]]:
+        """Run the encoders of prepared photos, in batches."""
+        for photo in photos:
+            self._check(photo, photo.role)
+        return self.session.encode(photos)
 
-    def warm_up(self) -> None:
-        """Set a GPU up for batches of every size, which the first of each would otherwise do."""
-        self.session.backend.warm_up()
+    def before(self, person: Prepared[Any]) -> Pixels:
+        """Give a prepared person's photo at the size of its results, with nothing changed."""
+        return within(self.pipeline.before(person), self.settings.max_side)
 
-    def close(self) -> None:
-        for session in self._sessions:
-            session.close()
+    def _finish(self, photos: Item, made: Tensors) -> Any:
+        picture = super()._finish(photos, made)
+        if not on_gpu(picture):
+            return within(picture, self.settings.max_side)
+        if max(self.size) > self.settings.max_side:
+            raise InputError("a picture is shrunk to max_side on the host; leave on_device out")
+        return picture
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def _photo(
-        self, role: str, source: Source, mask: Source | None = None, mode: Mode | None = None
-    ) -> Photo:
-        mode = checked_mode(self.bundle, mode or self.settings.mode)
-        return self.method.prepare(role, self._on_host(source), self._on_host(mask), mode)
-
-    def _prepared_pair(self, pair: Any, number: int) -> Pair:
-        with naming_pair(number):
+    def _numbered_item(self, number: int, pair: Any) -> Item:
+        with _naming_pair(number):
             listed = isinstance(pair, Iterable) and not isinstance(pair, str | bytes)
             parts = tuple(pair) if listed else ()
             if len(parts) not in (2, 3):
                 raise InputError("expected (person, garment) or (person, garment, mask)")
-            return self._prepared(*parts)
+            return self._item(*parts)
 
-    def _prepared(
-        self, person: Side, garment: Side, mask: Source | None = None, mode: Mode | None = None
-    ) -> Pair:
+    def _item(
+        self,
+        person: AnyPhoto,
+        garment: AnyPhoto,
+        mask: Photo | None = None,
+        mode: Mode | None = None,
+    ) -> Item:
         if not isinstance(person, Prepared):
             person = self.prepare_person(person)
         if not isinstance(garment, Prepared):
@@ -209,24 +182,23 @@ class TryOn:
             )
         return person, garment
 
-    def _usable_in_place(self, source: Source) -> bool:
-        if not on_gpu(source):
-            return False
-        height, width = self.size
-        interface = source.__cuda_array_interface__
-        return (
-            np.dtype(interface["typestr"]) == np.uint8
-            and tuple(interface["shape"]) == (height, width, 3)
-            and interface.get("strides") in (None, (width * 3, 3, 1))
-        )
 
-    def _on_host(self, source: Source | None) -> Any:
-        return self.session.backend.to_host(source) if on_gpu(source) else source
+class EncodingCache:
+    """Gives a model room for `max_bytes` of encodings; the least recently used are dropped.
+
+    Its `batch`, `trace` and `encode` are the model's own, which all use that room.
+    """
+
+    def __init__(self, model: TryOn, max_bytes: int = DEFAULT_CACHE_BYTES) -> None:
+        model.encodings.max_bytes = max_bytes
+        self.batch, self.trace, self.encode = model.batch, model.trace, model.encode
 
 
-def with_originals(encodings: Iterable[Encoding], photos: Iterable[Photo]) -> list[Encoding]:
-    """A cache keeps encodings bare, since two photos can have the same frame."""
-    return [
-        dataclasses.replace(encoding, original=photo.original) if photo.original else encoding
-        for encoding, photo in zip(encodings, photos, strict=True)
-    ]
+@contextmanager
+def _naming_pair(number: int) -> Iterator[None]:
+    """Put a pair's place in the caller's list in front of any error about it."""
+    try:
+        yield
+    except (InputError, AccuracyError) as error:
+        error.args = (f"pairs[{number}]: {error}",)
+        raise

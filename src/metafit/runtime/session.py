@@ -1,38 +1,42 @@
-"""One network of a bundle, opened on a back end and proved by its probe."""
+"""One network of a bundle, opened on a back end and checked by its probe."""
 
 import importlib
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any, Self
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from typing import Self, TypeVar
 
 import numpy as np
 
 from metafit.backends import BACKENDS, BackendName, can_load
 from metafit.bundle import Bundle
-from metafit.bundle.manifest import CHECKSUM
+from metafit.bundle.manifest import CHECKSUM, Stage
 from metafit.bundle.measures import probed
 from metafit.errors import AccuracyError, BackendError, InputError
 from metafit.extras import needs_extra
 from metafit.machine import release_free_memory
 from metafit.runtime import forks
-from metafit.runtime.backend import Backend, Run, Tensors, on_gpu
-from metafit.runtime.photos import Encoding, Photo, Prepared
+from metafit.runtime.backend import Backend, Run, Tensors
+from metafit.runtime.encodings import Encoding, Encodings, Feed
 from metafit.runtime.probe import check_probe
+
+AnyFeed = TypeVar("AnyFeed", bound=Feed)
 
 
 class Session:
-    """Named tensors in, named tensors out. It may be called from several threads at once."""
+    """Runs a network on named tensors, and reuses encodings. Threads may share it."""
 
     def __init__(self, bundle: Bundle, backend: Backend) -> None:
         self.bundle, self.network, self.signature = bundle, bundle.network, bundle.network.signature
         self._backend: Backend | None = backend
-        self._identity = object()
-        self._encoded = {
-            cut.photo: [spec.name for spec in self.network.stage(cut.stage).outputs]
-            for cut in self.signature.cuts
+        self._encoders = {
+            frozenset(x.pixels for x in self.signature.photos[cut.photo]): stage
+            for cut, stage in zip(self.signature.cuts, self.network.stages, strict=True)
             if cut.photo
         }
-        # What shows a NaN. Bundles of format 1 have no checksum.
+        item_bytes = sum(x.nbytes for stage in self._encoders.values() for x in stage.outputs)
+        self.encodings = Encodings(item_bytes * self.network.max_batch * backend.concurrency)
+        """It starts with room for the latest calls' encodings; raise `max_bytes` to keep more."""
+        # The outputs that show a NaN. Bundles of format 1 have no checksum.
         self._watched = [CHECKSUM] if CHECKSUM in self.network.tensors else probed(self.signature)
         try:
             self.probe_score = check_probe(bundle, backend)
@@ -58,119 +62,96 @@ class Session:
             raise BackendError("this model is closed")
         return self._backend
 
-    def photos(self, pixels: Tensors) -> list[Photo]:
-        """One item for `run`, from each input's pixels by name."""
-        return [
-            Photo(role, {x.pixels: pixels[x.pixels] for x in inputs})
-            for role, inputs in self.signature.photos.items()
-        ]
-
-    def __call__(self, pixels: Tensors) -> Tensors:
-        """Every output, for one item."""
-        return self.run([self.photos(pixels)], self.signature.results)[0]
+    def __call__(self, inputs: Tensors, wanted: Sequence[str] = ()) -> Tensors:
+        """Run one item, and return the `wanted` outputs, or else all of them."""
+        [made] = self.run([[Feed(inputs, reusable=False)]], wanted or self.signature.results)
+        return self.require_finite(made)
 
     def run(
-        self,
-        items: Sequence[Sequence[Prepared]],
-        wanted: Sequence[str],
-        *,
-        on_device: bool = False,
-        encodings: dict[Photo, Encoding] | None = None,
-        first: int | None = None,
+        self, items: Sequence[Sequence[Feed]], wanted: Sequence[str], *, on_device: bool = False
     ) -> list[Tensors]:
-        """The `wanted` tensors of up to `max_batch` items, with one wait for the device.
+        """Run up to `max_batch` items with one wait for the device, reusing cached encodings.
 
-        An item has one of each of the signature's photos. `encodings` receives each photo's.
-        Errors count the items from `first`, if it is given.
+        Each result must go through `require_finite`, so that a NaN fails only its own item.
         """
-        roles = list(self.signature.photos)
-        numbers = [None if first is None else first + at for at in range(len(items))]
-        for number, item in zip(numbers, items, strict=True):
-            with naming_pair(number):
-                for side, role in zip(item, roles, strict=True):
-                    self._check(side, role)
         read = list(dict.fromkeys([*(() if on_device else wanted), *self._watched]))
         kept = list(wanted) if on_device else []
-        made: dict[Any, Encoding] = {} if encodings is None else encodings
-        on_the_way: dict[str, list[Photo]] = {}
+        feeds = [feed for item in items for feed in item]
+        with self.encodings.looking_up(self._unencoded(feeds)) as known:
 
-        with self.backend.turn([side.tensors for item in items for side in item]) as run:
-            for role, encoded in self._encoded.items():
-                sides = (item[roles.index(role)] for item in items)
-                photos = [side for side in sides if isinstance(side, Photo)]
-                distinct = list(dict.fromkeys(photos))
-                if encodings is not None and len(distinct) == len(items):
-                    on_the_way[role] = photos
-                    kept += encoded
-                elif photos and (encodings is not None or len(photos) < len(items)):
-                    # A batch enters the network at one point, so these catch up with the rest.
-                    made |= self._encode(run, role, distinct)
-            tensors = [
-                {name: x for side in item for name, x in made.get(side, side).tensors.items()}
-                for item in items
-            ]
-            results = run(tensors, read, kept)
+            def tensors_of(feed: Feed) -> Tensors:
+                found = feed.encoding or (known.get(feed.key) if self.encoder_of(feed) else None)
+                return (found or feed).tensors
 
-        for role, photos in on_the_way.items():
-            made |= self._encodings(role, photos, results)
-        for number, result in zip(numbers, results, strict=True):
-            with naming_pair(number):
-                self._require_finite(result[name] for name in read)
-        return [{name: result[name] for name in wanted} for result in results]
+            encoded_in_passing = []
+            with self.backend.turn([*map(tensors_of, feeds)]) as run:
+                for encoder, new in self._new_by_encoder(feeds, known):
+                    if len(new) < len(items):
+                        # A batch enters the network at one stage, so these catch up with the rest.
+                        known |= self._encode(run, encoder, new)
+                    elif any(isinstance(feed.key, bytes) for feed in new):
+                        encoded_in_passing.append((encoder, new))
+                        kept += [spec.name for spec in encoder.outputs]
+                inputs = [{n: x for f in item for n, x in tensors_of(f).items()} for item in items]
+                results = run(inputs, read, kept)
+            for encoder, new in encoded_in_passing:
+                known |= self._encodings_in(results, encoder, new)
+        return [{name: made[name] for name in (*wanted, *self._watched)} for made in results]
 
-    def encode(self, photos: Sequence[Photo]) -> list[Encoding]:
-        """Run each photo's encoder, in batches. A photo that has none stays as it is."""
-        encodings: dict[Photo, Encoding] = {}
-        for photo in photos:
-            if self.has_encoder(photo.role):
-                self._check(photo, photo.role)
-            else:
-                encodings[photo] = Encoding(photo.role, photo.tensors, self._identity)
-        for role in self._encoded:
-            waiting = list(dict.fromkeys(photo for photo in photos if photo.role == role))
-            for at in range(0, len(waiting), self.network.max_batch):
-                with self.backend.turn([]) as run:
-                    encodings |= self._encode(run, role, waiting[at : at + self.network.max_batch])
-        return [encodings[photo] for photo in photos]
+    def require_finite(self, made: Tensors) -> Tensors:
+        """Return one of `run`'s results, or raise AccuracyError if it holds a NaN or infinity."""
+        on_host = (array for array in made.values() if isinstance(array, np.ndarray))
+        if not all(array.dtype.kind != "f" or np.isfinite(array).all() for array in on_host):
+            precision, photos = self.network.precision, " and ".join(self.signature.photos)
+            advice = "" if precision == "fp32" else "; a bundle built with --precision fp32 may not"
+            raise AccuracyError(
+                f"this {precision} bundle gives NaN or infinity for this {photos}{advice}",
+                "not_finite",
+            )
+        return made
 
-    def has_encoder(self, role: str) -> bool:
-        return role in self._encoded
+    def encode(self, feeds: Sequence[AnyFeed]) -> list[AnyFeed]:
+        """Return each feed with its encoding attached, or unchanged if no encoder reads it."""
+        unencoded, size = self._unencoded(feeds), self.network.max_batch
+        with self.encodings.looking_up(unencoded) as known:
+            for encoder, new in self._new_by_encoder(feeds, known):
+                for at in range(0, len(new), size):
+                    with self.backend.turn([]) as run:
+                        known |= self._encode(run, encoder, new[at : at + size])
+        return [replace(f, encoding=known[f.key]) if f in unencoded else f for f in feeds]
+
+    def encoder_of(self, feed: Feed) -> Stage | None:
+        """Find the encoder stage that reads exactly this feed's tensors."""
+        return self._encoders.get(frozenset(feed.tensors))
 
     def close(self) -> None:
+        self.encodings.clear()
         backend, self._backend = self._backend, None
         if backend is not None:
             backend.close()
 
-    def _encode(self, run: Run, role: str, photos: Sequence[Photo]) -> dict[Photo, Encoding]:
-        results = run([photo.tensors for photo in photos], [], self._encoded[role])
-        return self._encodings(role, photos, results)
+    def _unencoded(self, feeds: Sequence[Feed]) -> list[Feed]:
+        return [feed for feed in feeds if not feed.encoding and self.encoder_of(feed)]
 
-    def _encodings(
-        self, role: str, photos: Sequence[Photo], results: Sequence[Tensors]
-    ) -> dict[Photo, Encoding]:
+    def _new_by_encoder(
+        self, feeds: Sequence[Feed], known: dict[Hashable, Encoding]
+    ) -> list[tuple[Stage, list[Feed]]]:
+        """List the encoders that have to run, each with one feed for every unknown content."""
+        new = {f.key: f for f in self._unencoded(feeds) if f.key not in known}.values()
+        groups = ((s, [f for f in new if self.encoder_of(f) is s]) for s in self._encoders.values())
+        return [(encoder, its_own) for encoder, its_own in groups if its_own]
+
+    def _encode(self, run: Run, encoder: Stage, feeds: Sequence[Feed]) -> dict[Hashable, Encoding]:
+        results = run([feed.tensors for feed in feeds], [], [x.name for x in encoder.outputs])
+        return self._encodings_in(results, encoder, feeds)
+
+    def _encodings_in(
+        self, results: Sequence[Tensors], encoder: Stage, feeds: Sequence[Feed]
+    ) -> dict[Hashable, Encoding]:
         return {
-            photo: Encoding(role, {n: result[n] for n in self._encoded[role]}, self._identity)
-            for photo, result in zip(photos, results, strict=True)
+            feed.key: Encoding({x.name: made[x.name] for x in encoder.outputs}, self.encodings)
+            for feed, made in zip(feeds, results, strict=True)
         }
-
-    def _require_finite(self, arrays: Iterable[Any]) -> None:
-        if not all(array.dtype.kind != "f" or np.isfinite(array).all() for array in arrays):
-            precision, photos = self.network.precision, " and ".join(self.signature.photos)
-            advice = "" if precision == "fp32" else "; a bundle built with --precision fp32 may not"
-            raise AccuracyError(
-                f"this {precision} bundle gives NaN or infinity for this {photos}{advice}"
-            )
-
-    def _check(self, side: Prepared, role: str) -> None:
-        if side.role != role:
-            first = next(iter(self.signature.photos))
-            raise InputError(f"a {side.role} was given as the {role}; the {first} comes first")
-        if isinstance(side, Encoding) and side.owner is not self._identity:
-            raise InputError(f"this {role} was encoded by another model")
-        if isinstance(side, Photo) and any(
-            tuple(_shape(side.tensors[x.pixels])[:2]) != x.size for x in self.signature.photos[role]
-        ):
-            raise InputError(f"this {role} was prepared for a model of another size")
 
 
 def open_backend(
@@ -192,18 +173,3 @@ def open_backend(
         module = importlib.import_module(f"metafit.runtime.{BACKENDS[name].module}")
         backend: Backend = module.open_backend(bundle, device if BACKENDS[name].on_gpu else threads)
     return backend
-
-
-@contextmanager
-def naming_pair(number: int | None) -> Iterator[None]:
-    """Put an item's place in the caller's list in front of any complaint about it."""
-    try:
-        yield
-    except (InputError, AccuracyError) as error:
-        if number is not None:
-            error.args = (f"pairs[{number}]: {error}",)
-        raise
-
-
-def _shape(array: Any) -> Any:
-    return array.__cuda_array_interface__["shape"] if on_gpu(array) else array.shape

@@ -31,7 +31,6 @@ from metafit.serve.service import (
     mode_for,
 )
 from metafit.serve.uploads import FIELDS, openapi_body
-from metafit.sheets import stage_pictures
 
 _PAGE = Path(__file__).with_name("page")
 _PAGE_POLICY = "default-src 'self'; img-src 'self' data: blob:; frame-ancestors 'none'"
@@ -43,7 +42,7 @@ _REFUSALS: dict[int | str, dict[str, Any]] = {
     413: {"description": "The upload is too large."},
     415: {"description": "The body is not a multipart form."},
     422: {"description": "A field or photo cannot be used; `code` and `detail` say why."},
-    500: {"description": "The network gave NaN or infinity for this pair."},
+    500: {"description": "The network's result for this pair is NaN, or plainly wrong."},
     503: {"description": "The queue is full."},
 }
 
@@ -129,7 +128,7 @@ async def person_picture(person_id: str, service: Serving) -> Response:
 @routes.delete("/people/{person_id}", status_code=204)
 async def delete_person(person_id: str, service: Serving) -> None:
     """Drop the photo and its encoding, if they are still held."""
-    service.people.delete(person_id)
+    service.people.drop(person_id)
 
 
 @routes.post(
@@ -183,7 +182,7 @@ async def health(service: Serving) -> dict[str, Any]:
         "precision": network.precision,
         "size": model.size,
         "max_batch": model.max_batch,
-        "modes": model.modes,
+        "modes": model.pipeline.modes,
         "mode": model.settings.mode,
         "max_upload_bytes": service.limits.upload_bytes,
         "people_seconds": service.limits.people_seconds,
@@ -211,7 +210,7 @@ def _headers(rendering: Rendering) -> dict[str, str]:
 
 def _traced(rendering: Rendering) -> dict[str, Any]:
     trace, image_format = rendering.answer.result, rendering.image_format
-    stages = stage_pictures(trace, rendering.person, rendering.garment)
+    stages = trace.stage_pictures()
     return {
         "picture": data_url(Image.fromarray(trace.picture), image_format),
         "stages": {name: data_url(picture, image_format) for name, picture in stages.items()},

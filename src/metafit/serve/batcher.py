@@ -5,78 +5,64 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-from metafit.pipelines.cache import EncodingCache
+from metafit.pipelines.model import Item
 from metafit.pipelines.tryon import TryOn
-from metafit.runtime.photos import Photo
 
 
-@dataclass(frozen=True)
-class Answer:
+class Answer(NamedTuple):
     result: Any
-    """A function that finishes the picture's pixels, or a `Trace`."""
+    """A function that finishes the picture's pixels, or a trace."""
     seconds: float
 
 
-@dataclass(frozen=True)
-class _Job:
-    person: Photo
-    garment: Photo
+class _Waiting(NamedTuple):
+    photos: Item
     traced: bool
-    future: Future[Answer] = field(default_factory=Future)
+    future: Future[Answer]
 
 
 class Batcher:
-    """A free worker takes whatever is waiting, so batching never delays a lone request."""
+    """Runs whatever is waiting as soon as a worker is free, so a lone request is never delayed."""
 
-    def __init__(
-        self, model: TryOn, cache: EncodingCache, on_batch: Callable[[int, float], None]
-    ) -> None:
-        self._model, self._cache, self._on_batch = model, cache, on_batch
-        self._waiting: queue.SimpleQueue[_Job] = queue.SimpleQueue()
-        # Its threads start with the first job, so also in a process that was forked before that.
+    def __init__(self, model: TryOn, on_batch: Callable[[int, float], None]) -> None:
+        self._model, self._on_batch = model, on_batch
+        self._waiting: queue.SimpleQueue[_Waiting] = queue.SimpleQueue()
+        # The threads start with the first request, so a process forked before then gets its own.
         self._workers = ThreadPoolExecutor(model.concurrency, "metafit-batcher")
 
-    def submit(self, person: Photo, garment: Photo, *, traced: bool = False) -> Future[Answer]:
-        job = _Job(person, garment, traced)
-        self._waiting.put(job)
+    def submit(self, photos: Item, *, traced: bool = False) -> Future[Answer]:
+        self._waiting.put(request := _Waiting(photos, traced, Future()))
         self._workers.submit(self._take_a_batch)
-        return job.future
+        return request.future
 
     def close(self) -> None:
         """Finish what has been submitted, then stop."""
         self._workers.shutdown()
 
     def _take_a_batch(self) -> None:
-        taken: list[_Job] = []
+        taken: list[_Waiting] = []
         with suppress(queue.Empty):
             while len(taken) < self._model.max_batch:
                 taken.append(self._waiting.get_nowait())
-        jobs = [job for job in taken if job.future.set_running_or_notify_cancel()]
-        if plain := [job for job in jobs if not job.traced]:
-            self._settle(plain)
-        for job in jobs:
-            if job.traced:
-                self._settle([job])
+        live = [each for each in taken if each.future.set_running_or_notify_cancel()]
+        plain = [each for each in live if not each.traced]
+        for batch in filter(None, [plain, *([each] for each in live if each.traced)]):
+            self._answer(batch)
 
-    def _settle(self, jobs: list[_Job]) -> None:
-        start = time.perf_counter()
+    def _answer(self, batch: list[_Waiting]) -> None:
+        start, items = time.perf_counter(), [each.photos for each in batch]
         try:
-            results = self._run(jobs)
+            if batch[0].traced:
+                results = [self._model.trace(person, garment) for person, garment in items]
+            else:
+                results = self._model.start(items)
         except Exception as error:
-            if len(jobs) == 1:
-                jobs[0].future.set_exception(error)
-            else:  # so that only the job at fault fails
-                for job in jobs:
-                    self._settle([job])
+            for each in batch:
+                each.future.set_exception(error)
             return
         seconds = time.perf_counter() - start
-        self._on_batch(len(jobs), seconds)
-        for job, result in zip(jobs, results, strict=True):
-            job.future.set_result(Answer(result, seconds))
-
-    def _run(self, jobs: list[_Job]) -> list[Any]:
-        pairs = [(job.person, job.garment) for job in jobs]
-        return [self._cache.trace(*pairs[0])] if jobs[0].traced else self._cache.dress(pairs)
+        self._on_batch(len(batch), seconds)
+        for each, result in zip(batch, results, strict=True):
+            each.future.set_result(Answer(result, seconds))

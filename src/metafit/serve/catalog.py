@@ -142,7 +142,7 @@ class Catalog:
     def _basis(self, listing: Listing, name: str) -> object:
         model = self._models.current.model
         with suppress(InputError, OSError):
-            return *map(version_of, listing.outfit(name)), model.bundle.job, model.fit
+            return *map(version_of, listing.outfit(name)), type(model.pipeline), model.settings.fit
         return None
 
     def _is_due(self, listing: Listing, name: str) -> bool:
@@ -158,7 +158,7 @@ class Catalog:
             return
         basis, known, modes, causes = self._basis(listing, name), self._verdicts.get(name), [], []
         with self._models.using() as loaded:
-            for mode in loaded.model.modes:
+            for mode in loaded.model.pipeline.modes:
                 try:
                     files = list(map(_content, listing.outfit(name)))
                     _refuse_stray_mask(listing.files[name], files[0])

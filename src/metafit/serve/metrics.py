@@ -4,14 +4,14 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from metafit.pipelines.cache import EncodingCache
+from metafit.runtime.encodings import Encodings
 
 _SECONDS = (0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30)
 
 
 class Metrics(Collector):
-    cache: EncodingCache
-    """That of the model in service."""
+    encodings: Encodings
+    """Those of the model in service."""
 
     def __init__(self) -> None:
         self.registry = registry = CollectorRegistry()
@@ -38,7 +38,9 @@ class Metrics(Collector):
 
     def collect(self) -> list[Metric]:
         return [
-            CounterMetricFamily("metafit_cache_hits", "Encodings reused", self.cache.hits),
-            CounterMetricFamily("metafit_cache_misses", "Encodings computed", self.cache.misses),
-            GaugeMetricFamily("metafit_cache_bytes", "Encodings held", self.cache.bytes),
+            CounterMetricFamily("metafit_cache_hits", "Encodings reused", self.encodings.hits),
+            CounterMetricFamily(
+                "metafit_cache_misses", "Encodings computed", self.encodings.misses
+            ),
+            GaugeMetricFamily("metafit_cache_bytes", "Encodings held", self.encodings.bytes),
         ]

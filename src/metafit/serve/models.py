@@ -6,25 +6,24 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from metafit.machine import release_free_memory
-from metafit.pipelines.cache import EncodingCache, PhotoCache
+from metafit.pipelines.photo_cache import PhotoCache
 from metafit.pipelines.tryon import TryOn
 from metafit.serve.batcher import Batcher
 from metafit.serve.metrics import Metrics
 
 log = logging.getLogger(__name__)
 
+_GARMENT_BYTES = 150_000_000
+
 
 class Loaded:
-    """A model with all that is valid for it alone."""
+    """A model with its own cache of garments and its batcher."""
 
     def __init__(self, model: TryOn, cache_bytes: int, metrics: Metrics) -> None:
         model.warm_up()
-        self.model, self.cache, self.garments = (
-            model,
-            EncodingCache(model, cache_bytes),
-            PhotoCache(model),
-        )
-        self.batcher = Batcher(model, self.cache, metrics.record_batch)
+        model.encodings.max_bytes = cache_bytes
+        self.model, self.garments = model, PhotoCache(model, _GARMENT_BYTES)
+        self.batcher = Batcher(model, metrics.record_batch)
         network = model.bundle.network
         self.name = f"{network.architecture}/{network.precision}/{model.bundle.fingerprint[:12]}"
         self.users = 0
@@ -35,11 +34,11 @@ class Models:
         self._cache_bytes, self._metrics = cache_bytes, metrics
         self._changed = threading.Condition()
         self.current = Loaded(model, cache_bytes, metrics)
-        metrics.cache = self.current.cache
+        metrics.encodings = model.encodings
 
     @contextmanager
     def using(self) -> Iterator[Loaded]:
-        """The current one, which stays open until the block ends."""
+        """Yield the current model, which stays open until the block ends."""
         with self._changed:
             loaded = self.current
             loaded.users += 1
@@ -51,7 +50,7 @@ class Models:
                 self._changed.notify_all()
 
     def reload(self, load: Callable[[], TryOn]) -> None:
-        """Both are in memory for a while. If `load` fails, as by its probe, nothing changes."""
+        """Load a new model beside the old, then switch. If loading fails, the old one stays."""
         try:
             new = Loaded(load(), self._cache_bytes, self._metrics)
         except Exception as error:
@@ -59,7 +58,8 @@ class Models:
             log.error("still serving %s, since the reload failed: %s", self.current.name, error)
             return
         with self._changed:
-            old, self.current, self._metrics.cache = self.current, new, new.cache
+            old, self.current = self.current, new
+            self._metrics.encodings = new.model.encodings
             self._changed.wait_for(lambda: not old.users)
         old.batcher.close()
         old.model.close()

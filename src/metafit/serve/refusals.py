@@ -29,9 +29,9 @@ class Refusal(HTTPException):
 
     @classmethod
     def of(cls, error: InputError | AccuracyError) -> "Refusal":
-        """Without its traceback, which would keep the photo alive in a cycle."""
+        """Convert an error, without its traceback, which would keep the photo alive in a cycle."""
         if isinstance(error, AccuracyError):
-            return cls(500, "not_finite", str(error))
+            return cls(500, error.code, str(error))
         return cls(422, error.code, str(error).replace(" (--mask)", ""), error.photo)
 
 
@@ -52,7 +52,7 @@ async def explain(request: Request, error: Exception) -> JSONResponse:
 
 
 class Accounting:
-    """Names the model in each answer, gives a fault of ours a code too, and keeps any log."""
+    """Middleware that names the model in each answer, turns a crash into a 500, and logs."""
 
     def __init__(self, app: ASGIApp, model_name: Callable[[], str], log_requests: bool) -> None:
         self._app, self._model_name, self._log_requests = app, model_name, log_requests

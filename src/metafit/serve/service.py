@@ -1,8 +1,8 @@
 """A request's way from upload to result."""
 
 import asyncio
+import hashlib
 import time
-from collections import OrderedDict
 from collections.abc import AsyncIterator, Callable, Collection, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import asynccontextmanager, contextmanager
@@ -16,10 +16,11 @@ from PIL import Image
 
 from metafit.errors import AccuracyError, InputError
 from metafit.machine import usable_cores
-from metafit.pipelines.cache import DEFAULT_CACHE_BYTES, digests
-from metafit.pipelines.settings import Mode, checked_mode
+from metafit.pipelines.protocol import Prepared
+from metafit.pipelines.settings import Mode
 from metafit.pipelines.tryon import TryOn
-from metafit.runtime.photos import Photo
+from metafit.runtime.bounded_cache import BoundedCache
+from metafit.runtime.encodings import DEFAULT_CACHE_BYTES
 from metafit.serve.batcher import Answer
 from metafit.serve.catalog import Catalog, unusable
 from metafit.serve.metrics import Metrics
@@ -34,7 +35,7 @@ Result = TypeVar("Result")
 PERSON_FIELDS, GARMENT_FIELDS = ("person",), ("garment", "mask", "mode")
 
 _CLIENT_LEFT = 499
-_THUMBNAILS = 1024  # of some 20 kB
+_THUMBNAIL_BYTES = 20_000_000
 
 
 @dataclass(frozen=True)
@@ -49,8 +50,6 @@ class Limits:
 @dataclass(frozen=True)
 class Rendering:
     answer: Answer
-    person: Photo
-    garment: Photo
     image_format: str
     model_name: str
 
@@ -60,9 +59,9 @@ class Service:
         self.limits, self.metrics, self._in_flight = limits, Metrics(), 0
         self.models = Models(model, limits.cache_bytes, self.metrics)
         self.catalog = Catalog(catalog, self.models, lambda: self._in_flight)
-        self.people = People(limits.people_seconds, limits.people_bytes, self._forget)
+        self.people = People(limits.people_seconds, limits.people_bytes)
         self.uploads = Uploads(limits.upload_bytes)
-        self._thumbnails: OrderedDict[str, bytes] = OrderedDict()
+        self._thumbnails = BoundedCache[bytes](_THUMBNAIL_BYTES, len)
         self.metrics.in_flight.set_function(lambda: self._in_flight)
         self.metrics.people_bytes.set_function(lambda: self.people.bytes)
         # Few threads, because each may hold a large photo decoded. Browsing has its own, so that a
@@ -72,7 +71,7 @@ class Service:
 
     @asynccontextmanager
     async def dressing(self, request: Request, *, traced: bool = False) -> AsyncIterator[Rendering]:
-        """The request keeps its place in the queue until the block has made its answer."""
+        """Run a request's network. It keeps its place in the queue until the block ends."""
         with self._counted():
             async with self._admitted(request, FIELDS) as (upload, loaded):
                 named = upload.texts.get("format") or request.query_params.get("format")
@@ -80,32 +79,27 @@ class Service:
                 given = upload.file_or_id("person")
                 held = self.people[given] if isinstance(given, str) else Person(given)
                 garment = await self.decoding(partial(self._garment, loaded, upload))
-                person = await self.decoding(partial(held.photo, loaded.model))
-                await _require_client(request)
-                try:
-                    answer = await _unless_left(
-                        request, loaded.batcher.submit(person, garment, traced=traced)
-                    )
-                except (InputError, AccuracyError) as error:
-                    raise Refusal.of(error) from None
-                finally:
-                    if isinstance(given, str) and given not in self.people:  # deleted meanwhile
-                        loaded.cache.forget(person)
-                yield Rendering(answer, person, garment, image_format, loaded.name)
+                with self._forgetting_unless_held(held):
+                    person = await self.decoding(partial(held.photo, loaded.model))
+                    await _require_client(request)
+                    running = loaded.batcher.submit((person, garment), traced=traced)
+                    answer = await _unless_left(request, running)
+                yield Rendering(answer, image_format, loaded.name)
 
     async def add_person(self, request: Request) -> str:
         async with self._admitted(request, PERSON_FIELDS) as (upload, loaded):
             person = Person(upload.file("person"))
-            photo = await self.decoding(partial(person.photo, loaded.model))
-            await _require_client(request)  # or nobody could delete it
-            return self.people.add(person, photo)
+            with self._forgetting_unless_held(person):
+                await self.decoding(partial(person.photo, loaded.model))
+                await _require_client(request)  # or nobody could delete it
+                return self.people.add(person)
 
     async def person_picture(self, person_id: str) -> bytes:
         person = self.people[person_id]
         with self.models.using() as loaded:
             model = loaded.model
             return await self.decoding(
-                lambda: encode(Image.fromarray(model.method.before(person.photo(model))), "jpeg")
+                lambda: encode(Image.fromarray(model.before(person.photo(model))), "jpeg")
             )
 
     async def preview(self, request: Request) -> bytes:
@@ -115,20 +109,16 @@ class Service:
             return await self.decoding(partial(thumbnail, file))
 
     async def garment_picture(self, garment_id: str) -> tuple[bytes, str]:
-        """With a tag that changes when the photo does."""
+        """Give a garment's thumbnail, and a tag that changes when its photo does."""
 
         def read() -> tuple[bytes, str]:
-            [tag] = digests(file := self.catalog.read(garment_id)[0])
+            tag = hashlib.sha256(file := self.catalog.read(garment_id)[0]).hexdigest()
             try:
-                return self._thumbnails.get(tag) or thumbnail(file), tag
+                return self._thumbnails.get(tag) or self._thumbnails.put(tag, thumbnail(file)), tag
             except InputError as error:
                 raise unusable(garment_id, error) from None
 
-        picture, tag = await self.browsing(read)
-        self._thumbnails[tag] = picture
-        if len(self._thumbnails) > _THUMBNAILS:
-            self._thumbnails.popitem(last=False)
-        return picture, tag
+        return await self.browsing(read)
 
     async def decoding(self, work: Callable[[], Result]) -> Result:
         """Run `work` off the event loop; a photo that it refuses becomes a 422."""
@@ -142,8 +132,9 @@ class Service:
         self._decoders.shutdown()
         self._browsers.shutdown()
         self.models.current.batcher.close()
+        self.people.clear()
 
-    def _garment(self, loaded: Loaded, upload: Upload) -> Photo:
+    def _garment(self, loaded: Loaded, upload: Upload) -> Prepared[Any]:
         given, mask = upload.file_or_id("garment"), upload.files.get("mask")
         mode = mode_for(loaded.model, upload.texts.get("mode"))
         if not isinstance(given, str):
@@ -151,19 +142,24 @@ class Service:
         if mask is not None:
             raise bad_field("a catalogue garment has its own mask")
         try:
-            return loaded.garments.garment(*self.catalog.read(given), mode=mode)
+            return loaded.garments.prepared("garment", self.catalog.read(given), mode)
         except InputError as error:
             raise unusable(given, error) from None
 
-    def _forget(self, person: Person) -> None:
-        if person.prepared and person.prepared[0]() is self.models.current.model:
-            self.models.current.cache.forget(person.prepared[1])
+    @contextmanager
+    def _forgetting_unless_held(self, person: Person) -> Iterator[None]:
+        """Leave nothing of a photo that has no id, or whose id ended while the block ran."""
+        try:
+            yield
+        finally:
+            if person not in self.people.values():
+                person.forget()
 
     @asynccontextmanager
     async def _admitted(
         self, request: Request, fields: Collection[str]
     ) -> AsyncIterator[tuple[Upload, Loaded]]:
-        """A request joins the queue only once all of it is here."""
+        """Read the whole upload, and only then give the request a place in the queue."""
         self._require_room()
         async with self.uploads.reading(request, fields) as upload:
             self._require_room()
@@ -193,7 +189,7 @@ class Service:
 
 
 def mode_for(model: TryOn, named: Any) -> Mode:
-    return checked_mode(model.bundle, named or model.settings.mode)
+    return model.pipeline.checked_mode(named or model.settings.mode)
 
 
 async def _require_client(request: Request) -> None:
@@ -201,17 +197,20 @@ async def _require_client(request: Request) -> None:
         raise Refusal(_CLIENT_LEFT, "client_left", "the client left")
 
 
-async def _unless_left(request: Request, job: Future[Answer]) -> Answer:
-    """A shopper who taps ten garments wants only the last, so a waiting job is dropped."""
-    answer = asyncio.wrap_future(job)
+async def _unless_left(request: Request, running: Future[Answer]) -> Answer:
+    """Wait for the answer, but drop the request if its client leaves before it starts."""
+    answer = asyncio.wrap_future(running)
     leaving: asyncio.Future[Any] = asyncio.ensure_future(request.receive())
     try:
         await asyncio.wait([answer, leaving], return_when=asyncio.FIRST_COMPLETED)
     finally:
         leaving.cancel()
-    if not answer.done() and job.cancel():
+    if not answer.done() and running.cancel():
         raise Refusal(_CLIENT_LEFT, "client_left", "the client left")
-    return await answer
+    try:
+        return await answer
+    except (InputError, AccuracyError) as error:
+        raise Refusal.of(error) from None
 
 
 async def _on(pool: ThreadPoolExecutor, work: Callable[[], Result]) -> Result:

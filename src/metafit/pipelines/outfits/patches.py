@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from metafit.images.decode import Pixels
-from metafit.pipelines.skeletons import NECK, Joints
+from metafit.pipelines.annotations.skeletons import NECK, Joints
 
 CANVAS, PATCH = 512, 128
 TORSO, COLLAR, LEFT_ARM, RIGHT_ARM = 0, 1, 2, 4

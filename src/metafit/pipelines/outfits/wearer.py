@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from metafit.images.decode import Pixels
+from metafit.pipelines.annotations.skeletons import Joints, draw_joints, draw_limbs
 from metafit.pipelines.outfits import patches
 from metafit.pipelines.outfits.patches import CANVAS, LEGS, SLEEVES, TORSO
-from metafit.pipelines.skeletons import Joints, draw_joints, draw_limbs
 
 SIZE = (512, 320)
 MARGIN = 96

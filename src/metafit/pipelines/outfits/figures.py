@@ -4,7 +4,6 @@ import hashlib
 import json
 import os
 import zlib
-from collections import OrderedDict
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,35 +13,39 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from PIL.PngImagePlugin import PngImageFile
 
+from metafit.bundle.signature import Size
 from metafit.errors import InputError
 from metafit.images import Fit, ImageSource
+from metafit.images.affine import Affine
 from metafit.images.decode import Pixels
 from metafit.images.inputs import ReadPhoto
 from metafit.images.placement import Placement
-from metafit.pipelines.annotators import LABEL_COLOURS, BodyParser, JointFinder
+from metafit.pipelines.annotations.joints import find_joints
+from metafit.pipelines.annotations.labels import LABEL_COLOURS, find_labels
+from metafit.pipelines.annotations.skeletons import JOINTS, NECK, Joints
+from metafit.pipelines.faults import FAULTS
 from metafit.pipelines.outfits.wearer import SIZE
-from metafit.pipelines.placing import FAULTS
-from metafit.pipelines.skeletons import JOINTS, NECK, Joints
-from metafit.runtime import forks
+from metafit.pipelines.protocol import Helper
+from metafit.runtime.bounded_cache import BoundedCache
 
 BACKDROP = 240
 
 _USUAL_EXTENT = np.array([312, 500])
 _LOWEST_HIPS = 340  # The samples have them at 213 to 243; this is a photo that ends at the knees.
 _MOST_ENLARGING = 1.25  # of labels; beyond it, the framed photo is annotated anew
-_REMEMBERED = 4096  # photos, of some 5 kB each
+_REMEMBERED_BYTES = 25_000_000  # some 5 kB for each photo
 _LONGEST_JSON = 10**7
 
 
 @dataclass(frozen=True, eq=False)
 class Annotated:
-    """A photo with annotations of your own, in the upright photo's pixels."""
+    """A photo with your own joints and labels, in the upright photo's pixels, for PASTA-GAN++."""
 
     photo: ImageSource
     joints: ArrayLike
-    """As `JointFinder` gives them, or one person's."""
+    """People × 18 × (x, y, confidence), as from `JointFinder`, or one person's 18 × 3."""
     labels: ArrayLike
-    """As `BodyParser` gives them."""
+    """H × W numbers up to 19, as from `BodyParser`."""
     sleeves: ArrayLike | None = None
     """True on the top's sleeves, which are then cut apart from the rest of it."""
 
@@ -63,12 +66,12 @@ class Figure(NamedTuple):
 
 
 def annotation_files(folder: Path, photo: Path) -> tuple[Path, Path]:
-    """As the authors lay them out."""
+    """Name a photo's files of joints and of labels, as PASTA-GAN++'s authors lay them out."""
     return folder / f"keypoints/{photo.stem}_keypoints.json", folder / f"parsing/{photo.stem}.png"
 
 
-def read_annotations(folder: Path, photo: ImageSource, size: tuple[int, int]) -> Annotated:
-    """`size` is the photo's width and height."""
+def read_annotations(folder: Path, photo: ImageSource, size: Size) -> Annotated:
+    """Read the joints and labels that are named after a photo of this size."""
     if not isinstance(name := getattr(photo, "name", photo), str | os.PathLike):
         raise InputError(
             "annotations are found by a photo's name, so give its path", "bad_annotations"
@@ -80,7 +83,7 @@ def read_annotations(folder: Path, photo: ImageSource, size: tuple[int, int]) ->
             people = json.loads(text.read(_LONGEST_JSON))["people"]
         joints = np.array([person["pose_keypoints_2d"] for person in people], np.float64)
         with PngImageFile(file := parsing) as picture:
-            _require_size(picture.size, size)
+            _require_size(picture.size[::-1], size)
             labels = np.atleast_3d(np.asarray(picture))[..., 0]  # a palette's indices, not colours
     except InputError:
         raise
@@ -91,66 +94,55 @@ def read_annotations(folder: Path, photo: ImageSource, size: tuple[int, int]) ->
     return Annotated(photo, joints, labels)
 
 
-def given_figure(given: Annotated, size: tuple[int, int], fit: Fit) -> Figure:
+def given_figure(given: Annotated, size: Size, fit: Fit) -> Figure:
     people, labels = np.asarray(given.joints, np.float64), np.asarray(given.labels)
     if people.size and people.shape[-1:] != (3 * JOINTS,) and people.shape[-2:] != (JOINTS, 3):
         raise InputError("a person must have COCO's 18 joints, not BODY_25's", "bad_annotations")
     if not (np.abs(people) <= 2 * max(size)).all():
         raise InputError("its joints lie far outside it; are they another's?", "bad_annotations")
-    _require_size(labels.shape[::-1], size)
+    _require_size(labels.shape, size)
     if not 0 <= labels.min() <= labels.max() < len(LABEL_COLOURS):
         raise InputError("its labels must be numbers up to 19, not colours", "bad_annotations")
     sleeves = None if given.sleeves is None else np.asarray(given.sleeves, bool).view(np.uint8)
     if sleeves is not None:
-        _require_size(sleeves.shape[::-1], size)
+        _require_size(sleeves.shape, size)
     alone = _alone(people.reshape(-1, JOINTS, 3), labels.astype(np.uint8))
-    figure = Figure(Placement.fitting(size, size[::-1]), *alone, sleeves)
-    if fit == "auto" and size[::-1] != SIZE:
+    figure = Figure(Placement.fitting(size, size), *alone, sleeves)
+    if fit == "auto" and size != SIZE:
         return figure.moved(_framing(figure))
     return figure.moved(Placement.fitting(size, SIZE, fit))
 
 
 class FigureFinder:
-    """Parsing takes longer than all the rest, so it is done once for each photo's content."""
+    """Annotates photos with the two networks. That is slow, so it remembers each photo's result."""
 
-    def __init__(self, joints: JointFinder, labels: BodyParser) -> None:
-        self._joints, self._labels = joints, labels
-        self._known: OrderedDict[bytes, tuple[Placement, Joints, bytes]] = OrderedDict()
-        self._lock = forks.watch(self)
+    def __init__(self, openpose: Helper, graphonomy: Helper) -> None:
+        self._openpose, self._graphonomy = openpose, graphonomy
+        self.known = BoundedCache[tuple[Placement, Joints, bytes]](
+            _REMEMBERED_BYTES, lambda known: known[1].nbytes + len(known[2])
+        )
 
     def __call__(self, read: ReadPhoto, key: bytes, fit: Fit) -> Figure:
-        if (known := self._known.get(key)) is None:
+        if (known := self.known.get(key)) is None:
             placement, joints, labels, _ = self._find(read, fit)
-            known = placement, joints, zlib.compress(labels.tobytes())
-        with self._lock:
-            self._known[key] = known
-            self._known.move_to_end(key)
-            if len(self._known) > _REMEMBERED:
-                self._known.popitem(last=False)
+            known = self.known.put(key, (placement, joints, zlib.compress(labels.tobytes())))
         return Figure(*known[:2], np.frombuffer(zlib.decompress(known[2]), np.uint8).reshape(SIZE))
 
-    def forget(self, key: bytes) -> None:
-        with self._lock:
-            self._known.pop(key, None)
-
-    def forked(self) -> None:
-        """A fork waits for the lock, so the child finds all in order."""
-
     def _find(self, read: ReadPhoto, fit: Fit) -> Figure:
-        figure = self._annotated(read, Placement.fitting(read.size[::-1], SIZE, fit))
+        figure = self._annotated(read, Placement.fitting(read.size, SIZE, fit))
         if fit != "auto" or read.size == SIZE:
             return figure
         framing = _framing(figure)
         figure = figure.moved(framing)
-        return (
-            self._annotated(read, figure.placement) if framing.zoom[0] > _MOST_ENLARGING else figure
-        )
+        if framing.to_frame.zoom[0] > _MOST_ENLARGING:
+            return self._annotated(read, figure.placement)
+        return figure
 
     def _annotated(self, read: ReadPhoto, placement: Placement) -> Figure:
         framed = placement.picture(read.image, BACKDROP)
-        people = self._joints.in_frame(framed)
+        people = find_joints(self._openpose, framed)
         _require_one(people)  # before the slow network runs
-        return Figure(placement, *_alone(people, self._labels.in_frame(framed)))
+        return Figure(placement, *_alone(people, find_labels(self._graphonomy, framed)))
 
 
 def content_key(read: ReadPhoto) -> bytes:
@@ -160,7 +152,7 @@ def content_key(read: ReadPhoto) -> bytes:
 
 
 def _framing(figure: Figure) -> Placement:
-    """The person fills the frame, as in the authors' samples. A bag at the side does not count."""
+    """Make the person fill the frame, as in the authors' samples. A bag beside them is ignored."""
     places, slack = figure.joints[figure.joints[:, 2] != 0, :2], 0.15 * _reach(figure.joints)
     (x, y), (far_x, far_y) = np.clip(
         [places.min(0) - slack, places.max(0) + slack], 0, None
@@ -172,14 +164,14 @@ def _framing(figure: Figure) -> Placement:
         raise _nobody()
     zoom, frame = np.full(2, (_USUAL_EXTENT / extent).min()), np.array(SIZE[::-1])
     shift = frame / 2 - (np.array([left, top]) + extent / 2) * zoom
-    framing = Placement(np.array(own.shape[::-1]), frame, zoom, shift)
+    framing = Placement(figure.placement.frame, SIZE, Affine.scaling(zoom, shift))
     if framing.joints(figure.joints)[[8, 11], 1].max() > _LOWEST_HIPS:
         raise InputError("it must show the person from head to foot", "not_full_length")
     return framing
 
 
 def _alone(people: Joints, labels: Pixels) -> tuple[Joints, Pixels]:
-    """The first person's joints, and the labels without those of anyone in the background."""
+    """Give the first person's joints, and the labels without anyone in the background."""
     _require_one(people)
     if len(others := _bystanders(people)):
         _, pieces = cv2.connectedComponents(labels)
@@ -198,7 +190,7 @@ def _require_one(people: Joints) -> None:
 
 
 def _bystanders(people: Joints) -> Joints:
-    """OpenPose can take a person's own legs for another, but those have no neck."""
+    """List the others who have a neck. OpenPose can take someone's legs for a second person."""
     return np.asarray(people[1:][people[1:, NECK, 2] != 0])
 
 
@@ -211,9 +203,9 @@ def _pieces_under(joints: Joints, pieces: NDArray[Any]) -> set[int]:
     return set(pieces[y, x].tolist()) - {0}
 
 
-def _require_size(found: tuple[int, ...], size: tuple[int, int]) -> None:
+def _require_size(found: tuple[int, ...], size: Size) -> None:
     if found != size:
-        sides, own = ("×".join(map(str, each)) for each in (found, size))
+        sides, own = ("×".join(map(str, each[::-1])) for each in (found, size))
         raise InputError(f"its labels are {sides}, and it is {own}", "bad_annotations")
 
 

@@ -5,17 +5,16 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from itertools import product
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import cv2
 import numpy as np
 from numpy.typing import NDArray
 
 from metafit.bundle.measures import Arrays
+from metafit.images.affine import Affine
 from metafit.images.decode import Pixels
 from metafit.images.shapes import like_skin
-
-JOBS = ("detector", "landmarks")
 
 Floats = NDArray[np.float32]
 RunNetwork = Callable[[Arrays], Arrays]
@@ -40,15 +39,14 @@ class Joint(IntEnum):
 
 @dataclass(frozen=True, eq=False)
 class Body:
-    """Places are x and y in the photo's pixels, counted from its outer corner."""
+    """One person's pose. Places are x and y in the photo's pixels, from its outer corner."""
 
     joints: Floats
     seen: Floats
-    """For each joint, from 0 to 1."""
+    """How visible each joint is, from 0 to 1."""
     score: float
     mask: Floats
-    mask_to_photo: NDArray[np.float64]
-    """An affine map, 2 × 3."""
+    mask_to_photo: Affine
 
     def both(self, left: Joint) -> Floats:
         return self.joints[left : left + 2]
@@ -76,18 +74,18 @@ class PoseFinder:
     landmarks: RunNetwork
 
     def find(self, photo: Pixels) -> list[Body]:
-        """From one look at the whole photo; the largest first."""
+        """Find the people in one look at the whole photo, the largest first."""
         height, width, _ = photo.shape
         centre = np.array([width, height]) / 2
         return distinct(self._search(_Pyramid(photo), centre, max(width, height)))
 
     def look_again(self, photo: Pixels) -> list[Body]:
-        """From wider and closer views, so one person may be there several times."""
+        """Search wider and closer views. One person may be found several times."""
         levels, windows = _Pyramid(photo), _windows(*photo.shape[1::-1])
         return [body for window in windows for body in self._search(levels, *window)]
 
     def below_necks(self, photo: Pixels) -> list[Body]:
-        """People cut off at the chin, whom the detector misses, since it looks for faces.
+        """Find people cut off at the chin, whom the detector misses, since it looks for faces.
 
         The landmark network takes a shirt for a person too, so a neck must fit what it finds.
         """
@@ -100,7 +98,7 @@ class PoseFinder:
         ]
 
     def _followed(self, levels: "_Pyramid", x: float, torso: float) -> Iterator[Body]:
-        """From a guess at a torso under the top edge, each look framed by the last one's answer."""
+        """Refine a guess at a torso under the top edge, framing each look by the last answer."""
         hips, shoulders = np.array([x, 1.2 * torso]), np.array([x, 0.2 * torso])
         for look in range(3):
             body = self._body(levels, hips, _CROP_IN_TORSOS * (shoulders - hips))
@@ -113,7 +111,7 @@ class PoseFinder:
         made = self.detector({"square_pixels": square})
         bodies = []
         for score, places in _merged(made["scores"], made["places"]):
-            hips, above = _mapped(to_photo, places[4:8].reshape(2, 2) * _DETECTOR_SIDE)
+            hips, above = to_photo(places[4:8].reshape(2, 2) * _DETECTOR_SIDE).astype(np.float32)
             body = self._body(levels, hips, 1.25 * (above - hips))
             if body.score > _SURE and body.torso >= 1:
                 bodies.append(replace(body, score=score))
@@ -122,16 +120,16 @@ class PoseFinder:
     def _body(
         self, levels: "_Pyramid", hips: NDArray[np.floating], up: NDArray[np.floating]
     ) -> Body:
-        """What the landmark network makes of one square; its score is that network's own."""
+        """Run the landmark network on one square. The body's score is that network's own."""
         square, to_photo = levels.square(hips, up, _LANDMARKS_SIDE)
         found = self.landmarks({"square_pixels": square})
-        joints = _mapped(to_photo, found["joints"][:, :2] * _LANDMARKS_SIDE)
+        joints = to_photo(found["joints"][:, :2] * _LANDMARKS_SIDE).astype(np.float32)
         seen, [score], [mask] = found["joints"][:, 3], found["presence"], found["body"]
         return Body(joints, seen, float(score), mask, to_photo)
 
 
 def distinct(bodies: Iterable[Body]) -> list[Body]:
-    """The surest of each person's; the largest person first."""
+    """Keep the surest detection of each person, and sort them by size, the largest first."""
     kept: list[Body] = []
     for body in sorted(bodies, key=lambda body: -body.score):
         chest = body.between(Joint.LEFT_SHOULDER)
@@ -148,33 +146,21 @@ class _Pyramid:
 
     def square(
         self, centre: NDArray[np.floating], up: NDArray[np.floating], side: int
-    ) -> tuple[Pixels, NDArray[np.float64]]:
-        """On black, with `up` leading from its centre to its top; and the map back to the photo."""
+    ) -> tuple[Pixels, Affine]:
+        """Cut a square whose top is `up` from its centre. Return it and its map to the photo."""
         axes = np.array([[-up[1], -up[0]], [up[0], -up[1]]], np.float64) * 2 / side
-        to_photo = np.column_stack([axes, centre - axes.sum(1) * side / 2])
-        level = int(math.log2(max(1, 1.2 * math.hypot(*axes[0]))))
+        to_photo = Affine(axes, centre - axes.sum(1) * side / 2)
+        level = int(math.log2(max(1, 1.2 * to_photo.zoom[0])))
         while len(self._levels) <= level and min(self._levels[-1].shape[:2]) > 1:
             half = cv2.resize(self._levels[-1], None, fx=0.5, fy=0.5, interpolation=cv2.INTER_AREA)
             self._levels.append(np.asarray(half, np.uint8))
         level = min(level, len(self._levels) - 1)
-        return resampled(self._levels[level], to_photo / 2**level, (side, side)), to_photo
-
-
-def resampled(
-    source: NDArray[Any], to_source: NDArray[np.float64], size: tuple[int, int]
-) -> NDArray[Any]:
-    """`to_source` maps from outer corners, where OpenCV counts from the first pixel's centre."""
-    matrix = to_source.copy()
-    matrix[:, 2] += matrix[:, :2].sum(1) / 2 - 0.5
-    return cv2.warpAffine(source, matrix, size, flags=cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP)
-
-
-def _mapped(affine: NDArray[np.float64], points: Floats) -> Floats:
-    return np.asarray(points @ affine[:, :2].T + affine[:, 2], np.float32)
+        to_level = to_photo.then(Affine.scaling(0.5**level))
+        return to_level.sample(self._levels[level], (side, side)), to_photo
 
 
 def _merged(scores: Floats, places: Floats) -> Iterator[tuple[float, Floats]]:
-    """One for each face: the mean, by score, of the anchors whose boxes overlap the best one's."""
+    """Merge overlapping anchors into one detection for each face, weighted by their scores."""
     places, scores = places[scores > _SURE], scores[scores > _SURE]
     for _ in range(_MOST_PEOPLE):
         if scores.max(initial=0) < _ALIVE:
@@ -189,7 +175,7 @@ def _merged(scores: Floats, places: Floats) -> Iterator[tuple[float, Floats]]:
 
 
 def _windows(width: int, height: int) -> Iterator[tuple[NDArray[np.float64], float]]:
-    """Views with room for a head above the photo; then overlapping closer ones."""
+    """Yield each view's centre and side: first with room above the photo, then closer ones."""
     for room in (0.1, 0.25, 0.5):
         yield np.array([width, (1 - room) * height]) / 2, max(width, (1 + room) * height)
     side = max(width, height) / 2

@@ -14,8 +14,10 @@ from numpy.typing import NDArray
 from metafit.bundle.measures import Arrays
 from metafit.bundle.signature import Corners
 from metafit.images.decode import Pixels
-from metafit.pipelines.placing import Cloth, Scene, disc, extended
-from metafit.pipelines.pose import Floats
+from metafit.pipelines.tops.filters import disc, extended
+from metafit.pipelines.tops.garment import Cloth
+from metafit.pipelines.tops.person import Scene
+from metafit.pipelines.tops.pose import Floats
 
 NEEDED = ("picture", "flow", "warped_mask", "blend_mask")
 
@@ -53,7 +55,7 @@ def composite(scene: Scene, cloth: Cloth, made: Arrays, corners: Corners) -> Pix
 
 
 def _painted(scene: Scene, picture: Floats, covered: NDArray[np.bool_]) -> tuple[Floats, Floats]:
-    """What lies under and beside the garment, and how much of it must replace the photo."""
+    """Give the colours under and beside the garment, and how far they must replace the photo."""
     person = scene.framed.astype(np.float32)
     clear = cv2.dilate(covered.astype(np.uint8), disc(1.5)) == 0  # of the garment's blurred edge
     # A generator tints all that it touches. The tint shows where it was meant to change nothing.
@@ -79,14 +81,11 @@ class _View:
     """The part of the frame that changes, as far as it lies in the photo."""
 
     def __init__(self, scene: Scene, changes: NDArray[np.bool_]) -> None:
-        left, top, width, height = scene.frame
-        self.zoom = height / len(changes)
+        self.zoom = scene.to_photo.zoom[1]
         x, y, across, down = cv2.boundingRect(cv2.dilate(changes.astype(np.uint8), disc(2)))
         self._in_frame = slice(y, y + down), slice(x, x + across)
-        first = np.rint([top + y * self.zoom, left + x * width / changes.shape[1]]).astype(int)
-        last = np.rint(
-            [top + (y + down) * self.zoom, left + (x + across) * width / changes.shape[1]]
-        ).astype(int)
+        corners = scene.to_photo([(x, y), (x + across, y + down)]).round(9)
+        first, last = np.rint(corners[:, ::-1]).astype(int)
         self._size = (last - first)[::-1].tolist()
         start, stop = first.clip(0), np.minimum(last, scene.photo.shape[:2])
         self.is_empty = bool((stop <= start).any())
@@ -98,14 +97,14 @@ class _View:
 
 
 def _garment_places(flow: Floats, corners: Corners) -> Floats:
-    """H × W × 2: the garment's pixel that each reads, counted from the first one's centre."""
+    """Turn a flow into H × W × 2 places in the garment, as `cv2.remap` takes them."""
     sides = np.array(flow.shape[:0:-1], np.float32)
     shares = (cv2.merge(list(flow)) + 1) / 2
     return np.asarray(shares * (sides - 1) if corners == "aligned" else shares * sides - 0.5)
 
 
 def _warped_cloth(cloth: Cloth, places: Floats, covered: NDArray[np.bool_], view: _View) -> Pixels:
-    """From the two levels that suit the flow, so that a print is sharp and does not shimmer."""
+    """Warp the cloth from the two mipmap levels that suit the flow, so that prints stay sharp."""
     steps = (
         cv2.magnitude(*cv2.split(cv2.Sobel(places, -1, dx, 1 - dx, scale=1 / 8))) for dx in (0, 1)
     )
@@ -128,7 +127,7 @@ def _warped_cloth(cloth: Cloth, places: Floats, covered: NDArray[np.bool_], view
 
 
 def _blend(under: NDArray[Any], over: NDArray[Any], opacity: NDArray[Any]) -> Pixels:
-    """Where `opacity` is 0, the result is `under` exactly."""
+    """Lay `over` on `under`. Where `opacity` is 0, the result is exactly `under`."""
     weight = cv2.merge([opacity] * under.shape[2])
     kept = cv2.multiply(under, cv2.bitwise_not(weight), scale=1 / 255)
     return np.asarray(cv2.add(kept, cv2.multiply(over, weight, scale=1 / 255)), np.uint8)

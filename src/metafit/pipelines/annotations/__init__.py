@@ -1,0 +1,1 @@
+"""Finding joints with OpenPose, and labelling clothes and body parts with Graphonomy."""

@@ -1,0 +1,40 @@
+"""Any bundle as a function from photos' files to one uint8 tensor, as Triton serves it."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from metafit.bundle import Bundle
+from metafit.images.decode import Pixels
+from metafit.pipelines.model import Model
+from metafit.pipelines.photo_cache import PhotoCache
+from metafit.pipelines.settings import Settings
+from metafit.pipelines.table import dresses
+from metafit.pipelines.tryon import TryOn
+from metafit.runtime.encodings import DEFAULT_CACHE_BYTES
+
+_PHOTO_BYTES = 75_000_000  # for people, and again for garments
+
+
+class Answering:
+    """Keeps recent garments for reuse, and people for no longer than `keep_seconds`."""
+
+    def __init__(self, folder: Path, device: int, settings: Settings, keep_seconds: float) -> None:
+        bundle = Bundle.open(folder)
+        self.model = (TryOn if dresses(bundle) else Model).open(bundle, settings, device=device)
+        self.model.encodings.max_bytes = DEFAULT_CACHE_BYTES
+        self._people = PhotoCache(self.model, _PHOTO_BYTES, keep_seconds)
+        self._garments = PhotoCache(self.model, _PHOTO_BYTES)
+
+    def __call__(self, files: Mapping[str, bytes]) -> Pixels:
+        """`files` has each photo by its role, and perhaps the garment's "mask" and a "mode"."""
+        role, *others = self.model.session.signature.photos
+        mode = files.get("mode", b"").decode(errors="replace") or None
+        mask = [files["mask"]] if "mask" in files else []
+        garments = [self._garments.prepared(each, [files[each], *mask], mode) for each in others]
+        person = self._people.prepared(role, [files[role]])
+        try:
+            [finish] = self.model.start([[person, *garments]])
+        finally:
+            if person not in self._people.values():  # It has lapsed, or was too large to keep.
+                self.model.forget(person)
+        return self.model.pipeline.served(finish())

@@ -1,0 +1,24 @@
+"""Small image filters that framing, placing and compositing share."""
+
+from typing import Any
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+from metafit.pipelines.tops.pose import Floats
+
+
+def extended(values: Floats, known: NDArray[np.bool_]) -> Floats:
+    """Keep `values` where they are known, and fill the rest with a mean of the nearest known."""
+    weight = cv2.merge([known.astype(np.float32)] * (values.size // known.size))
+    weighted = values * weight
+    total, count = weighted + 1e-9 * values, weight + 1e-9
+    for side, share in ((5, 1e-2), (15, 1e-4), (61, 1e-6)):
+        total += share * cv2.blur(weighted, (side, side))
+        count += share * cv2.blur(weight, (side, side))
+    return np.asarray(total / count, np.float32)
+
+
+def disc(radius: float) -> NDArray[Any]:
+    return cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (2 * max(1, round(radius)) + 1,) * 2)

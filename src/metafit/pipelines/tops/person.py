@@ -1,0 +1,137 @@
+"""Choosing the person in a photo, and framing them as the networks saw people in training.
+
+The usual places are medians over VITON, in a frame of 256 × 192.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+
+from metafit.bundle.signature import Size
+from metafit.errors import InputError
+from metafit.images.affine import Affine
+from metafit.images.decode import Pixels
+from metafit.images.resizing import resized
+from metafit.pipelines.faults import FAULTS
+from metafit.pipelines.tops.filters import disc
+from metafit.pipelines.tops.pose import Body, Floats, Joint, PoseFinder, distinct
+
+USUAL_HEIGHT, USUAL_WIDTH = 256, 192
+_USUAL_SHOULDERS, _USUAL_HIPS = np.array([96, 85]), np.array([95, 204])
+_USUAL_TORSO, _USUAL_SHOULDER_WIDTH = 119, 80
+
+
+@dataclass(frozen=True, eq=False)
+class Scene:
+    """A person's photo, and what lets a result be laid back into it."""
+
+    photo: Pixels
+    to_photo: Affine
+    """From the network's frame, which may reach outside the photo."""
+    framed: Pixels
+    figure: Floats
+    """The person below the mouth, with a margin. All three masks are 0 or 1, in the frame."""
+    arms: Floats
+    face: Floats
+
+    @property
+    def nbytes(self) -> int:
+        return self.photo.nbytes + 3 * self.face.nbytes
+
+
+def find_person(photo: Pixels, finder: PoseFinder) -> Body | None:
+    """Find the person to dress, or raise an InputError that tells a shopper what to do."""
+    size, bodies = photo.shape[:2], finder.find(photo)
+    if bodies and not fault_of(bodies, size):
+        return bodies[0]
+    # Without a face, one look can get the pose wrong, or miss the person. With one, it is trusted.
+    further = finder.look_again(photo) + finder.below_necks(photo)
+    headless = [body for body in further if body.is_headless]
+    for body in sorted(headless, key=lambda body: -body.score):
+        others = [b for b in distinct(bodies + further) if _gap(b, body) > body.shoulder_width]
+        if not fault_of([body, *others], size):
+            return body
+    if not (bodies := bodies or distinct(further)):
+        return None
+    if fault := fault_of(bodies, size):
+        raise InputError(FAULTS[fault], fault)
+    return bodies[0]
+
+
+def _gap(one: Body, other: Body) -> float:
+    """Measure the sideways distance between two chests."""
+    return float(abs(one.between(Joint.LEFT_SHOULDER) - other.between(Joint.LEFT_SHOULDER))[0])
+
+
+def fault_of(bodies: Sequence[Body], photo_size: Size) -> str | None:
+    """Name the first body's fault in `FAULTS`, if it has one. The others come largest first."""
+    body, *others = bodies
+    height, width = photo_size
+    shoulders, hips = body.between(Joint.LEFT_SHOULDER), body.between(Joint.LEFT_HIP)
+    (left_x, _), (right_x, _) = body.both(Joint.LEFT_SHOULDER)
+    waist, slack = shoulders + 0.6 * (hips - shoulders), 0.05 * body.torso
+    needed = np.array([*body.both(Joint.LEFT_SHOULDER), waist])
+    if others and others[0].torso > 0.7 * body.torso:
+        return "several_people"
+    if (needed < -slack).any() or (needed > np.array([width, height]) + slack).any():
+        return "torso_cut_off"
+    if (hips - shoulders)[1] < body.torso * math.cos(math.radians(25)):
+        return "not_upright"
+    if body.shoulder_width < 0.4 * body.torso:
+        return "side_view"
+    if left_x < right_x:
+        return "back_view"
+    if body.torso < 24:
+        return "person_too_small"
+    return None
+
+
+def frame_person(photo: Pixels, body: Body, size: Size) -> Scene:
+    # The hips are less sure than the shoulders, but shoulders narrow as a person turns.
+    by_torso, by_shoulders = body.torso / _USUAL_TORSO, body.shoulder_width / _USUAL_SHOULDER_WIDTH
+    scale = by_torso**0.7 * by_shoulders**0.3
+    shoulders, hips = body.between(Joint.LEFT_SHOULDER), body.between(Joint.LEFT_HIP)
+    corner = 0.7 * (shoulders - scale * _USUAL_SHOULDERS) + 0.3 * (hips - scale * _USUAL_HIPS)
+    height = round(scale * USUAL_HEIGHT)
+    width = round(height * size[1] / size[0])
+    left, top = round(corner[0] + (scale * USUAL_WIDTH - width) / 2), round(corner[1])
+
+    within = photo[max(0, top) : top + height, max(0, left) : left + width]
+    before = max(0, -top), max(0, -left)
+    after = height - before[0] - within.shape[0], width - before[1] - within.shape[1]
+    whole = cv2.copyMakeBorder(
+        within, before[0], after[0], before[1], after[1], cv2.BORDER_REPLICATE
+    )
+    to_photo = Affine.scaling((width / size[1], height / size[0]), (left, top))
+    return Scene(photo, to_photo, resized(whole, size), *_zones(body, to_photo, size))
+
+
+def _zones(body: Body, to_photo: Affine, size: Size) -> tuple[Floats, Floats, Floats]:
+    """Draw the masks of the figure, the arms and the face, in the frame."""
+    zoom, unit = to_photo.zoom[1], size[0] / USUAL_HEIGHT
+    joints, torso = (body.joints - to_photo.shift) / zoom, body.torso / zoom
+    on_body = to_photo.then(body.mask_to_photo.inverse()).sample(body.mask, size) > 0.3
+    figure = cv2.dilate(on_body.astype(np.uint8), disc(5 * unit))
+
+    def at(joint: int, count: int = 2) -> tuple[int, int]:
+        x, y = joints[joint : joint + count].mean(0).round().astype(int).tolist()
+        return x, y
+
+    arms, mouth = np.zeros(size, np.uint8), at(Joint.LEFT_MOUTH)
+    for side in (0, 1):
+        arm = [
+            at(joint + side, 1)
+            for joint in (Joint.LEFT_SHOULDER, Joint.LEFT_ELBOW, Joint.LEFT_WRIST)
+        ]
+        cv2.polylines(arms, [np.array(arm)], False, 1, round(0.3 * torso))
+
+    face = np.zeros(size, np.uint8)
+    nose, ears = at(Joint.NOSE, 1), at(Joint.LEFT_EAR)
+    half_width = max(0.6 * math.dist(*joints[Joint.LEFT_EAR : Joint.LEFT_EAR + 2]), 0.13 * torso)
+    centre = (nose[0] + ears[0]) // 2, round(mouth[1] - 0.75 * half_width)
+    cv2.ellipse(face, centre, (round(half_width), round(1.35 * half_width)), 0, 0, 360, 1, -1)
+    figure[: max(0, mouth[1])] *= arms[: max(0, mouth[1])]
+    return figure.astype(np.float32), arms.astype(np.float32), face.astype(np.float32)
