@@ -11,9 +11,9 @@ class InputError(MetafitError, ValueError):
     def __init__(self, message: str, code: str = "bad_input", photo: str | None = None) -> None:
         super().__init__(message)
         self.code = code
-        """Names the cause for programs, which cannot rely on the words."""
+        """A stable name for the cause, for programs; the message may change."""
         self.photo = photo
-        """The one at fault: "person", "garment" or "mask"."""
+        """The input at fault: "person", "garment" or "mask", or None if it is no photo."""
 
 
 class CheckpointError(MetafitError):
@@ -21,7 +21,7 @@ class CheckpointError(MetafitError):
 
 
 class UnknownTrainingError(CheckpointError):
-    """The weights are sound, but only their owner can say how they were trained."""
+    """A checkpoint does not record the corners or size it was trained with, and none was given."""
 
     def __init__(self, message: str, released: tuple[str, ...] = ()) -> None:
         super().__init__(message)
@@ -30,7 +30,7 @@ class UnknownTrainingError(CheckpointError):
 
 
 class BundleError(MetafitError):
-    """A bundle is damaged, or was built for something else."""
+    """A bundle is damaged, or was built for another back end, GPU or task."""
 
 
 class BackendError(MetafitError):
@@ -42,7 +42,7 @@ class BuildError(MetafitError):
 
 
 class AccuracyError(MetafitError):
-    """A result is further from the reference than its precision allows, or is plainly wrong."""
+    """A result differs from PyTorch's by more than its precision allows. or is plainly wrong."""
 
     def __init__(self, message: str, code: str = "inaccurate") -> None:
         super().__init__(message)

@@ -1,4 +1,4 @@
-"""metafit's extras: what is installed, and the command that adds one without breaking the rest."""
+"""Installed packages, and the pip command that adds an extra without breaking the others."""
 
 import importlib.metadata
 import re
@@ -17,7 +17,7 @@ _ONNXRUNTIMES = ("onnxruntime", "onnxruntime-gpu")  # Each overwrites the other'
 
 @contextmanager
 def needs_extra(extra: str) -> Iterator[None]:
-    """Wrap the import of a module that needs `extra`."""
+    """Turn a failed import in the block into an error that says how to install `extra`."""
     try:
         yield
     except ModuleNotFoundError as error:
@@ -78,16 +78,16 @@ def torch_cuda() -> int | None:
 
 
 def bindings_cuda() -> int | None:
-    """The major version of `cuda-bindings`, which is that of the NVRTC that they load."""
+    """Give the major CUDA version of `cuda-bindings`, and so of the NVRTC that they load."""
     version = installed_version("cuda-bindings")
     return int(version.partition(".")[0]) if version else None
 
 
 def tensorrt_cuda(name: str) -> int | None:
-    """The major CUDA version of `tensorrt` or `tensorrt-rtx`; None unless it came from PyPI."""
+    """Give the major CUDA version of `tensorrt` or `tensorrt-rtx`; None if not from PyPI."""
     return next((cuda for cuda in (12, 13) if installed_version(f"{name}-cu{cuda}")), None)
 
 
 def tensorrt_package(name: str) -> str:
-    """What to ask pip for, to get another version of that library for the same CUDA."""
+    """Name the pip package of `tensorrt` or `tensorrt-rtx` for the installed CUDA version."""
     return f"{name}-cu12" if tensorrt_cuda(name) == 12 else name

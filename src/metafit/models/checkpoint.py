@@ -1,4 +1,4 @@
-"""From the files that a user brings to a network with every weight loaded."""
+"""Loading a checkpoint's files as a PyTorch network."""
 
 import hashlib
 import logging
@@ -29,7 +29,7 @@ ARCHITECTURES: list[type[Network]] = [
     *(DmVton, FlowStyle, Pfafn, PfafnLite),
     *(OpenPose, Graphonomy, PastaGan),
 ]
-"""The first that recognises one of a checkpoint's files loads it."""
+"""The first architecture that recognises one of a checkpoint's files loads it."""
 
 _ASSUMING = "assuming %s, since the files have the names and the format of the authors' release"
 _WHICH_CORNERS = (
@@ -40,9 +40,11 @@ _WHICH_CORNERS = (
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A loaded network, with the hash of its weights and the settings it was trained with."""
+
     network: Network
     sha256: str
-    """Of the weights, not the files: saving them again in another container keeps it."""
+    """The hash of the weights' values, which saving them in another format does not change."""
     source: str
     training: Training
 
@@ -142,7 +144,7 @@ DOWNLOADED_JOBS = {"detector", "landmarks"}
 
 
 def pose_checkpoints(wheel: Path | None) -> list[Checkpoint]:
-    """BlazePose's two networks, from Google's wheel or else by the one download that we make."""
+    """Load BlazePose's two networks from `wheel`, or else from the cache or through pip."""
     from metafit.models.blazepose import load_pose_networks
 
     return [
@@ -189,7 +191,7 @@ def _read(paths: Sequence[Path], corners: Corners | None) -> Checkpoint:
 
 
 def _hash(network: Network) -> str:
-    """Over values alone, in layer order, so that renaming a layer keeps stored hashes valid."""
+    """Hash the values in layer order, so that renaming a layer keeps stored hashes valid."""
     digest = hashlib.sha256()
     for tensor in network.state_dict().values():
         digest.update(tensor.numpy().tobytes())

@@ -19,7 +19,7 @@ _BLOCKS = LEVELS + 2
 
 
 class MobileEncoder(nn.Module):
-    """Its `lateral` and `smooth` count from the finest level, as the authors' files do."""
+    """Turns a picture into a feature pyramid. `lateral` and `smooth` start at the finest level."""
 
     def __init__(self, widths: Sequence[int], pyramid_width: int) -> None:
         super().__init__()

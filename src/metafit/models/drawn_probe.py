@@ -1,4 +1,4 @@
-"""What probes are made of: a drawn figure and a striped shirt."""
+"""Drawn inputs for a bundle's self-check: a figure and a striped shirt."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,7 +8,7 @@ from metafit.bundle.signature import Size
 
 
 def figure_and_shirt(size: Size) -> dict[str, NDArray[np.uint8]]:
-    """Noise would not do: on it, a trained flow is unstable."""
+    """Draw a person, a shirt and its mask. On noise, a trained flow would be unstable."""
     person = Image.new("RGB", (192, 256), (226, 222, 216))
     draw = ImageDraw.Draw(person)
     skin = (204, 152, 124)
@@ -42,7 +42,7 @@ def figure_and_shirt(size: Size) -> dict[str, NDArray[np.uint8]]:
 
 
 def textured_figure(size: Size) -> NDArray[np.uint8]:
-    """For the networks that label a photo. On a flat colour, a near tie would tip all at once."""
+    """Draw the person with a texture: on a flat colour, a near tie flips many labels at once."""
     rows, columns = np.mgrid[0 : 1 : size[0] * 1j, 0 : 1 : size[1] * 1j][..., np.newaxis]
     weave = np.sin(rows * [23, 37, 61] + 3 * np.cos(columns * [29, 17, 11]))
     return np.asarray(0.8 * figure_and_shirt(size)["person_pixels"] + 25 * (1 + weave), np.uint8)

@@ -22,14 +22,14 @@ _COARSEST_STRIDE = 2**LEVELS
 
 
 class Scales(NamedTuple):
-    """What a pair's style makes of one convolution: N × C × 1 × 1 for its input and its output."""
+    """The scales of a modulated convolution's input and output, each N × C × 1 × 1."""
 
     before: Tensor
     after: Tensor
 
 
 class ModulatedConv(nn.Module):
-    """It scales its input and output. Scaling its weights is the same, but needs a copy a pair."""
+    """A convolution that scales its input and output, to avoid scaling weights for each pair."""
 
     def __init__(self, inputs: int, outputs: int, style_width: int) -> None:
         super().__init__()
@@ -38,7 +38,7 @@ class ModulatedConv(nn.Module):
         self.style = nn.Linear(style_width, inputs)
 
     def kernel(self) -> Tensor:
-        """Files hold both weights unscaled."""
+        """Scale the weight, which checkpoints store unscaled."""
         return self.weight * math.sqrt(2 / self.weight[0].numel())
 
     def forward(self, x: Tensor, scales: Scales) -> Tensor:
@@ -79,7 +79,7 @@ class Modulation(nn.Module):
 
 
 class StyleConv(nn.Conv2d):
-    """Its kernel covers the whole of a pyramid's coarsest level, and gives half of the style."""
+    """A convolution over a pyramid's whole coarsest level, which gives half of the style."""
 
     def forward(self, input: Tensor) -> Tensor:
         return leaky(super().forward(input)).flatten(1)

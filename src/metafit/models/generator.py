@@ -77,14 +77,14 @@ class ResidualBlock(nn.Module):
 
 
 class ResidualGenerator(UNet):
-    """PF-AFN's."""
+    """PF-AFN's generator: a U-Net of residual blocks."""
 
     def __init__(self, widths: Sequence[int] = (64, 128, 256, 512, 512)) -> None:
         super().__init__(widths, ResidualBlock)
 
     @staticmethod
     def recognises(file: WeightFile) -> bool:
-        """Other U-Nets nest their keys alike."""
+        """Look for residual blocks, since other U-Nets nest their keys alike."""
         return any(re.match(r"model\.model\.\d+\.block\.", key) for key in file.state)
 
     @classmethod
@@ -93,7 +93,7 @@ class ResidualGenerator(UNet):
 
     @classmethod
     def names(cls, depth: int = 0, prefix: str = "model.model") -> Names:
-        """In the authors' file, a level is a list with the next one inside it."""
+        """Pair the authors' layer names with ours. Their levels are lists nested in each other."""
         slots = (f"{prefix}.{position}" for position in count())
         innermost = depth == LEVELS - 1
         yield from _level(slots, f"generator.down.{depth}", has_norm=depth > 0 and not innermost)

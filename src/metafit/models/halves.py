@@ -14,7 +14,7 @@ from metafit.models.network import Container, State, Training, WeightFile
 from metafit.models.warping import VITON_SIZE, WarpingNetwork
 
 GENERATORS = (ResidualGenerator, MobileGenerator)
-"""Any warp network may have been trained with any of them."""
+"""Any warp network may have been trained with any of these generators."""
 
 _LOSS_FILTER = "aflow_net.weight"
 _STUDENT_CHANNELS = {
@@ -87,7 +87,7 @@ def _shapes(network: nn.Module) -> list[torch.Size]:
 
 
 def generator_like(state: State) -> nn.Module:
-    """Of the kind and the widths that `state` holds under our names."""
+    """Make a generator of the kind and the widths that `state` holds."""
     is_mobile = any(key.startswith("generator.merge.") for key in state)
     return (MobileGenerator if is_mobile else ResidualGenerator).shaped_like(state)
 
@@ -99,13 +99,13 @@ def half_of(file: WeightFile) -> str | None:
 
 
 def is_teacher(file: WeightFile) -> bool:
-    """A teacher reads human parsing and pose, and so more channels than its student."""
+    """Tell a teacher by its extra input channels, for human parsing and pose."""
     weights = ((file.state.get(key), channels) for key, channels in _STUDENT_CHANNELS.items())
     return any(w is not None and w.ndim == 4 and w.shape[1] > channels for w, channels in weights)
 
 
 def renamed(names: Mapping[str, str], key: str) -> str:
-    """`key`, with its longest start that is among `names` replaced."""
+    """Replace the longest dotted prefix of `key` that is in `names`."""
     start = key
     while start and start not in names:
         start = start.rpartition(".")[0]

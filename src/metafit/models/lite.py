@@ -106,6 +106,12 @@ class GeneratorBlock(nn.Module):
 
 
 class PfafnLite(WarpingNetwork):
+    """metafit's own small try-on network, and the architecture of the built-in model.
+
+    Call it with a person and a garment (N × 3 × H × W, from −1 to 1) and the garment's mask
+    (N × 1 × H × W, 0 or 1). It returns a dict whose "tryon" is the picture.
+    """
+
     architecture = "pfafn-lite"
 
     def __init__(
@@ -153,7 +159,7 @@ class PfafnLite(WarpingNetwork):
         garment: Sequence[Tensor],
         correlate: Callable[[Tensor, Tensor], Tensor] = correlation,
     ) -> list[Tensor]:
-        """Each level's displacement in pixels, already doubled for the next level."""
+        """Predict each level's displacement in pixels, already doubled for the next level."""
         levels: list[Tensor] = []
         for head, features, source in zip(self.heads, person, garment, strict=False):
             if levels:

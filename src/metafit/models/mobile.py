@@ -15,7 +15,7 @@ from metafit.models.warping import conv3x3
 _EXPANSION = 6
 _STRIDES = (2, 2, 2, 1, 2, 1)
 _SKIPS = (5, 3, 2, 1)
-"""The layers of the way down that the way up joins, coarsest first."""
+"""The encoder layers that have skip connections to the decoder, coarsest first."""
 
 
 def stem(inputs: int, outputs: int, kernel: int, stride: int = 1, groups: int = 1) -> nn.Sequential:
@@ -24,7 +24,7 @@ def stem(inputs: int, outputs: int, kernel: int, stride: int = 1, groups: int = 
 
 
 def block(inputs: int, outputs: int, stride: int = 1, expansion: int = _EXPANSION) -> nn.Sequential:
-    """Each one here changes the width, so none adds its input back."""
+    """Make an inverted bottleneck. It has no skip connection, as all here change the width."""
     hidden = inputs * expansion
     return nn.Sequential(*stem(inputs, hidden, 1), *_short_block(hidden, outputs, stride))
 

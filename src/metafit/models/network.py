@@ -1,4 +1,4 @@
-"""What the build knows of a network."""
+"""The base class of all networks, and the weight files that they are loaded from."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -25,11 +25,13 @@ Container = Literal["zip", "legacy", "safetensors", "snapshot"]
 
 @dataclass(frozen=True)
 class WeightFile:
+    """The floating-point tensors of one checkpoint file."""
+
     path: Path
     state: State
     container: Container
     modules: Mapping[str, PickledModule] = field(default_factory=dict)
-    """By path, for a snapshot, which stores whole modules."""
+    """A snapshot's pickled modules by their dotted names; empty for other containers."""
 
     def has(self, *prefixes: str) -> bool:
         return any(key.startswith(prefixes) for key in self.state)
@@ -41,10 +43,10 @@ class WeightFile:
 
 @dataclass(frozen=True)
 class Training:
-    """What a checkpoint's files tell of how it was trained."""
+    """The corners and the (height, width) that a checkpoint was trained with, as far as known."""
 
     corners: Corners | None
-    """None if only its owner can say."""
+    """None if the user has to give it."""
     size: Size
     size_is: Literal["unknown", "usual", "known", "fixed"]
     """An unknown size is asked for, and a usual one is a default. Any other than a known size, or
@@ -54,26 +56,27 @@ class Training:
 
 
 class Network(nn.Module):
-    """`forward` takes the signature's inputs, and gives its outputs by name.
+    """A PyTorch module that metafit can load and export.
 
-    Any further tensors that it gives are compared with PyTorch too, where they pass between stages.
+    `forward` takes the signature's inputs and returns its outputs by name. Further tensors that it
+    returns are compared with the bundle's too, if they pass between stages.
     """
 
     architecture: ClassVar[str]
     job: ClassVar[str]
     """Its name in a bundle, by which a pipeline finds it."""
     fp32_modules: tuple[str, ...] = ()
-    """They stay in FP32, as does whatever lies between the last convolutions and an output."""
+    """Modules that stay in FP32, like all between the last convolutions and an output."""
     touchy_modules: ClassVar[tuple[str, ...]] = ()
-    """If FP16 misses its floor, they return to FP32 first, which may save a long search."""
+    """Modules to try in FP32 first if FP16 is too inexact, which may save a long search."""
     precisions: ClassVar[tuple[Precision, ...]] = get_args(Precision)
     size_step: ClassVar[int] = 32
-    """A size's sides are multiples of it."""
+    """Height and width must be multiples of this."""
     unused_keys: ClassVar[tuple[str, ...]] = ()
-    """Its checkpoints have them, and they may hold anything."""
+    """Keys in its checkpoints that are ignored, even if they hold NaN."""
 
     notice = ""
-    """What its licence asks a bundle to carry."""
+    """The licence notice that a bundle of this network must carry."""
     changed_source: Sequence[str] = ()
     """The classes and functions whose source, stored in the checkpoint, is not as published."""
 
@@ -87,7 +90,7 @@ class Network(nn.Module):
 
     @classmethod
     def probe(cls, size: Size) -> Arrays:
-        """Each input's pixels. A bundle gets shipped with them, so they are nobody's photo."""
+        """Draw the self-check's input pixels. They ship in the bundle, so no real photo is used."""
         raise NotImplementedError
 
     @classmethod
@@ -96,7 +99,7 @@ class Network(nn.Module):
 
     @classmethod
     def shaped_like(cls, state: State) -> Self:
-        """A network with the widths of `state`, which it has yet to load."""
+        """Make a network with the layer widths of `state`, without loading it."""
         raise NotImplementedError
 
     def trained_as(self, files: Sequence[WeightFile]) -> Training:
@@ -104,18 +107,18 @@ class Network(nn.Module):
 
     @classmethod
     def load(cls, files: Sequence[WeightFile]) -> Self:
-        """Unless a network says otherwise, its checkpoint is one file with its own keys."""
-        return cls.filled(cls.only(files).state, str(files[0].path))
-
-    @classmethod
-    def only(cls, files: Sequence[WeightFile]) -> WeightFile:
+        """Load the network from a checkpoint's files; by default there is one."""
         if len(files) > 1:
             raise CheckpointError(f"a {cls.architecture} checkpoint is one file; give only that")
-        return files[0]
+        return cls.from_file(files[0])
+
+    @classmethod
+    def from_file(cls, file: WeightFile) -> Self:
+        return cls.filled(file.state, str(file.path))
 
     @classmethod
     def filled(cls, state: State, source: str, as_in_file: Callable[[str], str] = str) -> Self:
-        """With every weight from `state`, and none of it left over."""
+        """Make the network from `state`, refusing any missing, extra or misshapen tensor."""
 
         def refusal(key: str, fault: str) -> CheckpointError:
             return CheckpointError(
@@ -153,7 +156,7 @@ class Network(nn.Module):
 
     @classmethod
     def inputs(cls, pixels: Arrays) -> dict[str, Tensor]:
-        """One item's pixels as `forward` takes them."""
+        """Convert one item's uint8 pixels to the tensors that `forward` takes."""
         height, width, _ = next(iter(pixels.values())).shape
         scaled = {}
         for x in cls.signature((height, width)).inputs:
@@ -163,7 +166,7 @@ class Network(nn.Module):
         return scaled
 
     def answer(self, pixels: Arrays) -> dict[str, NDArray[Any]]:
-        """What a bundle is compared with."""
+        """Run one item in PyTorch, for the reference that a bundle is compared with."""
         with torch.inference_mode():
             made = self(*self.inputs(pixels).values())
         return {name: value[0].numpy() for name, value in made.items()}

@@ -89,14 +89,13 @@ class OpenPose(Network):
 
     @classmethod
     def recognises(cls, file: WeightFile) -> bool:
-        """Its relatives too, so that `load` can name them."""
+        """Match OpenPose's other models too, so that loading can refuse them by name."""
         return file.has("conv1_1.", "model0.") and any(
             _PREFIX.match(key) or "Mconv" in key for key in file.state
         )
 
     @classmethod
-    def load(cls, files: Sequence[WeightFile]) -> Self:
-        file = cls.only(files)
+    def from_file(cls, file: WeightFile) -> Self:
         state = {_PREFIX.sub("", key): value for key, value in file.state.items()}
         if "Mconv7_stage6.weight" in state:
             raise CheckpointError(f"{file.path} is OpenPose's model of hands or faces; {_WANTED}")

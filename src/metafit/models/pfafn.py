@@ -72,7 +72,7 @@ class Encoder(nn.Module):
 
     @staticmethod
     def names() -> Names:
-        """Of both encoders."""
+        """Pair the authors' layer names with ours, for both encoders."""
         sides = (("cond", "person_encoder"), ("image", "garment_encoder"))
         for (side, encoder), level in product(sides, range(LEVELS)):
             yield f"{side}_FPN.adaptive.{level}", f"{encoder}.lateral.{level}"
@@ -86,7 +86,7 @@ class Encoder(nn.Module):
 
 
 class FlowLevel(nn.Module):
-    """Improves the coarser level's flow twice, by matching and then by looking, and doubles it."""
+    """Corrects the coarser level's flow by matching, then by refinement, and upsamples it."""
 
     def __init__(self, match: nn.Module, pyramid_width: int, head_widths: Sequence[int]) -> None:
         super().__init__()
@@ -110,7 +110,7 @@ class FlowLevel(nn.Module):
 
 
 def head_names(theirs: str, ours: str) -> Names:
-    """Of one `OffsetHead` at every level."""
+    """Pair the authors' layer names with ours, for one `OffsetHead` at every level."""
     layers = {0: "hidden.0", 2: "hidden.1", 4: "hidden.2", 6: "offset"}
     for level, (position, layer) in product(range(LEVELS), layers.items()):
         yield f"aflow_net.{theirs}.{level}.{position}", f"flow.{level}.{ours}.{layer}"
@@ -166,7 +166,7 @@ class Pfafn(CorrelatingNetwork):
 
     @classmethod
     def recognises(cls, file: WeightFile) -> bool:
-        """Either half, so it has to be asked after its relatives."""
+        """Match either file. Its relatives' files match too, so they are tried first."""
         return half_of(file) is not None
 
     @classmethod

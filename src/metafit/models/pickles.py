@@ -18,7 +18,7 @@ class ForeignNameError(ValueError):
 
 
 class Described(dict[Any, Any]):
-    """An object as the pickle would have it made: by which global, from what, with which items."""
+    """Stands in for a pickled object: its constructor's name, arguments, state and items."""
 
     def __init__(self, name: str, arguments: tuple[Any, ...] = ()) -> None:
         self.name, self.arguments = name, arguments
@@ -26,7 +26,7 @@ class Described(dict[Any, Any]):
 
 
 def read_pickle(file: IO[bytes], names: Collection[str]) -> Any:
-    """The next one in `file`, whose `read` must not allocate more than it has.
+    """Read the next pickle in `file`, whose `read` must not allocate more bytes than are left.
 
     Raises ValueError, LookupError, TypeError or AttributeError if it is damaged.
     """

@@ -25,7 +25,7 @@ def sample(
 
 @dataclass(frozen=True)
 class Sampler:
-    """A network's two uses of sampling, in the convention that its weights were trained with."""
+    """Samples features and flows with the corners that a network was trained with."""
 
     corners: Corners = "aligned"
 
@@ -33,7 +33,7 @@ class Sampler:
         return sample(source, flow, padding, self.corners)
 
     def compose(self, flow: Tensor, offset: Tensor) -> Tensor:
-        """The flow that first steps `offset` pixels aside, and then follows `flow`."""
+        """Give the flow that first steps `offset` pixels aside, and then follows `flow`."""
         return self.sample(flow, offset_to_flow(offset))
 
 

@@ -29,6 +29,7 @@ _NAMES = {
 }
 _MOST_ENTRIES = 50_000  # of modules, their tensors and their attributes; a generator has 7,000
 _LONGEST_PATH = 200
+_SIGNS_OF_DAMAGE = ValueError, LookupError, TypeError, AttributeError, OverflowError, struct.error
 
 
 @dataclass(frozen=True)
@@ -36,11 +37,11 @@ class PickledModule:
     class_name: str
     settings: dict[str, str | float | None]
     source: str
-    """Of the file that defined its class; empty for one of PyTorch's."""
+    """The text of the file that defined its class; empty for PyTorch's own classes."""
 
 
 def read_snapshot(path: Path) -> tuple[dict[str, Tensor], dict[str, PickledModule]]:
-    """The tensors and the modules of its averaged generator, each by its path."""
+    """Read the tensors and the modules of the averaged generator, each by its dotted name."""
     size = path.stat().st_size
     try:
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as view:
@@ -52,14 +53,7 @@ def read_snapshot(path: Path) -> tuple[dict[str, Tensor], dict[str, PickledModul
         raise CheckpointError(
             f"{path} needs Python code ({error}) to load, and metafit runs none from a checkpoint"
         ) from error
-    except (
-        ValueError,
-        LookupError,
-        TypeError,
-        AttributeError,
-        OverflowError,
-        struct.error,
-    ) as error:
+    except _SIGNS_OF_DAMAGE as error:
         raise CheckpointError(
             f"{path} is cut short, damaged or not a checkpoint ({size:,} bytes); download it again"
         ) from error
@@ -68,7 +62,7 @@ def read_snapshot(path: Path) -> tuple[dict[str, Tensor], dict[str, PickledModul
 def _unpacked(
     generator: Described, spare_bytes: int
 ) -> tuple[dict[str, Tensor], dict[str, PickledModule]]:
-    """A pickle can repeat a part, or hold it inside itself, so all that is unpacked is counted."""
+    """Flatten the module tree, within limits: a pickle can repeat a part or contain itself."""
     tensors, modules = {}, {}
     pending, entries = [("", generator)], 0
     while pending:
@@ -103,7 +97,7 @@ def _setting(value: Any) -> str | float | None:
 
 
 def _tensor(described: Described) -> tuple[Tensor, int]:
-    """With the bytes of its storage."""
+    """Rebuild a tensor, and return it with the size of its storage in bytes."""
     view = described.arguments[0] if described.name == _PARAMETER else described
     storage, offset, shape, strides = view.arguments[:4]
     [content] = storage.arguments

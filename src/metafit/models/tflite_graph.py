@@ -28,7 +28,7 @@ _ACTIVATIONS: dict[int, Callable[[], nn.Module]] = {
 
 
 class TfliteGraph(nn.Module):
-    """Its maps are N × C × H × W, where the file's are N × H × W × C."""
+    """Runs the file's graph on N × C × H × W maps; the file's own are N × H × W × C."""
 
     def __init__(self, content: bytes) -> None:
         super().__init__()
@@ -136,7 +136,7 @@ def _activation(options: Any) -> nn.Module:
 
 
 def _stored(model: Any, tensor: Any) -> NDArray[Any] | None:
-    """A constant's values, dense."""
+    """Read a constant tensor as a dense array; None if the tensor is computed."""
     buffer = model.Buffers(tensor.Buffer())
     if not buffer.DataLength():
         return None

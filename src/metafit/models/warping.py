@@ -1,4 +1,4 @@
-"""What the networks that dress a person by warping a garment have in common."""
+"""The base class and shared layers of the networks that warp a garment onto a person."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -13,7 +13,7 @@ from metafit.models.network import Network, State
 LEVELS = 5
 COST_CHANNELS = 49
 VITON_SIZE = (256, 192)
-"""That of the data set which they were all trained on."""
+"""The (height, width) of VITON, the data set that the published networks were trained on."""
 
 
 class WarpingNetwork(Network):
@@ -116,5 +116,5 @@ class OffsetHead(nn.Module):
 
 
 def output_widths(state: State, pattern: str, count: int = LEVELS) -> list[int]:
-    """The output channels of the convolutions named `pattern.format(0)`, `.format(1)` and so on."""
+    """List the output channels of the layers `pattern.format(0)`, `.format(1)` and so on."""
     return [state[f"{pattern.format(index)}.weight"].shape[0] for index in range(count)]

@@ -41,7 +41,7 @@ _PLAIN_DATA: list[Any] = [
 
 
 def find_weight_files(folder: Path) -> list[Path]:
-    """A folder's warp and generator files, in that order, or its one file with both in it."""
+    """Find a folder's warp and generator files, in that order, or its only weight file."""
     files = sorted(
         file
         for file in folder.iterdir()
@@ -52,7 +52,7 @@ def find_weight_files(folder: Path) -> list[Path]:
     files = [file for file in files if not _TEACHER_NAME.search(file.name)] or files
     warps, generators = ([f for f in files if word in f.name.lower()] for word in ("warp", "gen"))
     warps, generators = _students(warps), _students(generators)
-    if len(files) == 1:  # if it is one half, reading it will tell of what
+    if len(files) == 1:  # If it is half of a pair, loading it says so.
         return files
     if not files:
         _refuse_near_misses(folder)
@@ -68,7 +68,7 @@ def find_weight_files(folder: Path) -> list[Path]:
 
 
 def _students(files: list[Path]) -> list[Path]:
-    """Without teachers of other names. Of files whose names differ only in numbers, one is read."""
+    """Drop teachers by content, reading one of the files whose names differ only in numbers."""
     families = {file: re.sub(r"\d+", "", file.name) for file in files}
     samples = {family: file for file, family in families.items()}
     teachers = set()
@@ -79,7 +79,7 @@ def _students(files: list[Path]) -> list[Path]:
 
 
 def _refuse_near_misses(folder: Path) -> None:
-    """Weights that are still packed, or that unpacked into a folder of their own."""
+    """Point to weights that are still in an archive, or in a subfolder."""
     entries = sorted(entry for entry in folder.iterdir() if not entry.name.startswith((".", "__")))
     inner = [
         str(entry)
@@ -108,13 +108,13 @@ def _newest_pair(folder: Path, warps: list[Path], generators: list[Path]) -> lis
 
 
 def _epoch(file: Path) -> int:
-    """Counted from 1, so that 0 means a name without an epoch."""
+    """Give the epoch in the file's name plus 1, or 0 if it has none."""
     found = re.search(r"epoch_?(\d+)", file.name, re.IGNORECASE)
     return int(found[1]) + 1 if found else 0
 
 
 def read_weight_file(path: Path, unused: Collection[str] = ()) -> WeightFile:
-    """The file's state dict, unwrapped, on the CPU and in FP32. `unused` keys may hold anything."""
+    """Read a file's state dict, unwrapped, on the CPU and in FP32. `unused` keys may hold NaN."""
     _refuse_other_files(path)
     container = _container(path)
     if container == "zip":

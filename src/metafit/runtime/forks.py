@@ -1,7 +1,7 @@
 """Forking a process that has loaded a model, as gunicorn's preload and multiprocessing do.
 
 The child inherits every object, but only the thread that forked. A lock that another thread held
-would never come free there, and a library that waits for its own threads would wait for ever.
+would never come free there, and a library that waits for its own threads would hang.
 """
 
 import ctypes
@@ -18,14 +18,14 @@ class Inherited(Protocol):
 
 
 postponed = threading.RLock()
-"""No fork happens while another thread holds this."""
+"""A fork waits while another thread holds this lock."""
 
 _watched: weakref.WeakKeyDictionary[Inherited, "threading.RLock"] = weakref.WeakKeyDictionary()
 _held: list[ExitStack] = []
 
 
 def watch(owner: Inherited) -> threading.RLock:
-    """Have `owner` told of forks. A fork waits for the lock that this returns."""
+    """Call `owner.forked()` in each forked child. A fork waits for the lock that this returns."""
     with postponed:
         return _watched.setdefault(owner, threading.RLock())
 

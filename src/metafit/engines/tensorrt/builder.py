@@ -12,9 +12,9 @@ from polygraphy.logger import G_LOGGER
 
 from metafit.backends import Precision
 from metafit.disk_cache import CacheFile
-from metafit.engines.tensorrt.network import Source, inputs
+from metafit.engines.tensorrt.network import StageGraph, inputs
 from metafit.engines.tensorrt.strides import copy_strided_tensors
-from metafit.engines.tensorrt.target import Target, choose_target
+from metafit.engines.tensorrt.target import GpuTarget, choose_target
 from metafit.errors import BuildError, InputError
 from metafit.plugins.driver import Device
 from metafit.plugins.launch import launcher
@@ -24,7 +24,7 @@ from metafit.plugins.tensorrt.reports import logger, one_line, reporting
 
 
 class EngineBuilder:
-    """Builds a bundle's engines. The constructor raises for all that is knowable beforehand."""
+    """Builds a bundle's engines. The constructor checks the library, the GPU and the options."""
 
     def __init__(
         self,
@@ -36,8 +36,6 @@ class EngineBuilder:
         max_batch: int = 1,
         native_plugins: Path | None = None,
     ) -> None:
-        if max_batch < 1:
-            raise InputError(f"the largest batch must be at least 1, not {max_batch}")
         self._trt = register_plugins(backend)
         self._target = choose_target(gpu, device, precision)
         self._max_batch = max_batch
@@ -48,48 +46,48 @@ class EngineBuilder:
         self._on_device = self._target.device.current if self._target.device else nullcontext
         if self._native_plugins:
             with self._on_device():
-                self._new_builder()  # Proves the library.
+                self._new_builder()  # Fail now if the plugin library does not load.
 
     def build(self, onnx_file: Path) -> bytes:
-        """Every input's first axis is the batch: dynamic, unless the largest batch is 1."""
+        """Build a stage's engine. Each input's first axis is the batch, dynamic if over 1."""
         # Triton miscounts the bytes of an HWC8 input, so engines for other programs have none.
-        source = Source(onnx_file, linear_io=self._native_plugins is not None)
+        stage = StageGraph(onnx_file, linear_io=self._native_plugins is not None)
         with self._on_device():
-            engine, layers = self._build(source)
-            while copy_strided_tensors(source.custom_nodes, layers):
-                engine, layers = self._build(source)
-        source.check_engine(engine)
+            engine, layers = self._build(stage)
+            while copy_strided_tensors(stage.custom_nodes, layers):
+                engine, layers = self._build(stage)
+        stage.check_engine(engine)
         return engine
 
-    def _build(self, source: Source) -> tuple[bytes, str]:
+    def _build(self, stage: StageGraph) -> tuple[bytes, str]:
         builder = self._new_builder()
         with reporting(BuildError) as report, ExitStack() as stack:
-            network, _parser = source.parse(builder, report)
+            network, _parser = stage.parse(builder, report)
             config = create_config(builder, network, self._target, self._max_batch)
-            if self._native_plugins and source.custom_nodes:
+            if self._native_plugins and stage.custom_nodes:
                 config.plugins_to_serialize = [str(self._native_plugins)]
-            if self._target.device and not library.is_rtx():  # RTX times nothing.
-                self._load_kernels(self._target.device, source)
+            if self._target.device and not library.is_rtx():  # TensorRT-RTX does not time kernels.
+                self._load_kernels(self._target.device, stage)
                 stack.enter_context(timing_cache(config, self.gpu))
             serialized = builder.build_serialized_network(network, config)
             if serialized is None or report.plugin_failures:
-                raise BuildError(f"TensorRT cannot build {source.file.name}:\n{report.cause}")
+                raise BuildError(f"TensorRT cannot build {stage.file.name}:\n{report.cause}")
             return bytes(serialized), report.layers
 
     def _new_builder(self) -> Any:
         with reporting() as report:
             try:
                 builder = self._trt.Builder(logger())
-            except TypeError as error:  # The bindings' word for a null pointer.
+            except TypeError as error:  # The bindings raise this for a null pointer.
                 raise BuildError(f"TensorRT cannot start:\n{report.cause}") from error
         if self._native_plugins:
             _use_library(builder.get_plugin_registry(), self._native_plugins)
         return builder
 
-    def _load_kernels(self, device: Device, source: Source) -> None:
-        """The builder runs the plugins; a missing NVRTC is better met here than in a callback."""
+    def _load_kernels(self, device: Device, stage: StageGraph) -> None:
+        """Compile the kernels now, so that a missing NVRTC does not fail inside a callback."""
         if not self._native_plugins:
-            launcher(device).load(*{OPS[node.op_type].operation for node in source.custom_nodes})
+            launcher(device).load(*{OPS[node.op_type].operation for node in stage.custom_nodes})
 
 
 @contextmanager
@@ -117,18 +115,18 @@ def _use_library(registry: Any, path: Path) -> None:
         raise InputError(f"{path} does not hold metafit's plugins{cause}.\n{way_out}")
 
 
-def create_config(builder: Any, network: Any, target: Target, max_batch: int) -> Any:
+def create_config(builder: Any, network: Any, target: GpuTarget, max_batch: int) -> Any:
     trt = library.loaded()
     with _polygraphy():
         from polygraphy.backend.tensorrt_rtx import CreateConfigRTX
         from polygraphy.backend.trt import CreateConfig, Profile
 
         profiles = []
-        for smallest, largest in _batch_ranges(network, max_batch):
+        for largest in sorted({1, max_batch}):  # A dynamic profile can be far slower at batch 1.
             profiles.append(Profile())
             for tensor in inputs(network):
                 item = tuple(tensor.shape)[1:]
-                profiles[-1].add(tensor.name, (smallest, *item), (largest, *item), (largest, *item))
+                profiles[-1].add(tensor.name, (1, *item), (largest, *item), (largest, *item))
         if not library.is_rtx():
             create = CreateConfig(profiles=profiles)
         elif set(target.sms) <= set(library.rtx_sms()):
@@ -139,25 +137,13 @@ def create_config(builder: Any, network: Any, target: Target, max_batch: int) ->
         config = create(builder, network)
     config.clear_flag(trt.BuilderFlag.TF32)  # FP32 in the graph means FP32.
     if library.is_rtx():
-        config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)  # Or it cannot be captured.
+        config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)  # CUDA graphs need it.
     return config
-
-
-def _batch_ranges(network: Any, max_batch: int) -> list[tuple[int, int]]:
-    """Batch 1 keeps a profile of its own, since a dynamic one can be far slower."""
-    for tensor in inputs(network):
-        batch, *item = tensor.shape
-        if -1 in item or batch not in ((-1,) if max_batch > 1 else (-1, 1)):
-            raise BuildError(
-                f"the input {tensor.name} has shape {tuple(tensor.shape)}; batches of up to "
-                f"{max_batch} need its first axis, and no other, to be dynamic"
-            )
-    return [(1, 1)] if max_batch == 1 else [(1, 1), (1, max_batch)]
 
 
 @contextmanager
 def _polygraphy() -> Iterator[None]:
-    """Polygraphy on the loaded library, neither printing nor running pip."""
+    """Point Polygraphy at the loaded TensorRT, and keep it from printing or running pip."""
     polygraphy.config.AUTOINSTALL_DEPS = False
     polygraphy.config.USE_TENSORRT_RTX = library.is_rtx()
     try:

@@ -10,7 +10,7 @@ from metafit.plugins.tensors import DISPLACEMENTS
 
 
 def drop_boundary_transposes(graph: ir.Graph) -> set[str]:
-    """Returns the names of the inputs and outputs that must now be given the format HWC8.
+    """Remove the Transposes at inputs and outputs, and name those that now need the format HWC8.
 
     TensorRT runs the Transpose of an N × H × W × C tensor as a copy. An N × C × H × W one in HWC8
     has the same bytes if 8 divides C, and convolutions and plugins use it in place.
@@ -55,7 +55,7 @@ def _take_over(new: ir.Value, old: ir.Value) -> str:
 
 
 def avoid_copies(nodes: Sequence[ir.Node]) -> dict[ir.Node, Layout]:
-    """The layout of each custom node. Convolutions that will read padded costs are widened."""
+    """Choose each custom node's layout, and widen the convolutions that read padded costs."""
     layouts = dict.fromkeys(nodes, Layout.HWC)
     for node in nodes:
         result = node.outputs[0]
@@ -86,7 +86,7 @@ def _can_widen(reader: ir.Node, at: int) -> bool:
 
 
 def _widen(convolution: ir.Node) -> None:
-    """With weights of its own, since another convolution may share the old ones."""
+    """Pad a copy of the weights with zeros; another convolution may share the original."""
     old, graph = _weights(convolution), convolution.graph
     assert old is not None
     assert graph is not None
@@ -99,6 +99,6 @@ def _widen(convolution: ir.Node) -> None:
 
 
 def _weights(convolution: ir.Node) -> ir.TensorProtocol | None:
-    """None where they are computed, as quantised ones are."""
+    """Return the constant weights, or None if they are computed, as quantised ones are."""
     value = convolution.inputs[1]
     return ir.convenience.get_const_tensor(value) if value else None

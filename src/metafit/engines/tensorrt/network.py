@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
-from google.protobuf.message import DecodeError
 
 from metafit.engines.tensorrt.layout import avoid_copies, drop_boundary_transposes
 from metafit.errors import BuildError
@@ -13,14 +12,11 @@ from metafit.plugins.tensorrt.ops import LAYOUT, NAMESPACE, OPS, VERSION
 from metafit.plugins.tensorrt.reports import Messages, logger, one_line
 
 
-class Source:
-    """An ONNX file on its way to an engine."""
+class StageGraph:
+    """A stage's ONNX graph, with the tensor layouts and attributes that its engine needs."""
 
     def __init__(self, file: Path, *, linear_io: bool = False) -> None:
-        try:
-            self._model = ir.load(file, "protobuf")
-        except (OSError, DecodeError) as error:
-            raise BuildError(f"cannot read {file} as ONNX: {one_line(str(error))}") from error
+        self._model = ir.load(file, "protobuf")
         self.file = file
         self.custom_nodes = [node for node in self._model.graph if node.domain == NAMESPACE]
         self.channels_last = set() if linear_io else drop_boundary_transposes(self._model.graph)
@@ -32,7 +28,7 @@ class Source:
                 node.attributes.setdefault(default.name, default)  # Or the parser warns.
 
     def parse(self, builder: Any, report: Messages) -> tuple[Any, Any]:
-        """The network, and the parser, which holds its weights until the engine is built."""
+        """Return the network and its parser, which holds the weights until the engine is built."""
         trt = library.loaded()
         self._check_creators(builder.get_plugin_registry())
         network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
@@ -46,13 +42,13 @@ class Source:
         return network, parser
 
     def check_engine(self, engine: bytes) -> None:
-        """An engine names each plugin that it needs. Asking its inspector would take a GPU."""
+        """Look for each plugin's name in the engine, since TensorRT's inspector needs a GPU."""
         for op in sorted({node.op_type for node in self.custom_nodes}):
             if op.encode() not in engine:
                 raise BuildError(f"the engine for {self.file.name} lacks the {op} plugin")
 
     def _check_creators(self, registry: Any) -> None:
-        """A plugin library from an older metafit would ignore the attributes that came later."""
+        """Refuse a plugin library from an older metafit, which would ignore newer attributes."""
         for op in (OPS[name] for name in OPS.keys() & {n.op_type for n in self.custom_nodes}):
             creator = registry.get_creator(op.name, VERSION, NAMESPACE)
             known = {field.name for field in creator.field_names}
@@ -63,7 +59,7 @@ class Source:
                 )
 
     def _check_network(self, network: Any) -> None:
-        """The parser silently inlines a node's function where it finds no plugin for it."""
+        """Refuse a node that the parser silently inlined because it found no plugin for it."""
         kind = library.loaded().LayerType.PLUGIN_V3
         plugins = [layer.name for layer in network if layer.type == kind]
         if len(plugins) < len(self.custom_nodes):

@@ -19,7 +19,7 @@ _COPY = "dense_copy"
 
 
 def copy_strided_tensors(nodes: Sequence[ir.Node], layers: str) -> bool:
-    """Whether the graph changed, so that the engine which `layers` lists must be built again."""
+    """Insert copies where `layers` lists gaps, and return whether the engine must be rebuilt."""
     changed = False
     for node in nodes:
         listings = _listings(node, layers)
@@ -42,7 +42,7 @@ def copy_strided_tensors(nodes: Sequence[ir.Node], layers: str) -> bool:
 
 
 def _listings(node: ir.Node, layers: str) -> list[list[tuple[str, str]]]:
-    """The node's tensors in each profile. With none found, all of them get a copy."""
+    """Find the extents and strides of the node's tensors in each optimisation profile."""
     lines = (
         line
         for line in layers.splitlines()
@@ -67,7 +67,7 @@ def _is_dense(extents: str, strides: str) -> bool:
 
 
 def _insert_copy(node: ir.Node, at: int) -> None:
-    """max(x, -infinity), since the builder would remove an Identity."""
+    """Copy a tensor through max(x, -infinity), since the builder would remove an Identity."""
     graph, value = node.graph, _tensors(node)[at]
     assert graph is not None
     assert value is not None

@@ -20,7 +20,7 @@ _OLDEST_PORTABLE_SM = 80
 
 
 @dataclass(frozen=True)
-class Target:
+class GpuTarget:
     sms: tuple[int, ...]
     device: Device | None
     """This machine's GPU, if it is one of them."""
@@ -30,8 +30,8 @@ class Target:
         return f"{names} ({self.device.name})" if self.device else names
 
 
-def choose_target(gpu: str | None, device_index: int, precision: Precision) -> Target:
-    """The loaded library's target, provided that its engines would work there."""
+def choose_target(gpu: str | None, device_index: int, precision: Precision) -> GpuTarget:
+    """Choose the GPUs to build for, and refuse those where the engines would not work."""
     target = _find_target(gpu, device_index, precision)
     if target.device:
         check_driver(library.loaded_name(), tensorrt_cuda(library.loaded_name()))
@@ -40,8 +40,8 @@ def choose_target(gpu: str | None, device_index: int, precision: Precision) -> T
     return target
 
 
-def _find_target(gpu: str | None, device_index: int, precision: Precision) -> Target:
-    """The GPU asked for, else the one here, else all that RTX shares."""
+def _find_target(gpu: str | None, device_index: int, precision: Precision) -> GpuTarget:
+    """Take the GPU asked for, else this machine's, else all that one TensorRT-RTX engine serves."""
     asked = None if gpu is None else _parse(gpu)
     device = _device(device_index)
     oldest = _OLDEST_FP8_SM if precision == "fp8" else OLDEST_SM
@@ -54,20 +54,20 @@ def _find_target(gpu: str | None, device_index: int, precision: Precision) -> Ta
     sm = asked or (device.sm if device else None)
     if sm is None:
         oldest = max(oldest, _OLDEST_PORTABLE_SM)
-        return Target(tuple(sm for sm in library.rtx_sms() if sm >= oldest), None)
+        return GpuTarget(tuple(sm for sm in library.rtx_sms() if sm >= oldest), None)
     if device is None or device.sm != sm:
         device, known = None, library.rtx_sms()
         if sm not in known:
             raise InputError(
-                f"TensorRT-RTX builds for {Target(known, None)}, not sm_{sm}.\n"
+                f"TensorRT-RTX builds for {GpuTarget(known, None)}, not sm_{sm}.\n"
                 "Build on that GPU, with --backend tensorrt."
             )
     if sm < oldest:
         raise InputError(f"{precision} engines need a GPU of sm_{oldest} or newer, not sm_{sm}")
-    return Target((sm,), device)
+    return GpuTarget((sm,), device)
 
 
-def _review_for_rtx(target: Target, precision: Precision) -> None:
+def _review_for_rtx(target: GpuTarget, precision: Precision) -> None:
     if precision == "int8" and _TURING in target.sms:
         raise InputError(
             f"TensorRT-RTX has no INT8 on sm_{_TURING}: it would convolve in FP16, between twice "

@@ -75,7 +75,7 @@ class Graphonomy(Network):
         return {"scores": sum(terms[1:], terms[0])}
 
     def logits(self, photo: Tensor) -> Tensor:
-        """One pass, at 1/4 of the photo's size."""
+        """Compute each label's score at one scale, at 1/4 of the photo's size."""
         deep, low = self.xception_features(photo.flip(1))  # It was trained on BGR.
         branches = [branch(deep) for branch in (self.aspp1, self.aspp2, self.aspp3, self.aspp4)]
         branches.append(self.global_avg_pool(deep).expand(-1, -1, *deep.shape[2:]))
@@ -103,8 +103,7 @@ class Graphonomy(Network):
         return file.has("xception_features.")
 
     @classmethod
-    def load(cls, files: Sequence[WeightFile]) -> Self:
-        file = cls.only(files)
+    def from_file(cls, file: WeightFile) -> Self:
         relatives = {
             "Graphonomy's universal model": file.has("middle_semantic."),
             "Graphonomy's PASCAL model": len(file.state.get("semantic.weight", ())) == 7,
@@ -131,7 +130,7 @@ class Graphonomy(Network):
 
 
 def _enlarging(like: Tensor, source: int, middle: int, target: int) -> Tensor:
-    """Two bilinear resizes in a row, with aligned corners, as one matrix."""
+    """Give the matrix of two bilinear resizes in a row, with aligned corners."""
 
     def tents(old: int, new: int) -> Tensor:
         olds, news = (torch.arange(side, device=like.device) for side in (old, new))

@@ -36,7 +36,7 @@ def _adjacency(edges: Mapping[int, list[int]], nodes: int, diagonal: float) -> T
 
 
 class Layer(nn.Module):
-    """Its weight multiplies from the right."""
+    """A linear layer and ReLU, with the weight stored as inputs × outputs."""
 
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
@@ -47,7 +47,7 @@ class Layer(nn.Module):
 
 
 class Gathering(Layer):
-    """Each node is a sum over the pixels that choose it."""
+    """Projects pixels to graph nodes: each node is a weighted sum of the pixels' features."""
 
     def __init__(self, inputs: int, outputs: int, nodes: int) -> None:
         super().__init__(inputs, outputs)
@@ -58,7 +58,7 @@ class Gathering(Layer):
 
 
 class Pooling(Layer):
-    """The authors weigh the nodes anew at each pixel, but their softmax cancels what differs."""
+    """Pools the nodes once. The authors do so per pixel, but their softmax cancels that term."""
 
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__(inputs, outputs)

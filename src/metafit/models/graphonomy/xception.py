@@ -33,7 +33,7 @@ class Block(nn.Module):
         stride: int = 1,
         names: tuple[str, str, str] = ("rep.1", "rep.3", "rep.5"),
     ) -> None:
-        """`widths` are the input's and each layer's."""
+        """`widths` are the input's channels, followed by each layer's."""
         super().__init__()
         (inputs, *_, outputs), self._names = widths, names
         layers = map(Separable, widths, widths[1:], (1, 1, stride))
@@ -46,7 +46,7 @@ class Block(nn.Module):
         self.skipbn = nn.BatchNorm2d(outputs) if projects else nn.Identity()
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Its result, and its second layer's."""
+        """Return the block's output, and its second layer's."""
         first, second, third = map(self.get_submodule, self._names)
         x = x.relu()
         inner = second(first(x).relu())
@@ -72,7 +72,7 @@ class Xception(nn.Module):
         self.conv5 = Separable(48 * width, 64 * width, dilation=2, relu=True)
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Deep features at 1/16 of the size, and low ones at 1/4."""
+        """Return deep features at 1/16 of the size, and low-level ones at 1/4."""
         x = self.bn2(self.conv2(self.bn1(self.conv1(x)).relu()))
         first, second, *others = (block for block in self.children() if isinstance(block, Block))
         x, low = second(first(x)[0])

@@ -1,7 +1,7 @@
-"""Whether a snapshot is of the generator that we wrote.
+"""Checks that a snapshot holds the published PASTA-GAN++ generator, which metafit implements.
 
-The authors run the source inside the file, which may differ from what they published. Its classes,
-settings and text are all that can show it.
+The authors' loader runs the source stored in the file, which may differ from what they published.
+metafit runs none of it, so it compares the stored classes, settings and source text instead.
 """
 
 import hashlib
@@ -42,7 +42,7 @@ def require_generator(file: WeightFile) -> None:
 
 
 def clamps(file: WeightFile) -> bool:
-    """A training option, which holds for all styled layers and heads."""
+    """Tell whether it was trained with `conv_clamp`, which all styled layers and heads share."""
     first = file.modules.get("synthesis.b8.conv1")
     return first is None or first.settings.get("conv_clamp") is not None
 
@@ -70,7 +70,7 @@ def require_settings(file: WeightFile, network: nn.Module) -> None:
 
 
 def expected_modules(network: nn.Module, clamp: int | None) -> Iterator[Expected]:
-    """The authors' modules, from ours."""
+    """List the modules that the authors' snapshot has for this network."""
     norm = {"eps": 1e-5}
     yield "style_encoding.model.13", "AdaptiveAvgPool2d", {}
     for path, module in network.named_modules():
@@ -131,7 +131,7 @@ def changed_definitions(file: WeightFile) -> list[str]:
 
 
 def source_digests(source: str) -> dict[str, str]:
-    """Of each top-level class and function, without its comments and white space."""
+    """Hash each top-level class and function, without its comments and white space."""
     blocks: dict[str, list[str]] = {}
     block: list[str] = []
     for line in (line.partition("#")[0] for line in source.splitlines()):

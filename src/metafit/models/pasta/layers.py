@@ -11,7 +11,7 @@ TAPS = [[a * b / 64 for b in (1, 3, 3, 1)] for a in (1, 3, 3, 1)]
 
 
 def _filters(x: Tensor) -> Tensor:
-    """`TAPS` for each channel. Made on the device, since a CUDA graph can capture no upload."""
+    """Repeat `TAPS` for each channel, on the device: a CUDA graph cannot capture an upload."""
     taps = (4 - (2 * torch.arange(4, dtype=x.dtype, device=x.device) - 3).abs()) / 8
     return (taps[:, None] * taps).repeat(x.shape[1], 1, 1, 1)
 
@@ -21,7 +21,7 @@ def blur(x: Tensor, padding: int, stride: int = 1) -> Tensor:
 
 
 def doubled(x: Tensor) -> Tensor:
-    """Bilinear, but with zeros beyond the edge."""
+    """Upsample 2× bilinearly, with zeros beyond the edge."""
     return functional.conv_transpose2d(x, 4 * _filters(x), None, 2, 1, groups=x.shape[1])
 
 
@@ -31,7 +31,7 @@ def per_item(matrices: Tensor, x: Tensor) -> Tensor:
 
 
 class Weighted(nn.Module):
-    """Its weights are stored with a variance of 1, whatever its width."""
+    """A layer whose weights are stored with variance 1, and scaled when used (equalised rate)."""
 
     def __init__(self, *shape: int, bias: bool = True) -> None:
         super().__init__()
@@ -65,7 +65,7 @@ class Conv(Weighted):
 
 
 class Modulation(nn.Module):
-    """A styled convolution's input, scaled; and what its output is to be scaled by."""
+    """Scales a styled convolution's input, and gives the scales for its output."""
 
     def forward(
         self, x: Tensor, style: Tensor, weight: Tensor, gain: float
@@ -78,7 +78,7 @@ class Modulation(nn.Module):
 
 
 class Activation(nn.Module):
-    """All that follows a styled convolution, pixel by pixel."""
+    """The steps after a styled convolution: demodulation, bias, noise, leaky ReLU and clamp."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -116,7 +116,7 @@ class Styled(Weighted):
 
 
 class Head(Weighted):
-    """From features to RGB and, for the one with `classes`, to the layout's scores."""
+    """Maps features to RGB and, if it has `classes`, to the layout's scores."""
 
     bias: nn.Parameter
 
@@ -132,7 +132,7 @@ class Head(Weighted):
         return torch.as_tensor(self.clamp(functional.conv2d(scaled, *self.scaled())))
 
     def matrices(self, style: Tensor, weight: Tensor) -> Tensor:
-        """Each item's, to fold into the convolution before it."""
+        """Give each item's modulated weights, to fold into the convolution before the head."""
         return torch.as_tensor(self.gain * weight.flatten(1) * self.affine(style)[:, None])
 
 
@@ -175,7 +175,7 @@ class SpadeBlock(nn.Module):
     def branches(
         self, x: Tensor, guide: Tensor, columns: slice = slice(None)
     ) -> tuple[Tensor, Tensor]:
-        """What `skip` and `conv1` read. The outer two of the `columns` on each side are wrong."""
+        """Give the inputs of `skip` and `conv1`. The outer two `columns` a side are not valid."""
         x = self.norm(self.conv(x))
         y = self.norm(self.conv0(self.spade0(x, guide), ROOT_2))
         x, y, guide = x[..., columns], y[..., columns], guide[..., columns]

@@ -1,4 +1,4 @@
-"""The whole generator: its three encoders, and what a bundle needs to know of it."""
+"""PASTA-GAN++'s generator: its three encoders, signature, probe and loading."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -18,7 +18,7 @@ from metafit.models.pasta.layers import ROOT_2, Activation, Conv, Linear, Modula
 from metafit.models.pasta.synthesis import CANVAS, CLASSES, LEFT, RIGHT, Spreading, Synthesis
 
 WIDTH = 64
-"""Of the released network at 512. Every other width is a multiple."""
+"""The released network's channels at 512 × 512. Every other width is a multiple."""
 
 _SQUARE = CANVAS, CANVAS
 
@@ -35,7 +35,7 @@ class Dense(nn.Module):
 
 
 def _mean(x: Tensor) -> Tensor:
-    """Row by row: OpenVINO's one long sum drifts on plain black, and the style with it."""
+    """Average over pixels row by row, since OpenVINO's one long sum drifts on plain black."""
     return (x.sum(3, keepdim=True) / x.shape[3]).mean(2, keepdim=True)
 
 
@@ -54,7 +54,7 @@ class StyleEncoder(nn.Module):
         return torch.as_tensor(self.fc(_mean(self.model(parts)).flatten(1)))
 
     def kept(self, x: Tensor) -> dict[int, Tensor]:
-        """The features of what the person keeps, by their side."""
+        """Encode the parts of the person that are kept; the keys are the maps' side lengths."""
         features = {}
         for layer in self.feat_enc:
             x = layer(x)
@@ -144,7 +144,7 @@ class PastaGan(Network):
 
     @classmethod
     def signature(cls, size: Size) -> Signature:
-        """The garment's inputs are worked out from both photos.
+        """Describe the inputs, of which the garment's are computed from both photos.
 
         `skin` has the two values in the middle of each channel, whose mean is the median. `kind` is
         0 for trousers, 1 for a skirt and 2 for a dress. `given_layout` is 255 to leave it free.
@@ -173,7 +173,7 @@ class PastaGan(Network):
 
     @classmethod
     def probe(cls, size: Size) -> Arrays:
-        """It gives the layout, since one pixel of another class would outweigh all rounding."""
+        """Draw inputs with a fixed layout: one pixel of another class would outweigh rounding."""
         figure, shirt = textured_figure(_SQUARE), figure_and_shirt((128, 128))["garment_pixels"]
         rows, columns = np.indices(_SQUARE)[..., np.newaxis]
         bands = np.array([0, 5, 1, 1, 4, 2, 3, 6])[rows // 64]
@@ -195,12 +195,11 @@ class PastaGan(Network):
 
     @classmethod
     def recognises(cls, file: WeightFile) -> bool:
-        """Every snapshot, so that `load` can name another generator's."""
+        """Match every snapshot, so that loading can refuse other generators by name."""
         return bool(file.modules)
 
     @classmethod
-    def load(cls, files: Sequence[WeightFile]) -> Self:
-        file = cls.only(files)
+    def from_file(cls, file: WeightFile) -> Self:
         checks.require_generator(file)
         state = {key: x for key, x in file.state.items() if not key.endswith(".resample_filter")}
         network = cls.filled(state, str(file.path))

@@ -25,7 +25,7 @@ _MARGIN = 4  # The last three convolutions reach 3 columns, and Winograd's tiles
 
 class Block(nn.Module):
     def __init__(self, side: int, width: int, *, noise: bool, classes: int = 0) -> None:
-        """`width` is that of the block at 512."""
+        """`width` is the number of channels of the block at 512 × 512."""
         super().__init__()
         inputs, outputs, style = (min(8, n) * width for n in (1024 // side, 512 // side, 8))
         self.side = side
@@ -48,7 +48,7 @@ class Block(nn.Module):
 
 class LayoutBlock(Block):
     def forward(self, x: Tensor, style: Tensor, kept: Mapping[int, Tensor]) -> Tensor:
-        """Each class's scores. Nothing else reads the merged map, so it is never made."""
+        """Score each class. Only the head reads the merged map, so the two are folded together."""
         head, (weight, bias) = self.torgb, self.merge_conv.scaled()
         assert bias is not None
         matrices = head.matrices(style, head.m_weight1)
@@ -66,7 +66,7 @@ class TextureBlock(Block):
         self.spade_b512 = SpadeBlock(width, 1)
 
     def colours(self, x: Tensor, style: Tensor, layout: Tensor) -> Tensor:
-        """RGB in the photo's columns. The last two convolutions fold into the head."""
+        """Compute RGB in the photo's columns, with the last two convolutions in the head."""
         block, head = self.spade_b512, self.torgb
         short, long = block.branches(x, layout, slice(LEFT - _MARGIN, RIGHT + _MARGIN))
         matrices = head.matrices(style, head.weight)
@@ -81,7 +81,7 @@ class TextureBlock(Block):
 
 
 class Spreading(nn.Module):
-    """Where a garment lies but none of it was pasted, its features are their mean."""
+    """Fills the parts of a garment's region that no patch covers with its mean features."""
 
     def forward(self, features: Tensor, region: Tensor, seen: Tensor) -> Tensor:
         known, count = features * seen, seen.sum((2, 3), keepdim=True)
@@ -109,7 +109,7 @@ class Synthesis(nn.Module):
     def coarse(
         self, x: Tensor, style: Tensor, kept: Mapping[int, Tensor]
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Features and RGB at 256, and the layout's scores."""
+        """Return features and RGB at 256 × 256, and the layout's scores."""
         rgb = None
         for block in self.children():
             if type(block) is Block:
@@ -119,7 +119,7 @@ class Synthesis(nn.Module):
         return x, rgb, self.b512(x, style, kept)
 
     def guide(self, upper: Tensor, lower: Tensor, layout: Tensor) -> Tensor:
-        """The features of the two pasted garments, each where the layout puts it."""
+        """Encode the two pasted garments, each where the layout puts it."""
         top = self._garment(upper, (layout == _TOP) | (layout == _DRESS))
         return top + self._garment(lower, (layout == _TROUSERS) | (layout == _SKIRT))
 
