@@ -11,16 +11,19 @@ builder/bin/pip install -q uv torch==2.13.0 "metafit[export,cpu,tensorrt-rtx] @ 
 builder/bin/metafit-export build --target cpu -o bundle
 builder/bin/metafit-export build --target tensorrt --gpu sm_89 -o engines
 
-# Each GPU extra resolves, alone and beside export, to one ONNX Runtime and one CUDA. This reads
-# metadata alone, and leaves out TensorRT's libraries, which some versions fetch from NVIDIA.
+# On the newest Python that we support, each GPU extra resolves, alone and beside export, to one
+# ONNX Runtime, if it needs any, and one CUDA. This reads metadata alone, and leaves out TensorRT's
+# libraries, which some versions fetch from NVIDIA.
 printf 'tensorrt-cu%s-libs\n' 12 13 >excluded
-for extra in {cuda,tensorrt,tensorrt-rtx}{,-cu12}; do
+for extra in {cuda,pytorch-cuda,tensorrt,tensorrt-rtx}{,-cu12}; do
     [[ $extra == *-cu12 ]] && cuda=12 other=13 || cuda=13 other=12
+    [[ $extra == pytorch-* ]] && runtimes=0 || runtimes=1
     for extras in "$extra,serve" "export,$extra"; do
         echo "metafit[$extras] @ file://$checkout" |
             builder/bin/uv pip compile - -q --python builder --no-annotate --no-header \
-                --python-platform x86_64-manylinux_2_28 --excludes excluded >resolved
-        if [[ $(grep -c ^onnxruntime resolved) != 1 ]] ||
+                --python-version 3.13 --python-platform x86_64-manylinux_2_28 \
+                --excludes excluded >resolved
+        if [[ $(grep -c ^onnxruntime resolved) != "$runtimes" ]] ||
             ! grep -q "^cuda-bindings==$cuda" resolved || grep -q -e "-cu$other" resolved; then
             echo "[$extras] resolves to packages that clash:" && cat resolved && exit 1
         fi
