@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slow lint install-check gpu-report
+.PHONY: demo test test-slow lint install-check gpu-report gpu-kit
 
 demo: $(VENV)/.demo
 	$(BIN)/metafit-export build -o out/bundle
@@ -30,6 +30,10 @@ install-check:
 # ARGS='--only job' runs one part.
 gpu-report:
 	$(PYTHON) -m tools.gpu_report $(ARGS)
+
+# For a GPU machine with no network: packs small wheels and the pose networks into out/gpu-kit.
+gpu-kit: $(VENV)/.demo
+	$(BIN)/python -m tools.gpu_kit $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -3,7 +3,6 @@
 import argparse
 import getpass
 import importlib.metadata
-import importlib.util
 import os
 import platform
 import re
@@ -14,26 +13,41 @@ import subprocess
 import sys
 import tempfile
 import time
+import zipfile
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from importlib.machinery import PathFinder
 from pathlib import Path
 
 CHECKOUT = Path(__file__).resolve().parents[1]
+KIT = CHECKOUT / "out/gpu-kit"
+POSE_FILE = KIT / "pose.whl"
 PARTS = ("job", "tests", "engines", "sanitizer", "races", "kernels", "bundles", "peers")
 MEANS = {
     "tensorrt": "FP16 engines of TensorRT",
     "tensorrt-rtx": "FP16 engines of TensorRT-RTX",
     "onnxruntime-cuda": "an FP16 bundle on ONNX Runtime's CUDA provider",
-    "pytorch": "PyTorch's FP16 convolutions, metafit's three kernels and a CUDA graph",
+    "pytorch-cuda": "an FP16 bundle on PyTorch's convolutions and metafit's kernels",
+    "pytorch": "a rehearsal on the CPU, with FP16 emulated; nothing here ran on a GPU",
 }
-JOB = "Main job"
 PROBE = """
 import sys
 try:
-    from metafit.plugins.driver import check_driver, open_device
-    check_driver(sys.argv[1])
-    print(open_device())
+    from metafit.backends import BACKENDS
+    backend, device = sys.argv[1], "no GPU"
+    if backend != "pytorch":
+        from metafit.plugins.driver import check_driver, open_device
+        device = open_device()
+    if not backend:
+        from metafit.engines.targets import choose_backend
+        if not BACKENDS[backend := choose_backend("auto", None, None)].on_gpu:
+            sys.exit("no back end for the GPU is installed")
+    if BACKENDS[backend].on_gpu:
+        check_driver(BACKENDS[backend].extra)
+    print(device, backend, sep="\\n")
+except ModuleNotFoundError as error:
+    sys.exit(f"{error}; install metafit, or bring what `make gpu-kit` packs")
 except Exception as error:
     sys.exit(str(error))
 """
@@ -53,115 +67,138 @@ class Step:
     after: str = ""
     """The title of a step that must have passed."""
     environment: Mapping[str, str] = field(default_factory=dict)
+    shown: bool = False
+    """Whether its output is printed, besides going into the report."""
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("-o", "--output", type=Path, default=Path("out/gpu-report.md"))
     parser.add_argument("--only", choices=PARTS, nargs="+", default=PARTS)
-    parser.add_argument("--backend", choices=MEANS, help="default: the first that is installed")
+    parser.add_argument("--backend", choices=MEANS, help="default: the best that is installed")
     parser.add_argument("--minutes", type=float, default=9, help="for each part (default: 9)")
-    options = parser.parse_args(arguments)
-    backend = options.backend or next((name for name in MEANS if not lacking(name)), "pytorch")
-    extra = {"pytorch": "kernels", "onnxruntime-cuda": "cuda"}.get(backend, backend)
-    outcome, gpu = run(Step("GPU", [sys.executable, "-c", PROBE, extra]), 120)
-    if outcome != "passed":
-        print(f"Nothing was run: {gpu.strip() or outcome}", file=sys.stderr)
-        return 1
-    means = f"Path: {MEANS[backend]}."
-    if backend == "pytorch" and not options.backend:
-        means += f" No engine is built, for want of {lacking('tensorrt')}."
-    print(means)
-    outcomes: dict[str, str] = {}
-    sections = [_section("Machine", f"{gpu}{_machine()}")]
-    options.output.parent.mkdir(parents=True, exist_ok=True)
-    pictures = options.output.absolute().with_name(f"{options.output.stem}-pictures")
+    parser.add_argument("--checkpoint", type=Path, help="default: PF-AFN with random weights")
+    parser.add_argument("--size", help="with --checkpoint: as for metafit-export build")
+    parser.add_argument("--corners", help="likewise")
     with tempfile.TemporaryDirectory() as name:
-        scratch = Path(name)
-        steps = parts(backend, scratch, pictures)
-        for part in options.only:
-            deadline = time.monotonic() + 60 * options.minutes
-            for step in (step for step in steps[part] if step.title not in outcomes):
-                sections.append(attempt(step, outcomes, deadline))
-                # After every step, so that an interrupted run leaves what it has.
-                rows = "".join(f"| {title} | {result} |\n" for title, result in outcomes.items())
-                report = (
-                    f"# metafit GPU report\n\n{means}\n{JOB}: {outcomes.get(JOB, 'not run')}.\n\n"
-                    f"| Step | Result |\n|---|---|\n{rows}{''.join(sections)}"
-                )
-                options.output.write_text(anonymous(report, scratch), encoding="utf-8")
-    print(f"wrote {options.output}" + (f" and {pictures}" if outcomes.get(JOB) == "passed" else ""))
+        return report(parser.parse_args(arguments), Path(name))
+
+
+def wheel_folder(python: str) -> Path:
+    return KIT / f"wheels-{python}"
+
+
+def report(options: argparse.Namespace, scratch: Path) -> int:
+    for wheel in wheel_folder("{}.{}".format(*sys.version_info)).glob("*.whl"):
+        with zipfile.ZipFile(wheel) as archive:
+            archive.extractall(scratch / "packages")
+    probe = Step("GPU", [sys.executable, "-P", "-c", PROBE, options.backend or ""])
+    outcome, found = run(probe, 120, scratch)
+    if outcome != "passed":
+        print(f"Nothing was run: {found.strip() or outcome}", file=sys.stderr)
+        return 1
+    *_, gpu, backend = found.splitlines()
+    print(means := f"Back end: {backend}, {MEANS[backend]}.")
+    steps, outcomes = parts(backend, scratch, options), {}
+    sections = [_section("Machine", f"{gpu}\n{_machine()}")]
+    options.output.parent.mkdir(parents=True, exist_ok=True)
+    for part in options.only:
+        deadline = time.monotonic() + 60 * options.minutes
+        for step in (step for step in steps[part] if step.title not in outcomes):
+            sections.append(attempt(step, outcomes, deadline, scratch))
+            # After every step, so that an interrupted run leaves what it has.
+            rows = "".join(f"| {title} | {result} |\n" for title, result in outcomes.items())
+            text = (
+                f"# metafit GPU report\n\n{means}\nMain job: {_verdict(steps['job'], outcomes)}."
+                f"\n\n| Step | Result |\n|---|---|\n{rows}{''.join(sections)}"
+            )
+            options.output.write_text(anonymous(text, scratch), encoding="utf-8")
+    print(f"wrote {options.output}")
+    for picture in scratch.glob("pictures/*.png"):
+        folder = options.output.with_name(f"{options.output.stem}-pictures")
+        folder.mkdir(exist_ok=True)
+        print(f"wrote {shutil.copy(picture, folder)}")
     return int(any(outcome.startswith("failed") for outcome in outcomes.values()))
 
 
-def lacking(backend: str) -> str:
-    """What this environment still needs, to build and run with that back end."""
-    if backend == "pytorch":
-        return _lacking("torch")
-    building = ["torch", "onnxscript", "onnxruntime", "safetensors"]
-    building += ["msgspec", "scipy", "cv2", "PIL", "tqdm"]
-    if backend == "onnxruntime-cuda":
-        return _lacking(*building) or _lacking_ort()
-    return _lacking(backend.replace("-", "_")) or _lacking(*building, "polygraphy")
-
-
-def parts(backend: str, scratch: Path, pictures: Path) -> dict[str, list[Step]]:
-    """Each can run alone, and builds at most one full-size bundle."""
-    weights, no_bundles = scratch / "weights", "TensorRT or onnxruntime-gpu"
-    lacks = no_bundles if backend == "pytorch" else lacking(backend)
-    checkpoint = Step("Checkpoint", _module("tools.job_inputs", weights), lacking(backend))
-
-    def build(title: str, bundle: Path, *options: str) -> Step:
-        options = ("--backend", backend, "--precision", "fp16", "--pose", "none", *options)
-        command = _command("export", "build", weights, *options, "-o", bundle)
-        return Step(title, command, lacks, checkpoint.title)
-
-    def bench(title: str, bundle: Path, built: Step, *options: str | Path) -> Step:
-        return Step(title, _command("bench", "--engine", bundle, *options), lacks, built.title)
-
-    single, batched = scratch / "single", scratch / "batched"
-    built = build("Build", single)
-    built_batched = build("Build for batches", batched, "--max-batch", "8")
-    job = _module("tools.main_job", weights, "-o", pictures)
-    if backend == "pytorch":
-        job_steps = [Step(JOB, job, after=checkpoint.title)]
+def parts(backend: str, scratch: Path, options: argparse.Namespace) -> dict[str, list[Step]]:
+    """List each part's steps. Any part can run alone."""
+    if options.checkpoint:
+        weights, inputs = options.checkpoint.absolute(), []
     else:
-        job_steps = [built, Step(JOB, [*job, "--engine", single], after=built.title)]
+        weights = scratch / "weights"
+        inputs = [Step("Checkpoint", _module("tools.job_inputs", "checkpoint", weights))]
+    trained = [f"--{name}={x}" for name in ("size", "corners") if (x := getattr(options, name))]
+    pose = ["--pose", POSE_FILE] if POSE_FILE.is_file() else []
+
+    def build(title: str, bundle: Path, *more: str | Path) -> Step:
+        line = command("export", "build", weights, *trained, *more, "-o", bundle)
+        return Step(title, line, after=inputs[0].title if inputs else "")
+
+    def bench(title: str, bundle: Path, built: Step, *more: str | Path) -> Step:
+        line = command("bench", "--engine", bundle, *more)
+        return Step(title, line, after=built.title, shown=True)
+
+    single, batched, exact = scratch / "single", scratch / "batched", scratch / "exact"
+    half = "--backend", backend, "--precision", "fp16"
+    built = build("Build", single, *half, *pose)
+    built_batched = build("Build for batches", batched, *half, "--pose", "none", "--max-batch", "8")
+    peers = bench("Beside eager PyTorch", single, built, "--compare", weights)
+
+    photos, pictures, references = scratch / "photos", scratch / "pictures", scratch / "references"
+    everyone = "--person", photos / "people", "--garment", photos / "garments"
+    pair = photos / "people/1.jpg", photos / "garments/1.jpg"
+    dress = command("run", "--engine", single, *everyone, "-o", pictures)
+    dress_exactly = command("run", "--engine", exact, *everyone, "-o", references)
+    compare = _module("tools.job_checks", "compare", pictures, references)
+    request = _module("tools.job_checks", "request", single, *pair, pictures / "1__1.png")
+    job = [
+        *inputs,
+        Step("Photos", _module("tools.job_inputs", "photos", photos)),
+        built,
+        Step("Dress", dress, after=built.title),
+        build("Build in FP32 for the CPU", exact, "--backend", "onnxruntime", *pose),
+        Step("Dress in FP32", dress_exactly, after="Build in FP32 for the CPU"),
+        Step("FP16 against FP32", compare, after="Dress", shown=True),
+        peers,
+        bench("From photos to a JPEG", single, built, "--photos", *pair),
+        Step("One request to the server", request, _lacking(scratch, "fastapi"), "Dress"),
+    ]
 
     pytest = _module("pytest", "-m", "gpu", "-q", "--tb=short", "--color=no")
     pytest += ["-p", "no:cacheprovider", f"--basetemp={scratch / 'pytest'}"]
     pytest.append("--continue-on-collection-errors")  # One file may need an absent library.
+    no_pytest = _lacking(scratch, "pytest")
     plain = [*pytest, "tests/kernels", "tests/gpu", f"--ignore={ENGINE_TESTS}"]
-    engines = [*pytest, ENGINE_TESTS, "-k"]
-    engines.append("onnxruntime" if backend == "onnxruntime-cuda" else "not onnxruntime")
-    library = {"METAFIT_TEST_TENSORRT": backend}
+    own = "not cuda_bundle" if "tensorrt" in backend else f"{backend.replace('-', '_')}_bundle"
+    engines, library = [*pytest, ENGINE_TESTS, "-k", own], {"METAFIT_TEST_TENSORRT": backend}
 
     def sanitized(tool: str, tests: Sequence[str | Path]) -> Step:
         # Some tests make the driver refuse a call on purpose.
         sanitizer = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1"]
         sanitizer += ["--report-api-errors=no", "--show-backtrace=device"]
-        absent = _lacking("pytest") if shutil.which(sanitizer[0]) else sanitizer[0]
+        absent = no_pytest if shutil.which(sanitizer[0]) else sanitizer[0]
         return Step(f"compute-sanitizer {tool}", [*sanitizer, *tests], absent)
 
     return {
-        "job": [checkpoint, *job_steps],
-        "tests": [Step("Kernels, buffers and graphs", plain, _lacking("pytest"))],
-        "engines": [Step("Small bundles", engines, lacks or _lacking("pytest"), "", library)],
+        "job": job,
+        "tests": [Step("Kernels, buffers and graphs", plain, no_pytest)],
+        "engines": [Step("Small bundles", engines, no_pytest, "", library)],
         "sanitizer": [sanitized("memcheck", plain)],
         "races": [sanitized("racecheck", [*pytest, "tests/kernels"])],
-        "kernels": [Step("Kernel benchmark", _module("benchmarks.kernels"), _lacking("torch"))],
+        "kernels": [Step("Kernel benchmark", _module("benchmarks.kernels"))],
         "bundles": [
-            checkpoint,
+            *inputs,
             built_batched,
             bench("One pair", batched, built_batched),
             bench("One pair, encodings reused", batched, built_batched, "--reuse", "both"),
             bench("Batches of 8", batched, built_batched, "--batch", "8"),
         ],
-        "peers": [checkpoint, built, bench("Peers", single, built, "--compare", weights)],
+        "peers": [*inputs, built, peers],
     }
 
 
-def attempt(step: Step, outcomes: dict[str, str], deadline: float) -> str:
+def attempt(step: Step, outcomes: dict[str, str], deadline: float, scratch: Path) -> str:
     """Run a step if it can run, note and print its outcome, and return its section."""
     print(f"{step.title}: ", end="", flush=True)
     if step.lacks or outcomes.get(step.after, "passed") != "passed":
@@ -169,15 +206,16 @@ def attempt(step: Step, outcomes: dict[str, str], deadline: float) -> str:
         print(outcomes[step.title])
         return ""
     start = time.monotonic()
-    outcomes[step.title], output = run(step, deadline - start)
+    outcomes[step.title], output = run(step, deadline - start, scratch)
     ending = f"{outcomes[step.title]}, {time.monotonic() - start:.0f} s"
-    print(f"{ending}\n{output.rstrip()}" if step.title == JOB else ending)
+    shown = step.shown or outcomes[step.title].startswith("failed")
+    print("\n".join([ending, *output.splitlines()[-30:]]) if shown else ending)
     return _section(step.title, f"$ {shlex.join(map(str, step.command))}\n{output}\n{ending}")
 
 
-def run(step: Step, seconds: float) -> tuple[str, str]:
-    """The outcome and the output. The checkout's own source is used, installed or not."""
-    path = [str(CHECKOUT / "src"), os.environ.get("PYTHONPATH", "")]
+def run(step: Step, seconds: float, scratch: Path) -> tuple[str, str]:
+    """Return the step's outcome and output. It uses the checkout's source and the kit's wheels."""
+    path = [str(CHECKOUT / "src"), str(scratch / "packages"), os.environ.get("PYTHONPATH", "")]
     settings = {"PYTHONPATH": os.pathsep.join(filter(None, path)), "PYTHONUNBUFFERED": "1"}
     with tempfile.TemporaryFile("w+", errors="replace") as log:
         process = subprocess.Popen(
@@ -206,7 +244,7 @@ def run(step: Step, seconds: float) -> tuple[str, str]:
 
 
 def anonymous(text: str, scratch: Path) -> str:
-    """Without this machine's folders, its name or its user's."""
+    """Remove this machine's folders, its name and its user's name."""
     folders = {scratch: "TMP", CHECKOUT: ".", Path(sys.prefix): "ENV"}
     names = {platform.node(), platform.node().partition(".")[0]}
     with suppress(OSError, KeyError, RuntimeError):  # A container's user may have no name or home.
@@ -225,12 +263,19 @@ def anonymous(text: str, scratch: Path) -> str:
     return text
 
 
+def _verdict(steps: Sequence[Step], outcomes: Mapping[str, str]) -> str:
+    results = {outcomes.get(step.title, "not run") for step in steps}
+    if any(result.startswith("failed") for result in results):
+        return "failed"
+    return "passed" if results == {"passed"} else "not run in full"
+
+
 def _machine() -> str:
     lines = [f"{platform.system()} {platform.machine()}, Python {platform.python_version()}"]
     query = "--query-gpu=name,driver_version,memory.total,power.limit,clocks.max.sm"
-    for command in (["nvidia-smi", query, "--format=csv"], ["git", "rev-parse", "HEAD"]):
-        if shutil.which(command[0]):
-            done = subprocess.run(command, cwd=CHECKOUT, capture_output=True, text=True)
+    for line in (["nvidia-smi", query, "--format=csv"], ["git", "rev-parse", "HEAD"]):
+        if shutil.which(line[0]):
+            done = subprocess.run(line, cwd=CHECKOUT, capture_output=True, text=True)
             lines += done.stdout.splitlines()
     installed = {f"{found.name} {found.version}" for found in importlib.metadata.distributions()}
     return "\n".join(lines + sorted(filter(PACKAGES.search, installed)))
@@ -243,26 +288,20 @@ def _section(title: str, output: str) -> str:
     return f"\n## {title}\n\n" + "".join(f"    {line}\n" for line in lines)
 
 
-def _command(module: str, *arguments: str | Path) -> list[str | Path]:
+def command(module: str, *arguments: str | Path) -> list[str | Path]:
+    """Give the command line of metafit-MODULE, which need not be installed."""
     script = f"from metafit.cli.{module} import main; raise SystemExit(main())"
-    return [sys.executable, "-c", script, *arguments]
+    return [sys.executable, "-P", "-c", script, *arguments]
 
 
 def _module(name: str, *arguments: str | Path) -> list[str | Path]:
     return [sys.executable, "-m", name, *arguments]
 
 
-def _lacking(*modules: str) -> str:
-    """A mere folder of a library's name imports too, but has no origin."""
-    specs = {module: importlib.util.find_spec(module) for module in modules}
-    return ", ".join(module for module, spec in specs.items() if not (spec and spec.origin))
-
-
-def _lacking_ort() -> str:
-    with suppress(importlib.metadata.PackageNotFoundError):
-        importlib.metadata.version("onnxruntime-gpu")
-        return ""
-    return "onnxruntime-gpu"
+def _lacking(scratch: Path, module: str) -> str:
+    """Return the module's name if it is missing. A mere folder of that name has no origin."""
+    spec = PathFinder.find_spec(module, [str(scratch / "packages"), *sys.path])
+    return "" if spec and spec.origin else module
 
 
 if __name__ == "__main__":

@@ -3,12 +3,15 @@
 import re
 import sys
 import tomllib
+import zipfile
+from argparse import Namespace
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from tools import gpu_report
-from tools.gpu_report import CHECKOUT, JOB, PARTS, Step, anonymous
+from tools.gpu_report import CHECKOUT, PARTS, Step, anonymous
 
 
 @pytest.fixture
@@ -41,10 +44,8 @@ def python(script):
 
 @pytest.fixture
 def a_gpu(monkeypatch):
-    run = gpu_report.run
-    monkeypatch.setattr(
-        gpu_report, "run", lambda s, t: ("passed", "A GPU\n") if s.title == "GPU" else run(s, t)
-    )
+    monkeypatch.setattr(gpu_report, "PROBE", "print('A GPU'); print('pytorch-cuda')")
+    monkeypatch.setattr(gpu_report, "_machine", str)
 
 
 def with_parts(monkeypatch, **parts):
@@ -59,10 +60,10 @@ def test_every_outcome_is_reported_as_it_was(someone, a_gpu, monkeypatch, tmp_pa
         Step("absent", python(""), lacks="a tool"),
         Step("idle", python("print('4 skipped, 2 deselected in 0.1s')")),
     ]
-    with_parts(monkeypatch, tests=steps)
+    with_parts(monkeypatch, job=steps)
     assert gpu_report.main(["-o", str(tmp_path / "report.md")]) == 1
     report = (tmp_path / "report.md").read_text()
-    assert report.splitlines()[3] == "Main job: not run."
+    assert report.splitlines()[3] == "Main job: failed."
     assert report.splitlines()[7:12] == [
         "| good | passed |",
         "| bad | failed with status 3 |",
@@ -74,46 +75,79 @@ def test_every_outcome_is_reported_as_it_was(someone, a_gpu, monkeypatch, tmp_pa
     assert str(tmp_path) not in report
 
 
-@pytest.mark.parametrize(
-    ("absent", "means"),
-    [
-        (set(), "engines of TensorRT."),
-        ({"tensorrt"}, "engines of TensorRT-RTX."),
-        ({"tensorrt", "tensorrt_rtx"}, "CUDA graph. No engine is built, for want of tensorrt."),
-        ({"onnxscript"}, "CUDA graph. No engine is built, for want of onnxscript."),
-        ({"msgspec"}, "CUDA graph. No engine is built, for want of msgspec."),
-    ],
-)
-def test_the_first_lines_say_which_path_ran(a_gpu, monkeypatch, tmp_path, capsys, absent, means):
-    monkeypatch.setattr(gpu_report, "_lacking", lambda *names: ", ".join(absent & set(names)))
-    monkeypatch.setattr(gpu_report, "_lacking_ort", lambda: "onnxruntime-gpu")
-    monkeypatch.setattr(gpu_report, "_machine", str)
-    with_parts(monkeypatch, job=[Step(JOB, python(""))])
+@pytest.mark.parametrize(("lacks", "verdict"), [("", "passed"), ("fastapi", "not run in full")])
+def test_the_first_lines_say_what_ran(a_gpu, monkeypatch, tmp_path, capsys, lacks, verdict):
+    with_parts(monkeypatch, job=[Step("a", python("")), Step("b", python(""), lacks)])
     assert gpu_report.main(["-o", str(tmp_path / "report.md")]) == 0
-    path, job = (tmp_path / "report.md").read_text().splitlines()[2:4]
-    assert path.endswith(means)
-    assert job == "Main job: passed."
-    assert capsys.readouterr().out.startswith(path)
+    backend, job = (tmp_path / "report.md").read_text().splitlines()[2:4]
+    assert backend.startswith("Back end: pytorch-cuda, ")
+    assert job == f"Main job: {verdict}."
+    assert capsys.readouterr().out.startswith(backend)
 
 
+def test_steps_import_the_kits_wheels_for_this_python(a_gpu, monkeypatch, tmp_path):
+    monkeypatch.setattr(gpu_report, "KIT", tmp_path)
+    for version, source in ("{}.{}".format(*sys.version_info), ""), ("2.7", "print 1"):
+        gpu_report.wheel_folder(version).mkdir()
+        with zipfile.ZipFile(gpu_report.wheel_folder(version) / "a.whl", "w") as wheel:
+            wheel.writestr("carried.py", source)
+    with_parts(monkeypatch, job=[Step("a", python("import carried"))])
+    assert gpu_report.main(["-o", str(tmp_path / "report.md")]) == 0
+
+
+@pytest.mark.parametrize("checkpoint", [None, Path("weights")])
 @pytest.mark.parametrize("backend", gpu_report.MEANS)
-def test_each_part_can_run_alone(backend, tmp_path):
-    parts = gpu_report.parts(backend, tmp_path, tmp_path)
+def test_each_part_can_run_alone(backend, checkpoint, tmp_path):
+    options = Namespace(checkpoint=checkpoint, size=None, corners=None)
+    parts = gpu_report.parts(backend, tmp_path, options)
     assert tuple(parts) == PARTS
     for steps in parts.values():
         for index, step in enumerate(steps):
             assert step.after in ("", *(earlier.title for earlier in steps[:index]))
-    assert ("--engine" in parts["job"][-1].command) == (backend != "pytorch")
 
 
-def test_a_part_out_of_time_is_stopped():
-    outcome, _ = gpu_report.run(Step("slow", python("import time; time.sleep(600)")), 0)
+def test_a_wrong_picture_or_none_fails_the_comparison(tmp_path):
+    from drawn_photos import scene
+    from PIL import Image
+
+    from tools.job_checks import compare
+
+    folders = [tmp_path / name for name in ("first", "same", "other")]
+    assert not compare(*folders[:2])
+    for folder, seed in zip(folders, (0, 0, 1), strict=True):
+        folder.mkdir()
+        Image.fromarray(np.asarray(scene(seed))).save(folder / "a.png")
+    assert compare(*folders[:2])
+    assert not compare(*folders[1:])
+
+
+def test_the_server_is_asked_and_its_picture_checked(bundle, tmp_path, capsys):
+    pytest.importorskip("fastapi")
+    from drawn_photos import scene, shirt
+    from PIL import Image
+
+    from metafit import TryOn
+    from tools.job_checks import request
+
+    files = [tmp_path / f"{name}.png" for name in ("person", "garment", "expected")]
+    with TryOn.load(bundle) as model:
+        pictures = scene(), shirt(), model(scene(), shirt())
+    for picture, file in zip(pictures, files, strict=True):
+        Image.fromarray(np.asarray(picture)).save(file)
+    assert request(bundle, *files)
+    assert "POST /tryon: 200" in capsys.readouterr().out
+
+
+def test_a_part_out_of_time_is_stopped(tmp_path):
+    outcome, _ = gpu_report.run(Step("slow", python("import time; time.sleep(600)")), 0, tmp_path)
     assert outcome.startswith("failed: its part ran out of time")
 
 
-def test_a_step_does_not_take_a_folder_of_tests_for_a_library(monkeypatch):
+def test_a_step_does_not_take_a_folder_of_tests_for_a_library(monkeypatch, tmp_path):
     monkeypatch.delenv("PYTHONPATH", raising=False)
-    outcome, output = gpu_report.run(Step("path", python("import sys; print(sys.path)")), 600)
+    outcome, output = gpu_report.run(
+        Step("path", python("import sys; print(sys.path)")), 600, tmp_path
+    )
     assert outcome == "passed"
     assert str(CHECKOUT / "tests") not in output
 

@@ -95,14 +95,14 @@ def _peers(plain: PlainExport, backend: BackendName) -> dict[str, Callable[[], t
     inputs = [tensor.repeat(batch, 1, 1, 1) for tensor in network.inputs(plain.items[0]).values()]
     if not BACKENDS[backend].on_gpu:
         return {
-            "PyTorch, eager": partial(torch_peers.eager, network, plain_correlation, inputs, "cpu"),
+            "PyTorch, eager, FP32": partial(torch_peers.eager, network, inputs, "cpu"),
             "plain export, ONNX Runtime": partial(plain.on, "onnxruntime"),
             "plain export, OpenVINO": partial(plain.on, "openvino"),
         }
     gpu = f"cuda:{plain.device}"
     graphed = partial(torch_peers.half_cuda_graph, network, inputs=inputs, device=gpu)
     return {
-        "PyTorch, eager": partial(torch_peers.eager, network, plain_correlation, inputs, gpu),
+        "PyTorch, eager, FP32": partial(torch_peers.eager, network, inputs, gpu),
         "PyTorch, FP16, CUDA graph": partial(graphed, plain_correlation),
         "PyTorch, FP16, CUDA graph, our correlation": partial(graphed, correlation),
         "plain export, ONNX Runtime CUDA": partial(plain.on, "onnxruntime-cuda"),
@@ -130,5 +130,5 @@ def draw_chart(comparison: Comparison, unit: str, image_format: str) -> bytes:
     title = "{architecture} {size}, {precision}, batch {batch}, on {device}"
     axes.set_title(title.format_map(comparison.setting), loc="left", parse_math=False)
     content = io.BytesIO()
-    figure.savefig(content, format=image_format, dpi=110)
+    figure.savefig(content, format=image_format, dpi=110, metadata={"Title": "metafit-bench chart"})
     return content.getvalue()

@@ -1,0 +1,38 @@
+"""A whole FP16 network as `pytorch-cuda` runs it, with the kernels' own source emulated."""
+
+from collections import Counter
+
+import pytest
+
+torch = pytest.importorskip("torch")
+pytest.importorskip("cuda.bindings.driver")
+pytest.importorskip("onnxscript")
+
+from networks import SIZE, narrow_network, traced  # noqa: E402
+
+from metafit.bundle.measures import psnr  # noqa: E402
+from metafit.export.pipeline import optimised, stage_graphs  # noqa: E402
+from metafit.graphs.nodes import serialise  # noqa: E402
+from metafit.graphs.walker import load_stage  # noqa: E402
+from metafit.plugins import torch_cuda  # noqa: E402
+from metafit.runtime.gpu.pytorch_cuda import run_node  # noqa: E402
+
+
+@pytest.mark.parametrize("corners", ["aligned", pytest.param("unaligned", marks=pytest.mark.slow)])
+def test_the_kernels_give_the_networks_picture(emulated_torch, monkeypatch, tmp_path, corners):
+    emulate, results = torch_cuda.launch, Counter()
+
+    def launch(operation, first, second, result, option):
+        results[operation, torch_cuda.memory_format(result) == torch.channels_last] += 1
+        emulate(operation, first, second, result, option)
+
+    monkeypatch.setattr(torch_cuda, "launch", launch)
+    network = narrow_network(corners=corners)
+    pixels = network.probe(SIZE)
+    tensors = {name: torch.tensor(array)[None] for name, array in pixels.items()}
+    for stage in stage_graphs(optimised(traced(network)), "pytorch-cuda", half=True):
+        (tmp_path / stage.name).write_bytes(serialise(stage.model))
+        tensors |= load_stage(tmp_path / stage.name, torch.device("cpu"), run_node)(tensors)
+    assert psnr(tensors["tryon"][0].numpy(), network.answer(pixels)["tryon"]) > 50
+    assert results.total() == 25
+    assert results["correlation", True] == 5  # Only channels-last maps reach the tensor cores.
