@@ -18,13 +18,13 @@ from metafit.plugins import compiler, plan
 
 
 def find_tool(name: str) -> str | None:
-    """A CUDA binary utility, from its wheel or else from a toolkit on the path."""
+    """Find a CUDA binary utility, in its wheel or else in a toolkit on the path."""
     wheels = [str(folder) for root in sys.path for folder in Path(root).glob("nvidia/*/bin")]
     return shutil.which(name, path=os.pathsep.join([*wheels, *os.get_exec_path()]))
 
 
 def resources(cubin: bytes) -> dict[str, dict[str, int]]:
-    """For each kernel: REG, and bytes of STACK and LOCAL memory, which is where spills go."""
+    """Read each kernel's registers, and its stack and local bytes, which show spills."""
     listing = _inspect("cuobjdump", "--dump-resource-usage", cubin)
     return {
         name: {key: int(value) for key, value in re.findall(r"(\w+):(\d+)", line)}
@@ -33,7 +33,7 @@ def resources(cubin: bytes) -> dict[str, dict[str, int]]:
 
 
 def instructions(cubin: bytes) -> dict[str, Counter[str]]:
-    """For each kernel: how often each opcode stands in its code."""
+    """Count each kernel's opcodes."""
     parts = re.split(r"^\.text\.(\w+):", _inspect("nvdisasm", "--print-code", cubin), flags=re.M)
     return {
         name: Counter(re.findall(r"/\*[0-9a-f]+\*/\s+(?:@\S+\s+)?([A-Z][\w.]*)", code))
@@ -42,7 +42,7 @@ def instructions(cubin: bytes) -> dict[str, Counter[str]]:
 
 
 def widest(opcodes: Counter[str], *families: str) -> int:
-    """The most bytes that one thread moves with one instruction of these families."""
+    """Return the most bytes that one thread moves with one instruction of these families."""
     sizes = {"128": 16, "64": 8, "U16": 2}
     return max(
         next((sizes[part] for part in modifiers if part in sizes), 4)

@@ -49,7 +49,7 @@ class Problem:
         return f"{self.operation}{of} {size} FP{bits} {'NHWC' if self.channels_last else 'NCHW'}"
 
     def tensors(self, device: str) -> tuple[Tensor, Tensor, Tensor]:
-        """Two inputs, and a result full of NaN that is padded to 8 channels as an engine's is."""
+        """Make two inputs, and a result full of NaN, padded to 8 channels as in an engine."""
         batch, _, height, width = self.shape
         layout = torch.channels_last if self.channels_last else torch.contiguous_format
         generator = torch.Generator(device).manual_seed(0)
@@ -124,7 +124,7 @@ class Row:
 
 
 def localcorr(mode: str, a: Tensor, b: Tensor) -> Tensor:
-    """N × 7 × 7 × H × W sums. Turning them into means is left out of its time."""
+    """Compute N × 7 × 7 × H × W sums; turning them into means is not timed."""
     sums: Tensor = importlib.import_module("localcorr").get_localcorr_sampler(
         patch_size=SPAN, corr_mode=mode
     )(a, b)
@@ -176,7 +176,7 @@ def captured(job: Job) -> Callable[[], None]:
 
 
 def time_interleaved(replays: dict[str, Callable[[], Any]]) -> dict[str, float]:
-    """The median of each, in microseconds."""
+    """Return each one's median time, in microseconds."""
     # Reading this evicts the L2 cache and, unlike writing it, leaves nothing to write back. It also
     # keeps the GPU busy while the host enqueues what is to be timed.
     ballast = torch.zeros(2**27, device="cuda")
@@ -201,7 +201,7 @@ def _event() -> Any:
 
 
 def copy_bandwidth() -> float:
-    """GB/s of a device-to-device copy, counting the bytes read and the bytes written."""
+    """Measure a device-to-device copy in GB/s, counting the bytes read and the bytes written."""
     source, target = torch.rand(2, 2**26, device="cuda")
     microseconds = time_interleaved({"copy": lambda: target.copy_(source)})["copy"]
     return 2 * int(source.nbytes) / microseconds / 1e3

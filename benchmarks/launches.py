@@ -38,7 +38,7 @@ class Cost(NamedTuple):
 
 
 def engine_costs(model, gpu="sm_89"):
-    """Of each stage of an optimised graph, and of the "chain"."""
+    """Measure each stage of an optimised graph, and the longest chain of them, as "chain"."""
     builder, costs = EngineBuilder(BACKEND, gpu=gpu), {}
     for stage in pipeline.stage_graphs(model, BACKEND, half=True):
         with _tensorrt_log() as records, tempfile.TemporaryDirectory() as scratch:
@@ -59,7 +59,7 @@ def _bytes(layer):
 
 @contextmanager
 def _tensorrt_log():
-    """An engine's own inspector would need a GPU."""
+    """Read the layers from the builder's log, since an engine's inspector needs a GPU."""
     logger, handler = logging.getLogger("metafit.plugins.tensorrt"), BufferingHandler(10**9)
     level = logger.level
     logger.addHandler(handler)

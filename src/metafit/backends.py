@@ -25,13 +25,13 @@ class BackendTraits:
     extra: str
     library: str
     module: str
-    """Under `metafit.runtime`; its `open_backend` loads a bundle."""
+    """The module under `metafit.runtime` whose `open_backend` loads a bundle."""
     precisions: tuple[Precision, ...]
     triton: str | None
-    """The back end of Triton's that loads its stages."""
+    """The Triton back end that can load its stages, if there is one."""
     runs_functions: bool = True
     quantises_results: bool = False
-    """Its 8-bit convolutions need a quantised result and an integer bias."""
+    """Whether its 8-bit convolutions need a quantised result and an integer bias."""
 
     @property
     def on_gpu(self) -> bool:
@@ -43,7 +43,7 @@ class BackendTraits:
 
     @property
     def float_precision(self) -> Precision:
-        """The default, and that of the layers which a quantised bundle leaves in floating point."""
+        """The default precision, also used for the layers that quantisation leaves out."""
         return "fp16" if self.on_gpu else "fp32"
 
 
@@ -70,7 +70,7 @@ BACKENDS: Mapping[BackendName, BackendTraits] = {
     "pytorch": BackendTraits(
         "cpu", "pytorch", "torch", "pytorch_cpu", ("fp32", "fp16"), triton="onnxruntime"),
 }
-"""Each target's best comes first."""
+"""The back ends, in order of preference."""
 # fmt: on
 
 

@@ -147,7 +147,7 @@ def test_a_bad_graph_is_two_lines(builder, tmp_path, capfd, body, message):
 def with_gpu(monkeypatch, sm, rtx=True, driver=13000):
     from metafit.plugins.driver import Device
 
-    device = sm and Device(0, "Some GPU", divmod(sm, 10), 1, None)
+    device = sm and Device(0, "Some GPU", sm, 1, None)
     monkeypatch.setattr("metafit.engines.tensorrt.target._device", lambda index: device)
     monkeypatch.setattr(library, "is_rtx", lambda: rtx)
     monkeypatch.setattr("cuda.bindings.driver.cuDriverGetVersion", lambda: (0, driver))

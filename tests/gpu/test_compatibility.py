@@ -77,7 +77,7 @@ def test_a_model_may_have_brackets_in_its_name(machine, monkeypatch):
     from metafit.plugins.driver import Device
 
     machine()
-    orin = Device(0, "Orin (nvgpu)", (8, 7), 16, None)
+    orin = Device(0, "Orin (nvgpu)", 87, 16, None)
     monkeypatch.setattr("metafit.runtime.gpu.tensorrt.open_device", lambda _: orin)
     assert prepare(bundle_for("tensorrt", "sm_87 (Orin (nvgpu))")) is orin
 

@@ -33,6 +33,7 @@ def test_the_kernels_give_the_networks_picture(emulated_torch, monkeypatch, tmp_
     for stage in stage_graphs(optimised(traced(network)), "pytorch-cuda", half=True):
         (tmp_path / stage.name).write_bytes(serialise(stage.model))
         tensors |= load_stage(tmp_path / stage.name, torch.device("cpu"), run_node)(tensors)
-    assert psnr(tensors["tryon"][0].numpy(), network.answer(pixels)["tryon"]) > 50
     assert results.total() == 25
     assert results["correlation", True] == 5  # Only channels-last maps reach the tensor cores.
+    monkeypatch.undo()
+    assert psnr(tensors["tryon"][0].numpy(), network.answer(pixels)["tryon"]) > 50

@@ -34,7 +34,7 @@ OURS = "metafit"
 class Entry:
     name: str
     score: float | None
-    """Against PyTorch in FP32 on the CPU; None if the result was not finite."""
+    """The score against PyTorch in FP32 on the CPU; None if the result was not finite."""
     latency: Latency
 
 
@@ -56,7 +56,7 @@ def compare(
     device: int = 0,
     threads: int | None = None,
 ) -> Comparison:
-    """`backend`, `device` and `threads` are those that `session` was opened with."""
+    """Score and time the bundle and its peers. Pass the options that `session` was opened with."""
     network, result = (
         network_behind(session.bundle, checkpoint, "--compare"),
         session.signature.result,
@@ -90,7 +90,7 @@ def compare(
 
 
 def _peers(plain: PlainExport, backend: BackendName) -> dict[str, Callable[[], torch_peers.Peer]]:
-    """Those on the device where `backend` runs."""
+    """List, by name, how to make each peer for the device that `backend` runs on."""
     network, batch = plain.network, len(plain.items)
     inputs = [tensor.repeat(batch, 1, 1, 1) for tensor in network.inputs(plain.items[0]).values()]
     if not BACKENDS[backend].on_gpu:

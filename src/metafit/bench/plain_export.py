@@ -30,7 +30,7 @@ from metafit.runtime.session import open_backend
 
 @dataclasses.dataclass
 class PlainExport:
-    """Runs as a bundle of one stage, so that peers get our buffers and CUDA graphs too."""
+    """A plain export, run as a bundle of one stage so that it gets our buffers and CUDA graphs."""
 
     network: Network
     like: Bundle

@@ -1,4 +1,4 @@
-"""Timing several things in turns, so that a machine's moods fall on all of them alike."""
+"""Timing several things in turns, so that changes in the machine's load affect all alike."""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence

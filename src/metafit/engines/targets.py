@@ -1,4 +1,4 @@
-"""From `--target` to a back end, and from a stage's ONNX to the file that it loads."""
+"""Choosing a back end for `--target`, and compiling stages for those that need engines."""
 
 import importlib
 import importlib.util
@@ -6,7 +6,6 @@ import logging
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Protocol
 
 from metafit.backends import BACKENDS, BackendName, Precision, TargetName
 from metafit.engines.tensorrt.child import ChildBuilder
@@ -16,18 +15,7 @@ from metafit.machine import is_x86
 
 log = logging.getLogger(__name__)
 
-
-class Compiler(Protocol):
-    @property
-    def gpu(self) -> str: ...
-
-    @property
-    def libraries(self) -> dict[str, str]: ...
-
-    @property
-    def can_run_here(self) -> bool: ...
-
-    def build(self, onnx_file: Path) -> bytes: ...
+Compiler = ChildBuilder
 
 
 def choose_backend(
@@ -62,7 +50,7 @@ def open_compiler(
     gpu: str | None = None,
     native_plugins: Path | None = None,
 ) -> Iterator[Compiler | None]:
-    """None for the back ends that load ONNX as it is."""
+    """Start the back end's engine builder, or give None if it loads ONNX as it is."""
     if not BACKENDS[backend].builds_engines:
         if gpu or native_plugins:
             raise InputError("--gpu and --native-plugins go with --target tensorrt")

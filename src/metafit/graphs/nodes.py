@@ -60,7 +60,7 @@ def only_feeds(value: ir.Value, node: ir.Node) -> bool:
 def upstream(
     values: Iterable[ir.Value], stop: Callable[[ir.Node], bool] = lambda _: False
 ) -> set[ir.Node]:
-    """The nodes that `values` depend on, up to but without those for which `stop` holds."""
+    """Find the nodes that `values` depend on, stopping short of those for which `stop` holds."""
     found: set[ir.Node] = set()
     pending = list(values)
     while pending:
@@ -72,7 +72,7 @@ def upstream(
 
 
 def set_signature(graph: ir.Graph, signature: Signature) -> None:
-    """It is copied with the graph, so that a pass needs nothing else."""
+    """Store the signature in the graph's metadata, where any pass can read it."""
     graph.metadata_props[SIGNATURE_KEY] = to_json(signature, indent=None).decode().strip()
 
 
@@ -81,7 +81,7 @@ def signature_of(graph: ir.Graph) -> Signature:
 
 
 def photo_sources(graph: ir.Graph) -> defaultdict[ir.Value, frozenset[str]]:
-    """For each value, the photos that it depends on."""
+    """Map each value to the photos that it depends on."""
     photo = {name: x.photo for x in signature_of(graph).inputs for name in (x.name, x.pixels)}
     sources: defaultdict[ir.Value, frozenset[str]] = defaultdict(frozenset)
     for value in graph.inputs:
@@ -100,12 +100,12 @@ class Editor:
         self._replaced = 0
 
     def replace(self, old: ir.Value, new: ir.Value) -> None:
-        """Like the function, but it counts as one match of a rewrite."""
+        """Replace a value, and count that as one match of a rewrite."""
         replace(old, new)
         self._replaced += 1
 
     def finish(self, model: ir.Model) -> int:
-        """Tidy the model, and tell how many matches there were."""
+        """Tidy the model, and return the number of matches."""
         tidy(model)
         return self._replaced
 
@@ -130,7 +130,7 @@ class Editor:
     def add_like(
         self, like: ir.Value, op_type: str, *inputs: Operand, domain: str = "", **attributes: Any
     ) -> ir.Value:
-        """For an op that ONNX cannot infer: the result has `like`'s type and shape."""
+        """Add a node whose result ONNX cannot infer, giving it `like`'s type and shape."""
         [result] = self.add_like_each([like], op_type, *inputs, domain=domain, **attributes)
         return result
 
@@ -169,7 +169,7 @@ class Editor:
 def replace(old: ir.Value, new: ir.Value) -> None:
     """Make everything that read `old` read `new`, which takes over its name.
 
-    The new nodes take over the old one's marks too.
+    The new nodes inherit the old node's metadata, such as a mark to stay in FP32.
     """
     if (producer := old.producer()) and producer.metadata_props:
         for node in upstream([new]) - upstream([old]):
@@ -206,5 +206,5 @@ _TAPS = np.array([[0, 0, 1], [0, 1, 1], [1, 1, 0], [1, 0, 0]], np.float32)
 
 
 def transposed_weight(weight: NDArray[Any]) -> NDArray[Any]:
-    """Outputs × inputs × 3 × 3 → inputs × outputs × 4 × 4."""
+    """Turn an `UpsampledConv`'s O × I × 3 × 3 weight into a ConvTranspose's I × O × 4 × 4."""
     return np.asarray(_TAPS @ weight.swapaxes(0, 1) @ _TAPS.T)

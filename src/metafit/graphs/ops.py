@@ -23,7 +23,7 @@ from metafit.plugins.torch_ops import correlation, offset_to_flow
 
 Ints = tuple[int, ...]
 
-# Attributes that are known only at the value that leaves them without effect.
+# Attributes that are supported only at the value at which they have no effect.
 _NEUTRAL = {"auto_pad": "NOTSET", "keep_aspect_ratio_policy": "stretch", "antialias": 0}
 _NEUTRAL |= {
     "exclude_outside": 0,
@@ -33,9 +33,9 @@ _NEUTRAL |= {
     "training_mode": 0,
 }
 # Attributes that the operands repeat, that serve only refused modes, or that are for TensorRT.
-_IDLE = {"kernel_shape", "momentum", "cubic_coeff_a", "extrapolation_value"}
-_IDLE |= {"plugin_namespace", "plugin_version", "layout", "result_type"}
-_OF_PICTURES = {"Conv", "ConvTranspose", "MaxPool", "AveragePool", "GlobalAveragePool"}
+_IGNORED = {"kernel_shape", "momentum", "cubic_coeff_a", "extrapolation_value"}
+_IGNORED |= {"plugin_namespace", "plugin_version", "layout", "result_type"}
+_ONLY_2D = {"Conv", "ConvTranspose", "MaxPool", "AveragePool", "GlobalAveragePool"}
 _READ_BY_PYTHON = {"Clip", "Expand", "Pad", "Reshape", "Resize", "Slice", "Split", "Squeeze"}
 _READ_BY_PYTHON |= {"Unsqueeze", "ReduceL2", "ReduceMax", "ReduceMean", "ReduceSum"}
 
@@ -52,7 +52,7 @@ def apply(node: ir.Node, given: Sequence[Any]) -> Tensor:
     """Compute the node's result from these operands."""
     if node.op_type not in _OPS:
         raise _unknown(f"a {node.op_type} node")
-    if node.op_type in _OF_PICTURES and given[0].ndim != 4:
+    if node.op_type in _ONLY_2D and given[0].ndim != 4:
         raise _unknown(f"a {given[0].ndim - 2}-D {node.op_type} node")
     compute, keywords = _OPS[node.op_type], _keywords(node.op_type)
     settings: dict[str, Any] = {}
@@ -60,7 +60,7 @@ def apply(node: ir.Node, given: Sequence[Any]) -> Tensor:
         value = attribute(node, name, None)
         if name in keywords:
             settings[name] = tuple(value) if isinstance(value, list) else value
-        elif name not in _IDLE and _NEUTRAL.get(name) != value:
+        elif name not in _IGNORED and _NEUTRAL.get(name) != value:
             raise _unknown(f"a {node.op_type} node with {name}={value}")
     return compute(*given, **settings)
 
@@ -74,21 +74,7 @@ def split(node: ir.Node, x: Tensor, sizes: Tensor | None = None) -> Sequence[Ten
 
 
 def _conv(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    *,
-    strides: Ints = (1, 1),
-    pads: Ints = (0,) * 4,
-    dilations: Ints = (1, 1),
-    group: int = 1,
-) -> Tensor:
-    if pads[:2] != pads[2:]:
-        x, pads = _padded(x, pads), (0, 0)
-    return _convolve(x, weight, bias, strides, pads[:2], dilations, False, (0, 0), group)
-
-
-def _conv_transpose(
+    transposed: bool,
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
@@ -100,8 +86,12 @@ def _conv_transpose(
     output_padding: Ints = (0, 0),
 ) -> Tensor:
     if pads[:2] != pads[2:]:
-        raise _unknown(f"a ConvTranspose node with pads={pads}")
-    return _convolve(x, weight, bias, strides, pads[:2], dilations, True, output_padding, group)
+        if transposed:
+            raise _unknown(f"a ConvTranspose node with pads={pads}")
+        x, pads = _padded(x, pads), (0, 0)
+    return _convolve(
+        x, weight, bias, strides, pads[:2], dilations, transposed, output_padding, group
+    )
 
 
 # `conv2d` calls this with the program's global settings, under which FP32 is TF32 on a GPU.
@@ -251,10 +241,6 @@ def _warp(x: Tensor, flow: Tensor, *, zero_padding: int = 0, align_corners: int 
     return functional.grid_sample(source, grid, "bilinear", padding, bool(align_corners)).type_as(x)
 
 
-def _plain(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    return lambda *operands: function(*operands)
-
-
 def _numbers(operand: Tensor | None) -> Any:
     return None if operand is None else operand.tolist()
 
@@ -262,10 +248,10 @@ def _numbers(operand: Tensor | None) -> Any:
 _AS_NAMED = "Abs Add Erf Exp Floor Greater Less Log MatMul Mul Neg Pow Reciprocal Relu Sigmoid Sqrt"
 _AS_NAMED += " Round Sub Tanh Where"
 _OPS: dict[str, Callable[..., Tensor]] = {
-    **{name: _plain(getattr(torch, name.lower())) for name in _AS_NAMED.split()},
+    **{name: getattr(torch, name.lower()) for name in _AS_NAMED.split()},
     "Div": lambda a, b: torch.div(a, b, rounding_mode=None if a.is_floating_point() else "trunc"),
-    "Equal": _plain(torch.eq),
-    "Or": _plain(torch.logical_or),
+    "Equal": torch.eq,
+    "Or": torch.logical_or,
     "ArgMax": lambda x, *, axis=0, keepdims=1: x.argmax(axis, bool(keepdims)),
     "Max": lambda *all_: reduce(torch.maximum, all_),
     "Min": lambda *all_: reduce(torch.minimum, all_),
@@ -273,11 +259,11 @@ _OPS: dict[str, Callable[..., Tensor]] = {
     "LeakyRelu": lambda x, *, alpha=0.01: functional.leaky_relu(x, alpha),
     "PRelu": lambda x, slope: torch.where(x < 0, slope * x, x),
     "HardSigmoid": lambda x, *, alpha=0.2, beta=0.5: (alpha * x + beta).clamp(0, 1),
-    "HardSwish": _plain(functional.hardswish),
+    "HardSwish": functional.hardswish,
     "Softmax": lambda x, *, axis=-1: x.softmax(axis),
     "Cast": lambda x, *, to: x.to(getattr(torch, ir.DataType(to).numpy().name)),
-    "Conv": _conv,
-    "ConvTranspose": _conv_transpose,
+    "Conv": partial(_conv, False),
+    "ConvTranspose": partial(_conv, True),
     UPSAMPLED_CONV: _upsampled_conv,
     "Gemm": _gemm,
     "BatchNormalization": lambda x, gain, offset, mean, variance, *, epsilon=1e-5: (
@@ -322,9 +308,10 @@ _OPS: dict[str, Callable[..., Tensor]] = {
 
 
 @cache
-def _keywords(op_type: str) -> set[str]:
-    parameters = inspect.signature(_OPS[op_type]).parameters.values()
-    return {parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY}
+def _keywords(op_type: str) -> list[str]:
+    if inspect.isbuiltin(_OPS[op_type]):  # PyTorch's own functions have no signature.
+        return []
+    return inspect.getfullargspec(_OPS[op_type]).kwonlyargs
 
 
 def _unknown(what: str) -> BuildError:

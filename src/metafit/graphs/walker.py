@@ -13,13 +13,13 @@ from metafit.graphs.nodes import constant, operands
 from metafit.graphs.ops import apply, split, stays_on_host
 
 Inputs = Mapping[str, Tensor]
-Step = Callable[[ir.Node, Sequence[Any]], Tensor]
+NodeRunner = Callable[[ir.Node, Sequence[Any]], Tensor]
 
 
 def execute(
     graph: ir.Graph,
     inputs: Inputs,
-    step: Step = apply,
+    step: NodeRunner = apply,
     weights: Mapping[tuple[ir.Node, int], Tensor] | None = None,
 ) -> dict[str, Tensor]:
     """Compute the graph's outputs, calling `step` for each node, and free each tensor once read.
@@ -45,7 +45,7 @@ def execute(
 
 
 def load_stage(
-    file: Path, device: torch.device, step: Step = apply
+    file: Path, device: torch.device, step: NodeRunner = apply
 ) -> Callable[[Inputs], dict[str, Tensor]]:
     """Put a stage's weights on `device`, and return a function that runs it there."""
     graph = ir.load(file).graph

@@ -18,7 +18,7 @@ _log = logging.getLogger(__name__)
 
 
 def cached_cubin(source: str, sm: int) -> bytes:
-    """Machine code for one file of kernels/. A damaged or unwritable cache only costs time."""
+    """Return machine code for one file of kernels/, compiling it unless the cache has it."""
     recipe = (_read(source), _headers(), _options(sm), version())
     file = CacheFile(f"kernels/{Path(source).stem}-sm{sm}", *recipe)
     if not (cubin := file.read()):

@@ -41,14 +41,10 @@ class Device:
 
     index: int
     name: str
-    capability: tuple[int, int]
+    sm: int
+    """The compute capability as one number: 90 for an H100."""
     multiprocessors: int
     context: Any = field(repr=False, compare=False)
-
-    @property
-    def sm(self) -> int:
-        """The compute capability as one number: 90 for an H100."""
-        return 10 * self.capability[0] + self.capability[1]
 
     @contextmanager
     def current(self) -> Iterator[None]:
@@ -61,7 +57,7 @@ class Device:
 
 
 def device_count() -> int:
-    """How many GPUs are visible. Raises BackendError if there is no driver or no GPU."""
+    """Count the visible GPUs. Raises BackendError if there is no driver or no GPU."""
     call(cuda.cuInit, 0)
     return int(call(cuda.cuDeviceGetCount))
 
@@ -78,7 +74,7 @@ def check_driver(extra: str, library_cuda: int | None = None) -> None:
         return
     remedy = f"Update the driver to {_FIRST_DRIVERS.get(needed, 'a newer one')}"
     if major == 12 and supported >= _CUDA_OF_R535:
-        # A new one, since the packages for CUDA 12 and 13 overwrite each other's files.
+        # A new environment, since the packages for CUDA 12 and 13 overwrite each other's files.
         extras = f"export,{extra}-cu12" if installed_version("torch") else f"{extra}-cu12"
         remedy += f", or in a new virtual environment: pip install '.[{extras}]'"
     raise BackendError(
@@ -89,7 +85,7 @@ def check_driver(extra: str, library_cuda: int | None = None) -> None:
 
 @functools.cache
 def open_device(index: int = 0) -> Device:
-    """The GPU of that index. Its context is retained for the life of the process."""
+    """Open the GPU of that index. Its context is retained for the life of the process."""
     count = device_count()
     if not 0 <= index < count:
         raise BackendError(f"There is no GPU {index}: this process sees {count}, numbered from 0.")
@@ -102,14 +98,14 @@ def open_device(index: int = 0) -> Device:
     return Device(
         index=index,
         name=call(cuda.cuDeviceGetName, 256, handle).partition(b"\0")[0].decode(),
-        capability=(attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")),
+        sm=10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR"),
         multiprocessors=attribute("MULTIPROCESSOR_COUNT"),
         context=call(cuda.cuDevicePrimaryCtxRetain, handle),
     )
 
 
 def current_device() -> Device:
-    """The GPU whose context is current on this thread, or GPU 0 if none is."""
+    """Return the GPU whose context is current on this thread, or GPU 0 if none is."""
     call(cuda.cuInit, 0)
     if not int(call(cuda.cuCtxGetCurrent)):
         return open_device(0)

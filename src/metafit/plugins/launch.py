@@ -91,5 +91,5 @@ class Launcher:
 
 @functools.cache
 def launcher(device: Device) -> Launcher:
-    """The process's launcher for that GPU."""
+    """Return the process's one launcher for that GPU."""
     return Launcher(device)

@@ -1,4 +1,4 @@
-"""Which kernel runs, on how many blocks. Pure arithmetic, so that tests need no GPU to follow it.
+"""Choosing a kernel and its number of blocks. This is pure arithmetic, so tests need no GPU.
 
 Every kernel has the signature of `KERNEL` in kernels/tensor.cuh, and a one-dimensional grid,
 in which each block writes one tile of the result.
@@ -57,7 +57,7 @@ KERNELS = {
 def candidates(
     operation: Operation, first: DeviceTensor, second: DeviceTensor, result: DeviceTensor
 ) -> list[str]:
-    """The kernels that can do the job, largest tile first."""
+    """List the kernels that can take these tensors, largest tile first."""
     typed = second if operation is Operation.COMPOSE_FLOW else first
     suffix = "f16" if typed.dtype == "float16" else "f32"
     if operation is Operation.CORRELATION:
@@ -78,7 +78,7 @@ def choose(
     result: DeviceTensor,
     multiprocessors: int,
 ) -> Kernel:
-    """The largest tile that gives half the multiprocessors a block, or else the smallest."""
+    """Pick the largest tile that gives half the multiprocessors a block, or else the smallest."""
     kernels = [KERNELS[name] for name in candidates(operation, first, second, result)]
     return next((k for k in kernels if 2 * k.blocks(result) >= multiprocessors), kernels[-1])
 

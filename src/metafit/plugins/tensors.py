@@ -1,4 +1,4 @@
-"""What a kernel knows of a tensor, and which tensors each operation takes."""
+"""Descriptions of device tensors, and the types and shapes that each operation takes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ ITEM_BYTES = {"float16": 2, "float32": 4}
 
 
 class Operation(StrEnum):
-    """Each reads two tensors and one number, and writes a third tensor."""
+    """A kernel's operation: it reads two tensors and one number, and writes a third tensor."""
 
     CORRELATION = "correlation"  # a, b, negative slope
     GRADIENT = "gradient"  # the correlation's gradient, then b and 0 for a's, or a and 1 for b's
@@ -60,9 +60,9 @@ class DeviceTensor:
 
 
 class Step(NamedTuple):
-    """A flow is composed with `offset` and written to `flow`, doubled if that is twice the size.
+    """COMPOSE_WARP's extra tensors: the offset to compose the flow with, and the resulting flow.
 
-    Doubling is bilinear, with corners not aligned whatever the `Sampling`.
+    If `flow` is twice the size, it is upsampled bilinearly, always with corners not aligned.
     """
 
     offset: DeviceTensor
@@ -70,7 +70,7 @@ class Step(NamedTuple):
 
 
 def supported_types(operation: Operation) -> list[tuple[str, ...]]:
-    """The types of the inputs, then of the results. Each tensor may have any layout."""
+    """List the allowed types of the inputs and then the results. Any layout is allowed."""
     if operation is Operation.COMPOSE_WARP:
         return [(t, "float32", offset, t, "float32") for t in ITEM_BYTES for offset in ITEM_BYTES]
     if operation is Operation.WARP:
@@ -83,7 +83,7 @@ def supported_types(operation: Operation) -> list[tuple[str, ...]]:
 def result_shape(
     operation: Operation, first: Sequence[int], second: Sequence[int]
 ) -> tuple[int, ...]:
-    """The shape that `operation` makes of these two. Raises InputError if they don't fit.
+    """Return the result's shape for inputs of these shapes, or raise InputError.
 
     A step may double the height and width.
     """

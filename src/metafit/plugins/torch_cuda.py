@@ -3,20 +3,24 @@
 import torch
 from torch import Tensor
 
-from metafit.errors import BackendError, InputError
+from metafit.errors import InputError
+from metafit.extras import needs_extra
 from metafit.plugins.tensors import DeviceTensor, Operation, Sampling, Step, result_shape
 
 
 def warp(
     features: Tensor, flow: Tensor, *, zero_padding: bool = False, align_corners: bool = True
 ) -> Tensor:
-    """Bilinear `grid_sample`, for an FP32 flow of shape N × 2 × H × W. No gradient."""
+    """Sample `features` as bilinear `grid_sample` does, at an FP32 flow of shape N × 2 × H × W.
+
+    It takes CUDA tensors, and has no gradient.
+    """
     sampling = Sampling.of(zero_padding=zero_padding, align_corners=align_corners)
     return run(Operation.WARP, features, flow, sampling, memory_format(features))
 
 
 def compose_flow(flow: Tensor, offset: Tensor, *, align_corners: bool = True) -> Tensor:
-    """The FP32 `flow`, sampled `offset` pixels away from each pixel. No gradient.
+    """Sample the FP32 `flow` at `offset` pixels from each pixel, on a GPU and with no gradient.
 
     That is `warp(flow, grid)`, where `grid` is (pixel + offset) / ((size − 1) / 2) − 1.
     """
@@ -25,7 +29,7 @@ def compose_flow(flow: Tensor, offset: Tensor, *, align_corners: bool = True) ->
 
 
 def memory_format(tensor: Tensor) -> torch.memory_format:
-    """The format that a result inherits from `tensor`."""
+    """Return the format that a result inherits from `tensor`."""
     channels_last = tensor.dim() == 4 and tensor.stride(1) == 1 and not tensor.is_contiguous()
     return torch.channels_last if channels_last else torch.contiguous_format
 
@@ -60,13 +64,9 @@ def launch(
     if len(devices) > 1 or not result.is_cuda:
         names = " and ".join(sorted(map(str, devices)))
         raise InputError(f"The {operation} kernel takes tensors on one GPU, but got {names}.")
-    try:
+    with needs_extra("kernels"):
         from metafit.plugins.driver import open_device
         from metafit.plugins.launch import launcher
-    except ModuleNotFoundError as error:
-        raise BackendError(
-            "metafit's kernels need NVIDIA's bindings: pip install cuda-bindings"
-        ) from error
     stream = torch.cuda.current_stream(result.device).cuda_stream
     described = Step(*map(describe, step)) if step else None
     launcher(open_device(result.device.index)).launch(
@@ -83,7 +83,7 @@ def describe(tensor: Tensor) -> DeviceTensor:
 
 
 def _pitch(tensor: Tensor) -> int | None:
-    """0 if planar, the step between pixels if channels-last, and None if neither."""
+    """Return 0 if planar, the step between pixels if channels-last, and None if neither."""
     if tensor.is_contiguous():
         return 0
     _, channels, height, width = tensor.shape

@@ -16,13 +16,13 @@ __all__ = ["RADIUS", "SPAN", "correlation", "plain_correlation", "plain_gradient
 
 
 def plain_correlation(a: Tensor, b: Tensor) -> Tensor:
-    """The definition, in standard PyTorch ops."""
+    """Compute `correlation` with standard PyTorch ops."""
     padded = functional.pad(b, [RADIUS] * 4)
     return torch.stack([(a * shifted).mean(1) for shifted in _shifts(padded)], 1)
 
 
 def plain_gradient(upstream: Tensor, other: Tensor, of_b: bool) -> Tensor:
-    """The gradient of `a` given `b` as `other`, or of `b` given `a`, in standard PyTorch ops."""
+    """Compute the gradient of `a` (`other` is `b`), or of `b` (`other` is `a`), in plain ops."""
     weights = (upstream / other.shape[1]).chunk(DISPLACEMENTS, 1)
     padded = functional.pad(other, [RADIUS] * 4)
     if of_b:
@@ -44,7 +44,9 @@ def _shifts(padded: Tensor) -> Iterator[Tensor]:
 
 @torch.library.custom_op("metafit::correlation", mutates_args=())
 def correlation(a: Tensor, b: Tensor) -> Tensor:
-    """out[n, 7·(dy+3) + (dx+3), y, x] = mean over c of a[n, c, y, x] · b[n, c, y+dy, x+dx].
+    """Correlate two feature maps over 7 × 7 displacements, giving an N × 49 × H × W cost volume.
+
+    out[n, 7·(dy+3) + (dx+3), y, x] = mean over c of a[n, c, y, x] · b[n, c, y+dy, x+dx].
 
     Types promote as in `a * b`, also under autocast, and sums are at least FP32. The result is
     channels-last if `a` is.
@@ -85,7 +87,7 @@ def _has_kernel(tensor: Tensor) -> bool:
 
 
 def _operands(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
-    """Both in one type. Only the kernels take 16-bit values and still sum in FP32."""
+    """Cast both to one type. Only the kernels take 16-bit values and still sum in FP32."""
     dtype = torch.result_type(first, second)
     if not (_has_kernel(first) and dtype == torch.float16):
         dtype = torch.promote_types(dtype, torch.float32)
@@ -122,7 +124,7 @@ def _correlation_backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, Te
 
 
 def _gradient_backward(ctx: Any, outer: Tensor) -> tuple[Tensor, Tensor, None]:
-    """The op is bilinear, so its second derivatives are made of the same three maps."""
+    """Differentiate the gradient. The op is bilinear, so the same kernels serve again."""
     upstream, other = ctx.saved_tensors
     (of_b,) = ctx.options
     of_upstream = correlation(other, outer) if of_b else correlation(outer, other)
@@ -134,7 +136,7 @@ _gradient.register_autograd(_gradient_backward, setup_context=_save)
 
 
 def offset_to_flow(offset: Tensor) -> Tensor:
-    """The flow that reads each pixel `offset` pixels away from itself, if corners are aligned.
+    """Turn offsets in pixels into a sampling grid in [-1, 1], for aligned corners.
 
     Weights trained with unaligned corners used this same formula, and have learnt its error.
     """

@@ -1,4 +1,4 @@
-"""What every back end offers."""
+"""The interface of a back end."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -23,7 +23,7 @@ Tensors = Mapping[str, Any]
 """One item's tensors by name, without a batch axis: NumPy arrays or, on a GPU, `CudaArray`s."""
 
 Run = Callable[[Sequence[Tensors], Sequence[str], Sequence[str]], list[Tensors]]
-"""`Backend.run`, given the items, what is wanted on the host, and what is to stay on the device."""
+"""Runs items, given the names of the results to copy to the host and to leave on the device."""
 
 
 class Backend(Protocol):
@@ -31,7 +31,7 @@ class Backend(Protocol):
 
     @property
     def concurrency(self) -> int:
-        """How many calling threads keep the device busy."""
+        """The number of calling threads that keeps the device busy."""
 
     def run(
         self, items: Sequence[Tensors], wanted: Sequence[str], *, on_device: bool = False
@@ -43,24 +43,24 @@ class Backend(Protocol):
         """
 
     def turn(self, reading: Sequence[Tensors]) -> AbstractContextManager[Run]:
-        """For several runs that share one wait for the device, and will read these tensors.
+        """Reserve the device for several runs that share one wait, and whose inputs are `reading`.
 
-        What stays on the device may go into a later run at once, but elsewhere only afterwards.
+        A result left on the device can feed a later run at once, and other uses after the block.
         """
 
     def warm_up(self) -> None:
-        """Set up now whatever the first batch of each size otherwise would."""
+        """Prepare every batch size now, so that no later call is slow."""
 
     def timer(self, items: Sequence[Tensors], wanted: Sequence[str]) -> Callable[[], float]:
-        """A function that does `run`'s computing, without its transfers, and returns seconds."""
+        """Return a function that times `run` without its transfers, in seconds."""
 
     def to_host(self, array: CudaArray) -> NDArray[Any]:
-        """A copy of a caller's device array."""
+        """Copy a device array to the host."""
 
     def describe(self) -> dict[str, str]:
-        """The device and the libraries' versions."""
+        """Name the device and the libraries' versions."""
 
     def peak_device_bytes(self) -> int | None:
-        """None where the device is the CPU."""
+        """Return the GPU memory that the model has taken, or None on a CPU."""
 
     def close(self) -> None: ...

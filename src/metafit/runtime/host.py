@@ -45,10 +45,10 @@ class HostBackend:
         return nullcontext(lambda items, wanted, keep: self.run(items, [*wanted, *keep]))
 
     def warm_up(self) -> None:
-        """Every item runs as the probe did."""
+        """Do nothing: items run singly, as the probe already has."""
 
     def forked(self) -> None:
-        """The runners still work, on the calling thread, but would wait for the others to end."""
+        """Keep the runners from being destroyed, which would wait for threads that are gone."""
         forks.abandon(dict(self._runners))
 
     def _run_one(self, item: Tensors, wanted: Sequence[str]) -> Tensors:
@@ -63,7 +63,7 @@ class HostBackend:
             return {name: self._own(arrays[name][0]) for name in wanted}
 
     def _own(self, result: NDArray[Any]) -> NDArray[Any]:
-        """A back end whose runners reuse their output buffers copies here."""
+        """Give the caller a result. A back end that reuses its output buffers must copy it."""
         return result
 
     def timer(self, items: Sequence[Tensors], wanted: Sequence[str]) -> Callable[[], float]:

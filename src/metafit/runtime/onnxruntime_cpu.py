@@ -23,7 +23,7 @@ def open_backend(bundle: Bundle, threads: int | None) -> HostBackend:
 def load_graph(
     graph: Path | bytes, threads: int | None = None, *, batch: int = 1, literal_qdq: bool = False
 ) -> StageRunner:
-    """With `literal_qdq`, Q/DQ nodes run as written; integer kernels would round otherwise."""
+    """Load one graph. `literal_qdq` runs Q/DQ nodes as written, not as integer kernels."""
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
     options.intra_op_num_threads = threads or usable_cores()

@@ -65,7 +65,7 @@ def build_native_plugins(
 
 
 def kernel_table() -> str:
-    """plan.py's table as a C++ macro."""
+    """Write plan.py's table of kernels as a C++ macro."""
     rows = (
         f"X({', '.join(map(str, (k.name, k.threads, k.shared_bytes, *k.tile)))})"
         for k in _kernels()
@@ -79,7 +79,7 @@ def _kernels() -> list[Kernel]:
 
 
 def _headers(root: Path) -> Path:
-    """Where NVIDIA's archive and repository have them, or its Debian packages under /usr."""
+    """Find TensorRT's headers, as NVIDIA's archive, repository or Debian packages place them."""
     for pattern in (f"include/{_HEADER}", f"include/*-linux-gnu/{_HEADER}", _HEADER):
         if found := next(root.glob(pattern), None):
             return found.parent

@@ -14,15 +14,15 @@ class Layout(IntFlag):
     """A node's field `layout`. Each flag spares TensorRT-RTX a copy, and implies the first."""
 
     HWC = 1
-    """In place of HWC8, which it reaches only by two copies."""
+    """Use HWC, since TensorRT-RTX needs two copies to reach HWC8."""
     PADDED_COSTS = 2
-    """Channels of zeros follow the 49 costs, since its convolutions take no odd count."""
+    """Pad the 49 costs with zeros, since TensorRT-RTX convolves no odd number of channels."""
     PRIVATE_FIRST = 4
-    """The higher flags say the same of the other inputs, and then of the outputs."""
+    """`private(0)`. Higher bits stand for the other inputs, and then the outputs."""
 
     @staticmethod
     def private(at: int) -> "Layout":
-        """Only plugins touch tensor number `at`, so it can be HWC but called LINEAR.
+        """Return the flag for a tensor that only plugins touch, which is HWC but declared LINEAR.
 
         Between two plugins, TensorRT-RTX copies a tensor of any other format.
         """
@@ -34,7 +34,7 @@ class Layout(IntFlag):
 
 
 def accepted_formats(dtype: str, channels: int, layout: Layout, at: int) -> tuple[str, ...]:
-    """The kernels take any layout; offering few keeps TensorRT from choosing a slow one."""
+    """List the formats to offer for tensor `at`: few, so that TensorRT picks no slow one."""
     if Layout.private(at) in layout:
         return ("LINEAR",)
     if layout and (dtype == "float16" or channels >= WIDE):
@@ -45,7 +45,7 @@ def accepted_formats(dtype: str, channels: int, layout: Layout, at: int) -> tupl
 
 
 def pitch(format_name: str, channels: int) -> int:
-    """`DeviceTensor.pitch` for a tensor in this format."""
+    """Return `DeviceTensor.pitch` for a tensor in this format."""
     return {"LINEAR": 0, "HWC": channels, "HWC8": -(-channels // 8) * 8}[format_name]
 
 

@@ -20,7 +20,7 @@ _loading = threading.Lock()
 
 
 def load(name: LibraryName) -> Any:
-    """The library's module."""
+    """Import TensorRT or TensorRT-RTX, and return its module."""
     with _loading:
         if not _loaded:
             _loaded[name] = _import(name)
@@ -35,7 +35,7 @@ def loaded_name() -> LibraryName:
 
 
 def loaded() -> Any:
-    """For modules that subclass TensorRT's types, and are imported after `load`."""
+    """Return the module that `load` has imported."""
     return _loaded[loaded_name()]
 
 
@@ -44,13 +44,13 @@ def is_rtx() -> bool:
 
 
 def rtx_sms() -> tuple[int, ...]:
-    """The GPUs that the loaded TensorRT-RTX is made for, and builds for without having them."""
+    """List the compute capabilities that TensorRT-RTX supports; it builds for them anywhere."""
     names = loaded().ComputeCapability.__members__
     return tuple(sorted(int(name[2:]) for name in names if re.fullmatch(r"SM\d+", name)))
 
 
 def instead_of_rtx() -> str:
-    """The advice for any other GPU, such as an H100."""
+    """Give the advice for a GPU that TensorRT-RTX does not support, such as an H100."""
     return f"build with --backend tensorrt (in metafit's checkout: {install_command('tensorrt')})"
 
 

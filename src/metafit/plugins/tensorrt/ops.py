@@ -46,7 +46,7 @@ class Op:
         return {attribute.name: attribute.default for attribute in self.attributes}
 
     def option(self, values: Mapping[str, float]) -> float:
-        """What the kernel gets, for these values of the attributes."""
+        """Turn the attributes' values into the kernel's one numeric argument."""
         if self.operation is Operation.CORRELATION:
             return values[NEGATIVE_SLOPE.name]
         return Sampling.of(

@@ -27,7 +27,7 @@ _DTYPES = {trt.float16: "float16", trt.float32: "float32"}
 
 
 def fields(op: Op, values: Mapping[str, float]) -> list[Any]:
-    """TensorRT only points to them and their arrays, so they must outlive its use of them."""
+    """Make the op's plugin fields. Keep them alive, since TensorRT holds only pointers."""
     return [
         trt.PluginField(
             attribute.name,
@@ -57,7 +57,7 @@ class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPl
         self._layout = Layout(int(values[LAYOUT.name]))
         self._fields = fields(op, values)
         self._collection = trt.PluginFieldCollection(self._fields)
-        self.timing_cache_id = f"{op.name} {self._layout:d}"  # Options take no time.
+        self.timing_cache_id = f"{op.name} {self._layout:d}"  # Options do not affect speed.
 
     def get_capability_interface(self, _kind: Any) -> Self:
         return self
@@ -106,7 +106,7 @@ class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPl
             result_shape(Operation.COMPOSE_FLOW, second, *offset)
 
     def set_tactic(self, _tactic: int) -> None:
-        """There is one: the launcher picks the kernel by the shapes."""
+        """Ignore the tactic: the launcher picks the kernel by the shapes."""
 
     @reported
     def attach_to_context(self, _context: Any) -> "Plugin":
@@ -147,9 +147,6 @@ class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPl
             channels = DISPLACEMENTS  # To a kernel the rest is padding, which it zeroes.
         shape = (batch, channels, height, width)
         return DeviceTensor(pointer, shape, _DTYPES[description.type], step)
-
-
-trt = library.loaded()
 
 
 class Creator(trt.IPluginCreatorV3One):  # type: ignore[misc, name-defined]

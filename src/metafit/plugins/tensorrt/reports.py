@@ -1,4 +1,4 @@
-"""Carries failures across TensorRT, which answers None or False and tells only its logger why."""
+"""Collecting the causes of TensorRT's failures: it returns None or False, and only logs why."""
 
 import functools
 import logging
@@ -23,10 +23,10 @@ _HARMLESS = re.compile(r"Converting conv \w+ scales to fp32")  # Twice for each 
 @dataclass
 class Messages:
     errors: list[str] = field(default_factory=list)
-    """TensorRT also logs errors that it recovers from, so these only explain a failure."""
+    """Logged errors. TensorRT recovers from some, so they explain a failure but prove none."""
     plugin_failures: list[str] = field(default_factory=list)
     layers: str = ""
-    """The builder's list of what it made."""
+    """The builder's list of the engine's layers."""
 
     @property
     def cause(self) -> str:
@@ -38,7 +38,7 @@ _open: dict[int, Messages] = {}
 
 @contextmanager
 def reporting(error_type: type[Exception] = BackendError) -> Iterator[Messages]:
-    """Collect this thread's errors. If a plugin failed, raise, whatever TensorRT made of it."""
+    """Collect this thread's errors. If a plugin failed, raise, even if TensorRT went on."""
     thread = threading.get_ident()
     report = _open[thread] = Messages()
     try:
@@ -50,7 +50,7 @@ def reporting(error_type: type[Exception] = BackendError) -> Iterator[Messages]:
 
 
 def reported(callback: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """For a plugin's methods, whose exceptions the bindings print and drop."""
+    """Record the exceptions of a plugin's method, which the bindings only print."""
 
     @functools.wraps(callback)
     def wrapper(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
@@ -67,7 +67,7 @@ def reported(callback: Callable[Arguments, Result]) -> Callable[Arguments, Resul
 
 @functools.cache
 def logger() -> Any:
-    """TensorRT keeps the first logger that it is given, so there is only one."""
+    """Return the process's one logger; TensorRT keeps the first that it is given."""
     trt = library.loaded()
 
     class Logger(trt.ILogger):  # type: ignore[misc, name-defined]
@@ -85,13 +85,13 @@ def logger() -> Any:
 
 
 def one_line(message: str, limit: int = 400) -> str:
-    """Without the places in TensorRT's own source, which mean nothing to a user."""
+    """Shorten a message to one line, without its references to TensorRT's source files."""
     message = re.sub(r" ?In \w+ at /\S+:\d+ ?|^\[\w+\.cpp::\w+::\d+\] ", "", message)
     message = " ".join(message.split())
     return message if len(message) <= limit else message[: limit - 1] + "…"
 
 
 def _concerned() -> list[Messages]:
-    """A thread without a report is one of TensorRT's own, working for any of the others."""
+    """Return this thread's report or, on one of TensorRT's own threads, all open reports."""
     own = _open.get(threading.get_ident())
     return [own] if own else list(_open.values())

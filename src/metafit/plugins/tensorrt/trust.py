@@ -1,4 +1,4 @@
-"""Whether to run the C++ plugin library that an engine carries: it can do all that its user can."""
+"""Deciding whether to run the C++ library inside an engine, which is arbitrary native code."""
 
 import hashlib
 import os
@@ -9,7 +9,7 @@ _built_here: set[bytes] = set()
 
 
 def note_built(engine: bytes) -> None:
-    """This process's user has just built it, and so has already run its library."""
+    """Trust an engine that this process has built, since its library has already run."""
     _built_here.add(hashlib.sha256(engine).digest())
 
 

@@ -1,1 +1,1 @@
-"""The GPU back ends. Only `tensorrt` and `onnxruntime_cuda` need more than the CUDA driver."""
+"""The GPU back ends. Only the modules named after a library need more than the CUDA driver."""

@@ -1,4 +1,4 @@
-"""The `Backend` over any `Executor`: it lends each call a lane, on the primary context."""
+"""What the GPU back ends share: each call borrows a lane, on the primary context."""
 
 import atexit
 import itertools
@@ -25,16 +25,16 @@ from metafit.runtime.gpu.transfers import Turn, bytes_in_place
 
 class GpuBackend:
     concurrency = 2
-    """One lane copies, or waits for its thread, while the other computes."""
+    """The number of lanes: one copies, or waits for its thread, while the other computes."""
 
     _process: ClassVar[int | None] = None
-    """The one that loaded the first model, and so owns the driver."""
+    """The id of the process that loaded the first model, and so owns the driver."""
 
     def __init__(
         self, network: BundledNetwork, device: Device, load: Callable[[], Executor]
     ) -> None:
         GpuBackend._process = GpuBackend._process or os.getpid()
-        self._refuse_a_child()
+        self._refuse_after_fork()
         self._network = network
         self._device = device
         self._pool = ArrayPool(device)
@@ -50,7 +50,7 @@ class GpuBackend:
             for _ in range(self.concurrency):
                 lane = Lane(owner.enter_context(ExitStack()), network, executor)
                 owner.callback(lane.drain)
-                # Single pairs then never wait for a capture, nor disturb a thread by one.
+                # Capture now, so that no call with a single pair has to.
                 for plan in (*([stage] for stage in network.stages), *_plans(network.stages)):
                     lane.launcher(plan, 1)
                 lane.drain()
@@ -101,7 +101,7 @@ class GpuBackend:
             return ForeignArray.ready_for(lane.stream, array, self._device).to_host(lane.stream)
 
     def describe(self) -> dict[str, str]:
-        self._refuse_a_child()
+        self._refuse_after_fork()
         version = call(cuda.cuDriverGetVersion)
         return {
             "device": f"{self._device.name} (sm_{self._device.sm})",
@@ -110,17 +110,17 @@ class GpuBackend:
         }
 
     def peak_device_bytes(self) -> int:
-        """How far the GPU's free memory has fallen since loading began, by any process's doing.
+        """Return the fall in the GPU's free memory since loading, other processes' use included.
 
         A model's memory grows until it is closed, so the value now is its peak.
         """
-        self._refuse_a_child()
+        self._refuse_after_fork()
         with self._device.current():
             self._least_free = min(self._least_free, _free_bytes())
         return self._free_at_start - self._least_free
 
     def close(self) -> None:
-        """Running calls finish first; those that still wait for a lane fail."""
+        """Free everything once running calls finish. Calls that still wait for a lane fail."""
         if self._process != os.getpid():
             return
         with self._lanes_changed:
@@ -133,7 +133,7 @@ class GpuBackend:
     def forked(self) -> None:
         forks.abandon((self, self._release.detach()))  # Their destructors call the driver.
 
-    def _refuse_a_child(self) -> None:
+    def _refuse_after_fork(self) -> None:
         if self._process != os.getpid():
             raise BackendError(
                 "this process was forked from one that had loaded a model on a GPU, and CUDA does "
@@ -143,12 +143,12 @@ class GpuBackend:
 
     @contextmanager
     def _lane(self, reading: Sequence[Tensors] = (), among: Sequence[Lane] = ()) -> Iterator[Lane]:
-        """The idle lane that holds most of `reading`, or else the one that was used last."""
+        """Borrow the idle lane that holds most of `reading`, or else the one used last."""
 
         def free() -> list[Lane]:
             return [lane for lane in reversed(self._idle) if lane in (among or self._lanes)]
 
-        self._refuse_a_child()
+        self._refuse_after_fork()
         with self._lanes_changed:
             self._lanes_changed.wait_for(lambda: free() or self._closing)
             if self._closing:
@@ -174,13 +174,13 @@ _open_backends: weakref.WeakSet[GpuBackend] = weakref.WeakSet()
 
 @atexit.register
 def _close_all() -> None:
-    """TensorRT's objects must go in order, and before the Python plugins that they call."""
+    """Destroy TensorRT's objects in order, and before the Python plugins that they call."""
     for backend in list(_open_backends):
         backend.close()
 
 
 def _plans(stages: Sequence[Stage]) -> Iterator[list[Stage]]:
-    """Each encoder alone, and the whole with every choice of encodings in hand."""
+    """Yield each encoder alone, then the whole network less each subset of its encoders."""
     encoders = waves(stages)[0]
     yield from ([stage] for stage in encoders)
     for count in range(len(encoders) + 1):

@@ -24,7 +24,7 @@ def allocate(owner: ExitStack, size: int) -> int:
     return int(pointer)
 
 
-class Layout:
+class Packing:
     """Tensors in one block of memory, each as a dense batch, so that one copy can move them all."""
 
     def __init__(self, specs: Iterable[TensorSpec]) -> None:
@@ -40,41 +40,41 @@ class Layout:
         return batch * self._starts[name] + index * self.sizes[name]
 
     def span(self, names: Sequence[str], batch: int) -> tuple[int, int]:
-        """The offset and size of the least stretch that has these tensors."""
+        """Return the offset and size of the shortest range that covers these tensors."""
         start = min(self.offset(name, batch) for name in names)
         return start, max(self.offset(name, batch, batch) for name in names) - start
 
 
 @cache
-def layout_of(specs: tuple[TensorSpec, ...]) -> Layout:
-    """The same object for the same tensors."""
-    return Layout(specs)
+def packing_of(specs: tuple[TensorSpec, ...]) -> Packing:
+    """Return one shared packing for equal tensors, so that `is` can compare packings."""
+    return Packing(specs)
 
 
 class Buffer:
-    """A lane's block for some tensors, such as all that one stage makes."""
+    """A lane's device memory for some tensors, such as one stage's outputs."""
 
     def __init__(self, owner: ExitStack, specs: Iterable[TensorSpec], max_batch: int) -> None:
-        self.layout = layout_of(tuple(specs))
-        self.size = max_batch * self.layout.item_bytes
+        self.packing = packing_of(tuple(specs))
+        self.size = max_batch * self.packing.item_bytes
         self.pointer = allocate(owner, self.size)
         self.holds: list[object] = []
-        """For each item of the batch that is in it: the tag of the kept result that it equals."""
+        """For each item in the buffer, the `Lease.tag` of the result that it equals, if any."""
         self._owner = owner
         self._pinned = 0
 
     def address(self, name: str, batch: int, index: int = 0) -> int:
-        return self.pointer + self.layout.offset(name, batch, index)
+        return self.pointer + self.packing.offset(name, batch, index)
 
     def pinned(self) -> int:
-        """The address of its twin on the host. Encodings stay off the bus, and never get one."""
+        """Return the address of its page-locked copy on the host, allocating it on first use."""
         if not self._pinned:
             self._pinned = int(call(cuda.cuMemHostAlloc, self.size, 0))
             self._owner.callback(cuda.cuMemFreeHost, self._pinned)
         return self._pinned
 
     def on_host(self, name: str, batch: int) -> NDArray[Any]:
-        """A tensor of the twin."""
-        spec, start = self.layout.specs[name], self.pinned() + self.layout.offset(name, batch)
+        """View one tensor of the page-locked copy."""
+        spec, start = self.packing.specs[name], self.pinned() + self.packing.offset(name, batch)
         memory = memoryview((ctypes.c_ubyte * (batch * spec.nbytes)).from_address(start))
         return np.frombuffer(memory, spec.dtype).reshape(batch, *spec.shape)

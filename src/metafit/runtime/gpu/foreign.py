@@ -58,7 +58,7 @@ class ForeignArray:
         return all(extent == 1 or stride == dense for extent, stride, dense in axes)
 
     def to_host(self, stream: Stream) -> NDArray[Any]:
-        """Copies all bytes from its first to its last, and picks the elements on the host."""
+        """Copy the array's whole address range to the host, and apply its strides there."""
         reaches = [(n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True)]
         before = -sum(reach for reach in reaches if reach < 0)
         span = np.empty(sum(map(abs, reaches)) + self.dtype.itemsize, np.uint8)
@@ -76,7 +76,7 @@ def _interface(array: Any) -> dict[str, Any]:
 
 
 def _producers(array: Any, interface: dict[str, Any]) -> set[int]:
-    """PyTorch and PyCUDA name no stream, though their work may still be queued."""
+    """Return the streams that may still be writing `array`. PyTorch and PyCUDA name none."""
     if interface.get("stream"):
         return {int(interface["stream"])}
     torch = sys.modules.get("torch")

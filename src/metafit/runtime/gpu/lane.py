@@ -1,4 +1,4 @@
-"""One call's worth of device: buffers for the tensors, streams, and a graph for each plan."""
+"""Lanes: the buffers, streams and CUDA graphs that one call at a time uses."""
 
 import logging
 import threading
@@ -16,20 +16,21 @@ log = logging.getLogger(__name__)
 
 
 Enqueue = Callable[[int], None]
-"""Runs a stage after what is on the given stream, and before what is put there later."""
+"""Queues one stage on the stream with the given handle."""
 
 
 class Executor(Protocol):
-    """Every call has the device's context current."""
+    """A library that runs stages. The device's context is current in every call."""
 
-    @property
-    def capturable(self) -> bool:
-        """Whether an `Enqueue` that has run once can be captured in a CUDA graph."""
+    capturable: bool = True
+    """Whether an `Enqueue` that has run once can be captured in a CUDA graph."""
 
-    def scratch_bytes(self, stage: Stage) -> int: ...
+    def scratch_bytes(self, stage: Stage) -> int:
+        """Return how much working memory the lane must allocate for the stage."""
+        return 0
 
     def bind(self, stage: Stage, batch: int, addresses: Mapping[str, int], scratch: int) -> Enqueue:
-        """The stage for one batch size and one set of buffers, neither of which will change."""
+        """Tie the stage to one batch size and to its tensors' addresses, for good."""
 
     def describe(self) -> dict[str, str]: ...
 
@@ -37,7 +38,7 @@ class Executor(Protocol):
 
 
 def waves(stages: Sequence[Stage]) -> list[list[Stage]]:
-    """The stages in groups, each of which reads only what earlier groups have made."""
+    """Group the stages so that each group reads only what earlier groups have made."""
     groups: list[list[Stage]] = []
     ready_at: dict[str, int] = {}
     for stage in stages:
@@ -56,7 +57,7 @@ setting_up = threading.RLock()
 
 
 class Lane:
-    """Used by one thread at a time, with the context current.
+    """Buffers, streams and graphs for one thread at a time, which has the context current.
 
     A stage's output buffers are the next stage's inputs. The n-th stage of every wave has the n-th
     stream and the n-th scratch memory, so stages that share either never run together.
@@ -73,17 +74,17 @@ class Lane:
             self._streams.append(Stream(owner))
         self.stream = self._streams[0]
         self.buffers: dict[str, Buffer] = {}
-        """Each tensor's. Those that travel together share one."""
-        for specs in _travelling_together(network.stages):
+        """By tensor name. Tensors that are copied together share a buffer."""
+        for specs in _copied_together(network.stages):
             buffer = Buffer(owner, specs, network.max_batch)
-            self.buffers |= dict.fromkeys(buffer.layout.specs, buffer)
+            self.buffers |= dict.fromkeys(buffer.packing.specs, buffer)
         self._clear(set(self.buffers.values()))
         self._bound: dict[tuple[str, int], Enqueue] = {}
         self._launches: dict[tuple[tuple[str, ...], int], Callable[[], None]] = {}
         owner.callback(self._bound.clear)
 
     def launcher(self, plan: Sequence[Stage], batch: int) -> Callable[[], None]:
-        """A function that puts the whole plan on `stream`. Making it overwrites the outputs."""
+        """Return a function that queues these stages on `stream`. This may clear their outputs."""
         written = [self.buffers[stage.outputs[0].name] for stage in plan]
         for buffer in written:
             buffer.holds = []
@@ -106,7 +107,7 @@ class Lane:
         enqueue = partial(self._enqueue, names, batch)
         if not names or not self._executor.capturable:
             return enqueue
-        enqueue()  # A first run does the setting up that a capture could not hold.
+        enqueue()  # Libraries compile and plan in their first run, which cannot be captured.
         self.drain()
         for _ in range(_CAPTURE_ATTEMPTS):
             try:
@@ -137,8 +138,8 @@ class Lane:
         return self._bound[stage.name, batch]
 
 
-def _travelling_together(stages: Sequence[Stage]) -> Iterator[Sequence[TensorSpec]]:
-    """For each stage, the inputs that no earlier one has read or made, and its outputs."""
+def _copied_together(stages: Sequence[Stage]) -> Iterator[Sequence[TensorSpec]]:
+    """Yield, for each stage, the inputs that no earlier one has used, and then its outputs."""
     seen: set[TensorSpec] = set()
     for stage in stages:
         if inputs := [spec for spec in stage.inputs if spec not in seen]:

@@ -16,7 +16,7 @@ from metafit.extras import install_command
 from metafit.plugins.driver import call, check_driver, open_device
 from metafit.runtime.backend import Backend
 from metafit.runtime.gpu.backend import GpuBackend
-from metafit.runtime.gpu.lane import Enqueue
+from metafit.runtime.gpu.lane import Enqueue, Executor
 
 log = logging.getLogger(__name__)
 
@@ -43,8 +43,8 @@ def check_installation() -> None:
         )
 
 
-class _Sessions:
-    """The `Executor`. Sessions have their own streams, so the host waits between stages.
+class _Sessions(Executor):
+    """Sessions have their own streams, so the host waits between stages.
 
     A session plans every convolution again whenever its shapes change (onnxruntime#23006). So each
     power of two has its own, and a batch of 7 runs as 4 + 2 + 1. Both lanes share them.
@@ -60,9 +60,6 @@ class _Sessions:
             for bit in range(bundle.network.max_batch.bit_length())
         }
 
-    def scratch_bytes(self, stage: Stage) -> int:
-        return 0
-
     def bind(self, stage: Stage, batch: int, addresses: Mapping[str, int], scratch: int) -> Enqueue:
         sizes = [2**bit for bit in reversed(range(batch.bit_length())) if batch >> bit & 1]
         parts = [
@@ -77,7 +74,7 @@ class _Sessions:
                     part()  # It returns when the outputs are written.
             except Exception as error:  # Its errors have no common base.
                 raise BackendError(
-                    f"ONNX Runtime cannot run {stage.file}: {_gist(error)}"
+                    f"ONNX Runtime cannot run {stage.file}: {_one_line(error)}"
                 ) from error
 
         return run
@@ -119,7 +116,7 @@ def _session(bundle: Bundle, stage: Stage, batch: int, device: int) -> Any:
             bundle.folder / stage.file, options, [(_PROVIDER, settings)], enable_fallback=0
         )
     except Exception as error:
-        raise BackendError(f"ONNX Runtime cannot load {stage.file}: {_gist(error)}") from error
+        raise BackendError(f"ONNX Runtime cannot load {stage.file}: {_one_line(error)}") from error
     if _PROVIDER not in session.get_providers():
         raise BackendError(
             "ONNX Runtime could not start its CUDA provider, most often for want of CUDA or "
@@ -136,5 +133,5 @@ def _session(bundle: Bundle, stage: Stage, batch: int, device: int) -> Any:
     return session
 
 
-def _gist(error: Exception) -> str:
+def _one_line(error: Exception) -> str:
     return " ".join(str(error).split())[:400]

@@ -1,12 +1,10 @@
 """Results that stay on the device, in memory that is used again once they are dropped."""
 
 import os
-import threading
 import weakref
-from collections import defaultdict
+from collections import defaultdict, deque
 from contextlib import suppress
 from dataclasses import dataclass
-from queue import Empty, SimpleQueue
 from typing import Any
 
 import numpy as np
@@ -14,7 +12,7 @@ from cuda.bindings import driver as cuda
 
 from metafit.errors import BackendError
 from metafit.plugins.driver import Device, call
-from metafit.runtime.gpu.buffers import Layout
+from metafit.runtime.gpu.buffers import Packing
 from metafit.runtime.gpu.streams import DEFAULT_STREAM, Stream
 
 MAX_IDLE_BYTES = 256 << 20
@@ -25,16 +23,16 @@ class _Block:
     pointer: int
     size: int
     lent: bool = False
-    """Another library has had its address."""
+    """Whether another library was given its address."""
 
 
 class Lease:
     """One item's tensors in a block of the pool, which it gives back when it is dropped."""
 
-    def __init__(self, block: _Block, layout: Layout, device: Device) -> None:
-        self.layout, self.device, self.pointer = layout, device, block.pointer
+    def __init__(self, block: _Block, packing: Packing, device: Device) -> None:
+        self.packing, self.device, self.pointer = packing, device, block.pointer
         self.tag: object | None = object()
-        """Stands for the content, without keeping it alive; None once that may have changed."""
+        """Identifies the content without keeping it alive; None once that may have changed."""
         self._block = block
 
     def lend(self) -> None:
@@ -49,10 +47,10 @@ class DeviceArray:
 
     def __init__(self, lease: Lease, name: str) -> None:
         self.lease, self.name = lease, name
-        self.pointer = lease.pointer + lease.layout.offset(name)
-        self.nbytes = lease.layout.sizes[name]
-        self.shape = lease.layout.specs[name].shape
-        self.dtype = np.dtype(lease.layout.specs[name].dtype)
+        self.pointer = lease.pointer + lease.packing.offset(name)
+        self.nbytes = lease.packing.sizes[name]
+        self.shape = lease.packing.specs[name].shape
+        self.dtype = np.dtype(lease.packing.specs[name].dtype)
         self.device = lease.device
 
     @property
@@ -75,23 +73,23 @@ class DeviceArray:
 
 
 class ArrayPool:
-    """Spares each call `cuMemAlloc` and `cuMemFree`, which can wait for the whole device."""
+    """Reusable device memory, since `cuMemAlloc` and `cuMemFree` can wait for the whole device.
+
+    It takes no lock, since the garbage collector returns blocks at any moment; a deque is atomic.
+    """
 
     def __init__(self, device: Device) -> None:
         self._device = device
-        # The garbage collector returns blocks at any moment, even while this thread holds the lock.
-        self._returned: SimpleQueue[_Block] = SimpleQueue()
-        self._idle: defaultdict[int, list[_Block]] = defaultdict(list)
-        self._idle_bytes = 0
-        self._lock = threading.Lock()
+        self._idle: defaultdict[int, deque[_Block]] = defaultdict(deque)
         self._closed = False
         self._process = os.getpid()
 
-    def take(self, layout: Layout, stream: Stream) -> Lease:
-        """Memory that `stream` may write."""
-        size = layout.item_bytes
-        block = self._reuse(size) or _Block(int(call(cuda.cuMemAlloc, size)), size)
-        lease = Lease(block, layout, self._device)
+    def take(self, packing: Packing, stream: Stream) -> Lease:
+        """Lease a block that `stream` may write."""
+        size = packing.item_bytes
+        self._trim(MAX_IDLE_BYTES)
+        block = self._pop(size) or _Block(int(call(cuda.cuMemAlloc, size)), size)
+        lease = Lease(block, packing, self._device)
         weakref.finalize(lease, self._give_back, block).atexit = False
         if block.lent:  # Its last user may have dropped it with reads still queued.
             stream.wait_for(DEFAULT_STREAM)
@@ -99,41 +97,25 @@ class ArrayPool:
         return lease
 
     def close(self) -> None:
-        """Arrays that are still held stay valid, and are freed when they are dropped."""
+        """Free the idle blocks. Arrays that are still held stay valid until they are dropped."""
         self._closed = True
-        with self._lock:
-            blocks = [block for idle in self._idle.values() for block in idle]
-            self._idle.clear()
-        self._free(blocks + self._drain())
-
-    def _reuse(self, size: int) -> _Block | None:
-        surplus = []
-        with self._lock:
-            for block in self._drain():
-                if self._idle_bytes + block.size > MAX_IDLE_BYTES:
-                    surplus.append(block)
-                else:
-                    self._idle[block.size].append(block)
-                    self._idle_bytes += block.size
-            found = self._idle[size].pop() if self._idle[size] else None
-            self._idle_bytes -= size if found else 0
-        self._free(surplus)
-        return found
+        self._trim(0)
 
     def _give_back(self, block: _Block) -> None:
-        self._returned.put(block)
-        if self._closed:
-            self._free(self._drain())
+        self._idle[block.size].append(block)
+        if self._closed and os.getpid() == self._process:  # A forked child cannot call the driver.
+            self._trim(0)
 
-    def _drain(self) -> list[_Block]:
-        blocks = []
-        with suppress(Empty):
-            while True:
-                blocks.append(self._returned.get_nowait())
-        return blocks
+    def _pop(self, size: int) -> _Block | None:
+        with suppress(IndexError):
+            return self._idle[size].pop()
+        return None
 
-    def _free(self, blocks: list[_Block]) -> None:
-        if blocks and os.getpid() == self._process:  # A forked child must not call the driver.
-            with suppress(BackendError), self._device.current():
-                for block in blocks:
+    def _trim(self, limit: int) -> None:
+        idle = self._idle.copy()
+        excess = sum(size * len(blocks) for size, blocks in idle.items()) - limit
+        for size in idle:
+            while excess > 0 and (block := self._pop(size)):
+                excess -= size
+                with suppress(BackendError), self._device.current():
                     cuda.cuMemFree(block.pointer)

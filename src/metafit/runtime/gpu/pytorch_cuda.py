@@ -21,7 +21,7 @@ from metafit.plugins.driver import check_driver, open_device
 from metafit.plugins.tensorrt.ops import OPS
 from metafit.runtime.backend import Backend
 from metafit.runtime.gpu.backend import GpuBackend
-from metafit.runtime.gpu.lane import Enqueue
+from metafit.runtime.gpu.lane import Enqueue, Executor
 
 # A MemPool serves one thread at a time. And destroying one while any is in use aborts the process
 # (PyTorch 2.11), which the garbage collector might do at any moment; so closed pools wait here.
@@ -52,15 +52,13 @@ def run_node(node: ir.Node, given: Sequence[Any]) -> Tensor:
     return torch_cuda.run(op.operation, first, second, option, torch_cuda.memory_format(first))
 
 
-class _Stages:
-    """The `Executor`. Both lanes share its weights.
+class _Stages(Executor):
+    """The stages' graphs and weights, which both lanes share.
 
     A CUDA graph keeps the addresses of intermediate tensors that PyTorch has long freed. They come
     from a private pool, so nothing else is given that memory, and PyTorch reuses a block only on
     the stream that first took it, so lanes and branches never share one.
     """
-
-    capturable = True
 
     def __init__(self, bundle: Bundle, device: int) -> None:
         self._device = torch.device("cuda", device)
@@ -73,9 +71,6 @@ class _Stages:
             raise BackendError(f"PyTorch cannot load the weights: {error}") from error
         with torch.cuda.device(self._device):
             self._pool = torch.cuda.MemPool()
-
-    def scratch_bytes(self, stage: Stage) -> int:
-        return 0
 
     def bind(self, stage: Stage, batch: int, addresses: Mapping[str, int], scratch: int) -> Enqueue:
         def view(spec: TensorSpec) -> Tensor:

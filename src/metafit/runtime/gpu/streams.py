@@ -13,7 +13,7 @@ DEFAULT_STREAM = 1
 
 
 class Stream:
-    """Non-blocking: it never waits for, or holds up, another library's default stream."""
+    """A non-blocking stream: it never waits for, or holds up, another library's default stream."""
 
     def __init__(self, owner: ExitStack) -> None:
         self._stream = call(cuda.cuStreamCreate, cuda.CUstream_flags.CU_STREAM_NON_BLOCKING)
@@ -30,7 +30,7 @@ class Stream:
         call(cuda.cuMemsetD8Async, target, 0, size, self._stream)
 
     def wait_for(self, other: int) -> None:
-        """Put what follows here after all that is on `other` so far. The host does not wait."""
+        """Make later work wait for all that is queued on `other`. The host does not wait."""
         call(cuda.cuEventRecord, self._link, cuda.CUstream(other))
         call(cuda.cuStreamWaitEvent, self._stream, self._link, 0)
 
@@ -38,7 +38,7 @@ class Stream:
         call(cuda.cuStreamSynchronize, self._stream)
 
     def seconds(self, enqueue: Callable[[], None]) -> float:
-        """The time that the device takes for what `enqueue` puts on this stream."""
+        """Time, on the device, the work that `enqueue` puts on this stream."""
         start, end = self._marks
         call(cuda.cuEventRecord, start, self._stream)
         enqueue()
@@ -47,7 +47,7 @@ class Stream:
         return float(call(cuda.cuEventElapsedTime, start, end)) / 1000
 
     def capture(self, enqueue: Callable[[], None]) -> Callable[[], None]:
-        """A function that replays, as one graph, what `enqueue` puts on this stream."""
+        """Capture what `enqueue` puts on this stream, and return a function that replays it."""
         # The other modes forbid allocating and freeing meanwhile: to every thread, or to this
         # one, where the garbage collector may do it for another library at any moment.
         relaxed = cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED

@@ -20,7 +20,7 @@ from metafit.plugins.tensorrt.ops import OPS
 from metafit.plugins.tensorrt.reports import logger, reporting
 from metafit.runtime.backend import Backend
 from metafit.runtime.gpu.backend import GpuBackend
-from metafit.runtime.gpu.lane import Enqueue
+from metafit.runtime.gpu.lane import Enqueue, Executor
 
 
 def open_backend(bundle: Bundle, device: int = 0) -> Backend:
@@ -28,9 +28,7 @@ def open_backend(bundle: Bundle, device: int = 0) -> Backend:
     return GpuBackend(bundle.network, gpu, lambda: _Engines(bundle, gpu))
 
 
-class _Engines:
-    capturable = True
-
+class _Engines(Executor):
     def __init__(self, bundle: Bundle, device: Device) -> None:
         if not bundle.manifest.native_plugins:
             launcher(device).load(*(op.operation for op in OPS.values()))
@@ -57,18 +55,18 @@ class _Engine:
         self.bundle = bundle
         self.stage = stage
         self.scratch_bytes = int(engine.device_memory_size_v2)
-        self._rtx = None
+        self.rtx = None
         if library.is_rtx():
             file = CacheFile("tensorrt/kernels", bundle.manifest.files[stage.file], device.name)
-            self._rtx = _RtxSettings(engine, file)
+            self.rtx = _RtxSettings(engine, file)
         self._engine = engine  # Last, so that it is destroyed after what points to it.
 
     def new_context(self) -> Any:
-        settings = self._rtx.config if self._rtx else _user_managed_memory()
+        settings = self.rtx.config if self.rtx else _user_managed_memory()
         return self._engine.create_execution_context(settings)
 
     def shape(self, spec: TensorSpec, batch: int) -> tuple[int, ...]:
-        """In the format HWC8, TensorRT calls our N × H × W × C tensor N × C × H × W."""
+        """Return the shape as TensorRT gives it: N × C × H × W, even in the format HWC8."""
         layout = self._engine.get_tensor_format(spec.name).name
         if layout == "HWC8" and fits_hwc8(spec.dtype, spec.shape[-1]):
             return (batch, spec.shape[-1], *spec.shape[:-1])
@@ -76,13 +74,9 @@ class _Engine:
             raise _mismatch(self.bundle, self.stage)
         return (batch, *spec.shape)
 
-    def keep_kernels(self) -> None:
-        if self._rtx:
-            self._rtx.save()
-
 
 class _RtxSettings:
-    """RTX compiles its kernels for each new context, unless a cache has them."""
+    """A disk cache of TensorRT-RTX's kernels, which it would compile for each new context."""
 
     def __init__(self, engine: Any, file: CacheFile) -> None:
         self.config = engine.create_runtime_config()
@@ -104,7 +98,7 @@ class _RtxSettings:
 
 
 class _Context:
-    """A captured context must keep its shapes and addresses, so each batch size has its own."""
+    """An execution context for one batch size: a capture fixes its shapes and addresses."""
 
     def __init__(
         self, engine: _Engine, batch: int, addresses: Mapping[str, int], scratch: int
@@ -125,9 +119,9 @@ class _Context:
             succeeded = ready and self._context.execute_async_v3(stream)
         if not succeeded:
             raise BackendError(f"TensorRT cannot run {self._engine.stage.file}: {report.cause}")
-        if not self._has_run:
-            self._has_run = True
-            self._engine.keep_kernels()
+        if self._engine.rtx and not self._has_run:
+            self._engine.rtx.save()
+        self._has_run = True
 
     def _configure(self, stream: int) -> bool:
         context, stage = self._context, self._engine.stage
@@ -172,7 +166,7 @@ def _deserialize(bundle: Bundle, stage: Stage) -> Any:
 
 
 def _mismatch(bundle: Bundle, stage: Stage) -> BundleError:
-    """The engine would write past buffers that are made from the manifest."""
+    """Make the error for an engine that would overrun buffers sized from the manifest."""
     return bundle.unusable(f"the tensors of {stage.file} are not those of the manifest")
 
 
@@ -187,7 +181,7 @@ def prepare_for_engines(bundle: Bundle, device: int) -> Device:
     check_driver(name, tensorrt_cuda(name))
     gpu = open_device(device)
     version = register_plugins(name).__version__
-    _check_gpu(bundle, gpu, is_rtx)  # First: no other version would mend that.
+    _check_gpu(bundle, gpu, is_rtx)  # First, since no other version would suit a wrong GPU.
     if (built_with := bundle.manifest.libraries.get(name)) != version:
         # With .*, pip may take a post-release, which holds the same library.
         pin = shlex.quote(f"{tensorrt_package(name)}=={built_with}.*")
