@@ -145,24 +145,33 @@ def parts(backend: str, scratch: Path, options: argparse.Namespace) -> dict[str,
     built_batched = build("Build for batches", batched, *half, "--pose", "none", "--max-batch", "8")
     peers = bench("Beside eager PyTorch", single, built, "--compare", weights)
 
-    photos, pictures, references = scratch / "photos", scratch / "pictures", scratch / "references"
-    everyone = "--person", photos / "people", "--garment", photos / "garments"
+    built_exactly = build("Build in FP32 for the CPU", exact, "--backend", "onnxruntime", *pose)
+    photos, pictures = scratch / "photos", scratch / "pictures"
     pair = photos / "people/1.jpg", photos / "garments/1.jpg"
-    dress = command("run", "--engine", single, *everyone, "-o", pictures)
-    dress_exactly = command("run", "--engine", exact, *everyone, "-o", references)
-    compare = _module("tools.job_checks", "compare", pictures, references)
     request = _module("tools.job_checks", "request", single, *pair, pictures / "1__1.png")
+
+    def dress(title: str, check: str, ours: Path, *more: str) -> list[Step]:
+        """Run both bundles on every pair of photos, and compare their pictures."""
+        theirs = ours.with_name(f"{ours.name}-fp32")
+        run = command("run", "--person", photos / "people", "--garment", photos / "garments", *more)
+        compare = _module("tools.job_checks", check, ours, theirs)
+        exactly = [*run, "--engine", exact, "-o", theirs]
+        return [
+            Step(title, [*run, "--engine", single, "-o", ours], after=built.title),
+            Step(f"{title}, in FP32", exactly, after=built_exactly.title),
+            Step(f"{title}, FP16 against FP32", compare, after=title, shown=True),
+        ]
+
     job = [
         *inputs,
         Step("Photos", _module("tools.job_inputs", "photos", photos)),
         built,
-        Step("Dress", dress, after=built.title),
-        build("Build in FP32 for the CPU", exact, "--backend", "onnxruntime", *pose),
-        Step("Dress in FP32", dress_exactly, after="Build in FP32 for the CPU"),
-        Step("FP16 against FP32", compare, after="Dress", shown=True),
+        built_exactly,
+        *dress("Full-size pictures", "composites", pictures),
+        *dress("The network's pictures", "compare", scratch / "padded", "--fit", "pad"),
         peers,
         bench("From photos to a JPEG", single, built, "--photos", *pair),
-        Step("One request to the server", request, _lacking(scratch, "fastapi"), "Dress"),
+        Step("One request", request, _lacking(scratch, "fastapi"), "Full-size pictures"),
     ]
 
     pytest = _module("pytest", "-m", "gpu", "-q", "--tb=short", "--color=no")

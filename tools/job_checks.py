@@ -1,4 +1,4 @@
-"""The GPU report's two checks: FP16 pictures against FP32 ones, and one request to the server."""
+"""The GPU report's checks: FP16 pictures against FP32 ones, and one request to the server."""
 
 import argparse
 import io
@@ -17,11 +17,20 @@ from metafit.bundle.measures import PSNR, psnr
 from tools.gpu_report import command
 
 
-def compare(pictures: Path, references: Path) -> bool:
+def compare(pictures: Path, references: Path, spared: float = 0) -> bool:
     """Hold the pictures of one run of metafit-run to those of another."""
     names = sorted({file.name for run in (pictures, references) for file in run.glob("*.png")})
-    passed = [_agrees(name, (pictures / name).read_bytes(), references / name) for name in names]
+    passed = [_agrees(n, (pictures / n).read_bytes(), references / n, spared) for n in names]
     return bool(passed) and all(passed)
+
+
+def compare_composites(pictures: Path, references: Path) -> bool:
+    """Compare full-size pictures, less the 2% of their pixels that differ most.
+
+    The composite thresholds the network's masks, so the least rounding can move a hem by a row.
+    """
+    print("without the 2% of pixels that differ most:")
+    return compare(pictures, references, 0.02)
 
 
 def request(bundle: Path, person: Path, garment: Path, reference: Path) -> bool:
@@ -53,10 +62,12 @@ def _post(port: int, **files: Path) -> tuple[int, bytes]:
         return response.status, response.read()
 
 
-def _agrees(name: str, content: bytes, reference: Path) -> bool:
+def _agrees(name: str, content: bytes, reference: Path, spared: float = 0) -> bool:
     picture, expected = (np.asarray(Image.open(file)) for file in (io.BytesIO(content), reference))
-    score, floor = psnr(picture, expected, peak=255), PSNR.floors["fp16"]
-    apart = np.abs(picture.astype(int) - expected).max()
+    levels = np.abs(picture.astype(int) - expected).max(2)
+    apart = np.quantile(levels, 1 - spared, method="higher")
+    score = psnr(picture[levels <= apart], expected[levels <= apart], peak=255)
+    floor = PSNR.floors["fp16"]
     verdict = "" if score >= floor else f": FAILED, under {floor} dB"
     size = "{}x{}".format(*picture.shape)
     print(f"{name}  {size}  {score:5.1f} dB, levels at most {apart} apart{verdict}")
@@ -64,7 +75,7 @@ def _agrees(name: str, content: bytes, reference: Path) -> bool:
 
 
 if __name__ == "__main__":
-    checks = {"compare": compare, "request": request}
+    checks = {"compare": compare, "composites": compare_composites, "request": request}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("check", choices=checks)
     parser.add_argument("paths", type=Path, nargs="+", help="that function's arguments")

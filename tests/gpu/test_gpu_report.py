@@ -110,7 +110,7 @@ def test_a_wrong_picture_or_none_fails_the_comparison(tmp_path):
     from drawn_photos import scene
     from PIL import Image
 
-    from tools.job_checks import compare
+    from tools.job_checks import compare, compare_composites
 
     folders = [tmp_path / name for name in ("first", "same", "other")]
     assert not compare(*folders[:2])
@@ -119,6 +119,11 @@ def test_a_wrong_picture_or_none_fails_the_comparison(tmp_path):
         Image.fromarray(np.asarray(scene(seed))).save(folder / "a.png")
     assert compare(*folders[:2])
     assert not compare(*folders[1:])
+    assert not compare_composites(*folders[1:])
+    with Image.open(folders[1] / "a.png") as picture:
+        picture.paste(0, (0, 0, picture.width, picture.height // 100 + 1))  # as a hem that moved
+        picture.save(folders[1] / "a.png")
+    assert (compare(*folders[:2]), compare_composites(*folders[:2])) == (False, True)
 
 
 def test_the_server_is_asked_and_its_picture_checked(bundle, tmp_path, capsys):
