@@ -68,6 +68,7 @@ def test_two_workers_match_a_local_run_though_one_is_killed(bundle, tmp_path, mo
     out.mkdir()
     (out / "p1__g0.png").hardlink_to("local/p1__g0.png")
 
+    Path("cachetools.py").write_text("raise ImportError('the working folder was imported')")
     held.mkdir(parents=True)
     gate.touch()
     Path("site/sitecustomize.py").write_text(HOLD_WRITERS)
@@ -81,7 +82,7 @@ def test_two_workers_match_a_local_run_though_one_is_killed(bundle, tmp_path, mo
     options = command(bundle, "-o", "out", "--ray", "--workers", "2")
     with (
         log.open("w") as stderr,
-        psutil.Popen([sys.executable, "-c", script, *options], stderr=stderr) as driver,
+        psutil.Popen([sys.executable, "-P", "-c", script, *options], stderr=stderr) as driver,
     ):
         try:
             deadline = time.monotonic() + PATIENCE

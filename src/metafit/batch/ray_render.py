@@ -7,10 +7,11 @@ import pickle
 import secrets
 import socket
 from collections.abc import Callable, Generator, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, chdir, contextmanager
 from functools import cache, partial
 from itertools import islice
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 from unittest.mock import patch
 
@@ -172,11 +173,17 @@ def ray_cluster(address: str) -> Iterator[list[dict[str, float]]]:
         os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")
         if address == "local":
             stack.enter_context(_private())
+        # Ray puts the working folder on its workers' import path, so give it an empty one.
+        empty = stack.enter_context(TemporaryDirectory())
         stack.callback(ray.shutdown)
         try:
-            ray.init(
-                address, include_dashboard=False, logging_level=logging.ERROR, log_to_driver=False
-            )
+            with chdir(empty):
+                ray.init(
+                    address,
+                    include_dashboard=False,
+                    logging_level=logging.ERROR,
+                    log_to_driver=False,
+                )
         except (ConnectionError, ValueError) as error:
             cause = str(error).strip().partition("\n")[0]
             raise BackendError(f"cannot use the Ray cluster at {address}: {cause}") from error
