@@ -25,6 +25,6 @@ def metafit_run(bundle, load, tmp_path, monkeypatch):
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(
-        "metafit.cli.run.load_model", lambda args: nullcontext(load(args.engine, args.fit))
+        "metafit.cli.run.load_model", lambda args, _: nullcontext(load(args.engine, args.fit))
     )
     return lambda *options: main(["--engine", str(bundle), *options])

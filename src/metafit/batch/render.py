@@ -1,6 +1,5 @@
 """Pairs through one model, with decoding and writing on threads beside the inference."""
 
-import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -12,7 +11,6 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 from weakref import WeakValueDictionary
 
-from cachetools import LRUCache
 from PIL import Image
 
 from metafit.batch.names import Task
@@ -23,6 +21,7 @@ from metafit.images.decode import Pixels
 from metafit.machine import usable_cores
 from metafit.pipelines.protocol import Prepared
 from metafit.pipelines.tryon import TryOn
+from metafit.runtime.bounded_cache import BoundedCache
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -74,9 +73,8 @@ class _Steps:
 
     def __init__(self, model: TryOn, results: Results, decoders: ThreadPoolExecutor) -> None:
         self._model, self._results, self._decoders = model, results, decoders
-        self._recent = LRUCache[_Decoding, int](DECODED_BYTES, getsizeof=int)
+        self._recent = BoundedCache[_Decoding](DECODED_BYTES, _bytes_of)
         self._recent_or_in_flight = WeakValueDictionary[tuple[object, ...], _Decoding]()
-        self._lock = threading.Lock()
 
     def start(self, task: Task) -> _Started:
         person, *garment = filter(None, task.pair)
@@ -86,7 +84,9 @@ class _Steps:
         """Run the network, and return for each task a function that writes its result."""
         failed, writers, pairs = [], [], []
         for task, *sides in batch:
-            person, garment = map(self._wait_for, sides)
+            person, garment = (side.result() for side in sides)
+            for side in sides:
+                self._recent.put(side, side)
             if isinstance(person, str) or isinstance(garment, str):
                 failed.append(_failure(task, str(person if isinstance(person, str) else garment)))
             else:
@@ -116,13 +116,6 @@ class _Steps:
         except InputError as error:
             return str(error)
 
-    def _wait_for(self, decoding: _Decoding) -> _Decoded | str:
-        decoded = decoding.result()
-        size = 0 if isinstance(decoded, str) else decoded.photo.nbytes
-        with self._lock:  # A least size bounds the number of small photos too.
-            self._recent[decoding] = min(max(size, DECODED_BYTES // DECODED_PHOTOS), DECODED_BYTES)
-        return decoded
-
     def _with_stages(self, person: Prepared[Any], garment: Prepared[Any]) -> list[Image.Image]:
         trace = self._model.trace(person, garment)
         return [Image.fromarray(trace.picture), *trace.stage_pictures().values()]
@@ -135,6 +128,12 @@ class _Steps:
         except (InputError, AccuracyError) as error:
             return task, str(error)
         return task, self._results.save(task, hashes, pictures)
+
+
+def _bytes_of(decoding: _Decoding) -> int:
+    """Give a decoded photo's size, or a least size that bounds the number of small ones."""
+    size = 0 if isinstance(decoded := decoding.result(), str) else decoded.photo.nbytes
+    return max(size, DECODED_BYTES // DECODED_PHOTOS)
 
 
 def _alone(finish: Callable[[], Pixels]) -> list[Image.Image]:
