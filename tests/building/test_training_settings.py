@@ -14,7 +14,7 @@ from PIL import Image
 from metafit import TryOn
 from metafit.bundle import Bundle
 from metafit.bundle.measures import psnr
-from metafit.calibration.cache import Origin, StaleRangesError, read_ranges, write_ranges
+from metafit.calibration.ranges_file import Origin, StaleRangesError, read_ranges, write_ranges
 from metafit.cli.export import main
 from metafit.errors import CheckpointError, InputError, UnknownTrainingError
 from metafit.models.checkpoint import load_checkpoint, load_for_export, network_behind

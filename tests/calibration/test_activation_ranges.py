@@ -9,9 +9,9 @@ import torch
 from calibration_support import calibrated, inputs, pixels
 
 from metafit.bundle.measures import psnr
-from metafit.calibration.cache import Origin, read_ranges, write_ranges
 from metafit.calibration.dialects import choose_dialect
 from metafit.calibration.ranges import Range, Statistics
+from metafit.calibration.ranges_file import Origin, read_ranges, write_ranges
 from metafit.errors import BuildError, CheckpointError, InputError
 from metafit.graphs.walker import apply, execute
 

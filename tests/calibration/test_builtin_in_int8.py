@@ -9,7 +9,7 @@ from metafit.building.build import build_bundle
 from metafit.building.options import BuildOptions
 from metafit.bundle.measures import mask_iou
 from metafit.datasets.pairs import dataroot_pairs
-from metafit.evaluation.parity import verify_bundle
+from metafit.evaluation.parity import compare_on_photos
 from metafit.evaluation.samples import Photos
 from metafit.models.checkpoint import load_checkpoint
 
@@ -25,7 +25,7 @@ def test_the_built_in_model_keeps_its_pictures_and_its_fit(reference_data, tmp_p
     network, overlaps = load_checkpoint().network, []
     with TryOn.load(bundle) as model:
         photos = Photos(dataroot_pairs(viton, viton / "cross_pairs.txt")[32:], model.pipeline)
-        _, unseen = verify_bundle(model.session, network, photos)
+        _, unseen = compare_on_photos(model.session.backend, model.session.network, network, photos)
         for pair in dataroot_pairs(viton, viton / "same_pairs.txt"):
             pixels = photos.pixels(pair)
             with Image.open(viton / "test_parse" / f"{pair.person.stem}.png") as labels:

@@ -3,7 +3,9 @@
 import importlib.util
 import json
 import shutil
+import sys
 from itertools import product
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -14,14 +16,16 @@ from networks import SIZE, narrow_network, remembering_traces, save_checkpoint
 from PIL import Image
 from support import edit_manifest, lacking
 
+import metafit
 from metafit import TryOn
 from metafit.bundle import Bundle
 from metafit.bundle.measures import mask_iou, ssim
+from metafit.calibration.division import divide_photos
 from metafit.calibration.report import Sidecars, compare_speed
 from metafit.cli.export import main
 from metafit.datasets.pairs import Pair, dataroot_pairs
 from metafit.errors import AccuracyError
-from metafit.evaluation.samples import Photos, divide_photos
+from metafit.evaluation.samples import Photos
 from metafit.files import sha256
 from metafit.graphs.nodes import nodes_of
 from metafit.pipelines.table import PaddingPipeline
@@ -81,6 +85,13 @@ def test_photos_stay_out_of_the_bundle(built):
     with Image.open(Sidecars.beside(built).sheet) as sheet:
         assert (sheet.height // SIZE[0], sheet.width // SIZE[1]) == (4, 5)
     Sidecars.beside(built).check_replaceable()
+
+
+def test_nothing_that_a_build_writes_holds_a_path_of_this_machine(built, tmp_path_factory):
+    roots = [tmp_path_factory.getbasetemp(), Path(metafit.__file__).parent, Path(sys.prefix)]
+    for file in filter(Path.is_file, built.parent.rglob("*")):
+        assert not any(bytes(root) in file.read_bytes() for root in roots), file
+    assert "--pairs pairs.txt" in Bundle.open(built).manifest.rebuild_command
 
 
 def test_the_floor_holds_on_other_photos(built, checkpoint_of, tmp_path, capsys):
@@ -242,11 +253,11 @@ class TestBeforeAnyLongWork:
     @pytest.mark.parametrize("suffix", ["ranges.json", "report.json", "sheet.png"])
     def test_somebody_elses_file_beside_the_bundle(self, refusal, tmp_path, suffix):
         (tmp_path / f"shop.{suffix}").write_text("{}")
-        assert "would be lost" in refusal()
+        assert "is not an earlier" in refusal()
         assert (tmp_path / f"shop.{suffix}").read_text() == "{}"
 
     def test_ranges_that_are_not_ours_or_inside_the_bundle(self, refusal, photos, tmp_path):
-        assert "would be lost" in refusal(ranges=photos["pairs"])
+        assert "is not an earlier" in refusal(ranges=photos["pairs"])
         assert "must be outside" in refusal(ranges=tmp_path / "shop" / "ranges.json")
 
     def test_stale_ranges(self, refusal, built, tmp_path):

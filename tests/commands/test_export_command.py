@@ -1,11 +1,15 @@
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from networks import SIZE, narrow_network, save_checkpoint
 
+from metafit.building.options import BuildOptions
 from metafit.cli.export import main
 from metafit.errors import CheckpointError
+from metafit.evaluation.verify import verify
 
 pytestmark = pytest.mark.usefixtures("quick_traces")
 
@@ -61,3 +65,32 @@ def test_errors_are_short_and_leave_nothing(arguments, cause, tmp_path, capsys):
 def test_a_traceback_on_request(tmp_path):
     with pytest.raises(CheckpointError):
         main(["onnx", "no-such-folder", "-o", str(tmp_path / "a.onnx"), "--traceback"])
+
+
+def test_verify_from_python(bundle, checkpoint_of, tmp_path):
+    verdict = verify(str(bundle), checkpoint_of("pfafn"))
+    assert verdict.passed
+    assert verdict.probe > verdict.probe_floor == 80
+    assert [score.stage for score in verdict.stages] == ["person", "garment", "warp", "generate"]
+    failed = verify(tmp_path)
+    assert not failed.passed
+    assert "is not a bundle" in failed.error
+
+
+@pytest.mark.parametrize("name", ["bundle/manifest.json", "bundle/warp.onnx", "notes.json"])
+def test_verifys_figures_replace_no_other_file(bundle, tmp_path, capsys, name):
+    shutil.copytree(bundle, tmp_path / "bundle")
+    (tmp_path / "notes.json").write_text('{"mine": true}')
+    before = (tmp_path / name).read_bytes()
+    assert main(["verify", str(tmp_path / "bundle"), f"--json={tmp_path / name}"]) == 1
+    assert "is not an earlier report" in capsys.readouterr().err
+    assert (tmp_path / name).read_bytes() == before
+
+
+def test_the_rebuild_command_keeps_only_paths_inside_the_working_folder():
+    paths = {"dataroot": Path("/home/ann/photos"), "pairs": Path("../ann/my pairs.txt")}
+    options = BuildOptions(Path("/srv/shop"), (Path("weights/pfafn"),), **paths)
+    assert options.command() == (
+        "metafit-export build weights/pfafn --dataroot photos --pairs 'my pairs.txt' "
+        "--pose none -o shop"
+    )

@@ -7,7 +7,7 @@ import torch
 from graphs import Draft, run
 
 from metafit.export.functions import inline_functions
-from metafit.export.rewrites.banded_nodes import band_correlations, band_warps
+from metafit.export.rewrites.banded_nodes import band_warps
 from metafit.export.stages import with_dynamic_batch
 from metafit.graphs.nodes import DOMAIN, nodes_of, serialise
 from metafit.graphs.walker import execute as execute_graph
@@ -25,9 +25,8 @@ def on_openvino(model, inputs):
 
 
 def in_bands(model, band_numbers):
-    band_correlations(model, band_numbers)
     band_warps(model, band_numbers)
-    assert not nodes_of(model.graph, "Correlation", "Warp")
+    assert not nodes_of(model.graph, "Warp")
     return model
 
 

@@ -50,7 +50,8 @@ def test_the_person_only_work_is_in_the_person_stage(bundle):
     assert manifest.executed_at_build
 
 
-def test_a_damaged_file_names_the_command_that_mends_it(copy):
+def test_a_damaged_file_names_the_command_that_mends_it(copy, checkpoint_of, monkeypatch):
+    monkeypatch.chdir(checkpoint_of("pfafn").parent)
     (copy / "warp.onnx").write_bytes((copy / "warp.onnx").read_bytes()[:-1])
     with pytest.raises(BundleError, match=r"warp\.onnx is damaged") as caught:
         TryOn.load(copy)

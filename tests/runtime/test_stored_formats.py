@@ -13,12 +13,13 @@ from PIL import Image
 from metafit import TryOn
 from metafit.building.build import check_replaceable
 from metafit.bundle import Bundle
-from metafit.calibration.cache import Origin, read_ranges
+from metafit.calibration.division import divide_photos
 from metafit.calibration.ranges import Range
+from metafit.calibration.ranges_file import Origin, read_ranges
 from metafit.calibration.report import Sidecars
 from metafit.cli.export import main
 from metafit.datasets.pairs import Pair
-from metafit.evaluation.samples import Photos, divide_photos
+from metafit.evaluation.samples import Photos
 from metafit.models.checkpoint import load_checkpoint
 from metafit.models.warping import WarpingNetwork
 from metafit.pipelines.table import PaddingPipeline

@@ -13,6 +13,7 @@ import onnx_ir as ir
 from metafit.backends import BACKENDS, BackendName, Precision
 from metafit.bench.torch_peers import Peer
 from metafit.building.builder import NetworkBuilder
+from metafit.building.options import BuildOptions
 from metafit.bundle import Bundle
 from metafit.bundle.signature import Cut
 from metafit.engines.targets import open_compiler
@@ -59,15 +60,9 @@ class PlainExport:
         with open_compiler(
             backend, device=device, precision=precision, max_batch=count
         ) as compiler:
-            gpu = compiler.gpu if compiler else None
-            manifest = dataclasses.replace(
-                self.like.manifest, backend=backend, gpu=gpu, native_plugins=False
-            )
-            if compiler:
-                manifest = dataclasses.replace(manifest, libraries=compiler.libraries)
             described = dataclasses.replace(like, precision=precision, max_batch=count)
             builder = NetworkBuilder(
-                manifest, self.like.job, described, {}, compiler, device, self.threads
+                self.like.job, described, backend, compiler, BuildOptions(folder)
             )
             bundle = builder.write_stages(folder, self._stages(half=precision == "fp16"))
         opened = open_backend(bundle, device=device, threads=self.threads)

@@ -1,41 +1,38 @@
 """`metafit-export build`: the order of its steps."""
 
-import dataclasses
 import gc
-import importlib.metadata
-import json
 import logging
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
 from functools import partial
-from itertools import product
 from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
 
-from metafit import __version__
-from metafit.backends import BACKENDS, QUANTISED, BackendName, Precision
-from metafit.building.builder import NOTICE_FILE, HalfTrial, NetworkBuilder, describe
+from metafit.backends import BACKENDS, QUANTISED, Precision
+from metafit.building.builder import NetworkBuilder, describe
+from metafit.building.helpers import load_helpers
 from metafit.building.options import DEFAULT_RANGE_METHOD, BuildOptions
-from metafit.bundle import MANIFEST_FILE, PROBE_FILE, Bundle
-from metafit.bundle.comparison import Score, require_floors
-from metafit.bundle.folder import write_manifest
-from metafit.bundle.manifest import FORMAT_VERSION, Manifest
-from metafit.bundle.measures import PSNR, measure_of
-from metafit.bundle.signature import Size
+from metafit.building.output import check_replaceable
+from metafit.building.trials import HalfTrial
+from metafit.bundle import PROBE_FILE, Bundle
+from metafit.bundle.comparison import Score, floor_db, require_floors
+from metafit.bundle.folder import NOTICE_FILE, assemble
+from metafit.bundle.measures import PSNR, Arrays, measure_of
+from metafit.bundle.signature import Signature
 from metafit.calibration.half import fit_into_half
 from metafit.calibration.quantiser import Quantiser
 from metafit.calibration.report import QuantisationReport, Sidecars, write_report
-from metafit.engines.targets import Compiler, choose_backend, open_compiler
+from metafit.engines.targets import choose_backend, open_compiler
 from metafit.errors import CheckpointError, InputError
 from metafit.evaluation.parity import compare_stages, stage_samples, worst_of_each_stage
 from metafit.evaluation.samples import Photos, given_pairs
 from metafit.export.pipeline import optimised
 from metafit.export.trace import trace
-from metafit.files import replacing_folder
-from metafit.models.checkpoint import DOWNLOADED_JOBS, Checkpoint, load_for_export, pose_checkpoints
+from metafit.files import replacing_folder, sha256, write_atomically
+from metafit.models.checkpoint import Checkpoint, load_for_export
 from metafit.models.network import Network
 from metafit.pipelines.protocol import Helper
 from metafit.pipelines.settings import Settings
@@ -48,25 +45,27 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Built:
+    """A bundle that has passed its checks, with what they measured."""
+
     bundle: Bundle
     scores: list[Score]
-    half_sums: float | None
-    """Of FP16 engines: the probe's score if TensorRT accumulates in FP16."""
+    half_sums: str | None
+    """For FP16 engines: the probe's score, with its unit, if TensorRT accumulates in FP16."""
     review: tuple[QuantisationReport, bytes] | None
-    """Of a quantised network: its report and its sheet."""
+    """For a quantised network: its report, and its sheet as a PNG."""
 
 
 def build_bundle(options: BuildOptions, companions: Sequence[Checkpoint] = ()) -> Built:
-    """Build a bundle and compare it with PyTorch. Only one that passes takes the output's place.
+    """Build a bundle and compare it with PyTorch. Only one that passes replaces the output.
 
-    `companions` are further networks for its pipeline, as the pose networks are. They take one item
-    at a time.
+    `companions` are further networks to put in the bundle. They take one item at a time.
     """
     backend = choose_backend(options.target, options.backend, options.precision)
     precision = options.precision or BACKENDS[backend].float_precision
+    options = replace(options, backend=backend, precision=precision)
     if precision == "fp16" and not BACKENDS[backend].on_gpu:
         log.warning("a CPU only emulates FP16: this bundle shows its rounding, but is no faster")
-    pairs, sidecars = given_pairs(options.dataroot, options.pairs), Sidecars.beside(options.output)
+    pairs = given_pairs(options.dataroot, options.pairs)
     compiler_for = partial(
         open_compiler,
         backend,
@@ -79,161 +78,68 @@ def build_bundle(options: BuildOptions, companions: Sequence[Checkpoint] = ()) -
             compiler_for(precision=precision, max_batch=options.max_batch)
         )
         checkpoint, size = load_for_export(options.checkpoint, options.corners, options.size)
-        network = checkpoint.network
-        _require_precision(network, precision)
-        pipeline = pipeline_for_build(network.job)
-        helpers = _helpers(pipeline.helper_jobs, options)
+        network, described = (
+            checkpoint.network,
+            describe(checkpoint, size, precision, options.max_batch),
+        )
+        _require_supported(network, described.signature, options)
+        described = replace(described, probe_floor=options.min_psnr or described.probe_floor)
+        kind = pipeline_for_build(network.job)
+        helpers = load_helpers(kind.helper_jobs, options)
         companions = [*companions, *helpers]
-        signature = network.signature(size)
-        stems = [cut.stage for cut in signature.cuts]
-        check_replaceable(options.output, stems, [c.network.job for c in companions])
+        names = [cut.stage for cut in described.signature.cuts], [c.network.job for c in companions]
+        check_replaceable(options.output, *names)
         draft = stack.enter_context(replacing_folder(options.output))
 
-        manifest = _empty_manifest(options, backend, precision, compiler)
-        builder = _builder(options, manifest, compiler, checkpoint, size, precision)
+        builder = NetworkBuilder(network.job, described, backend, compiler, options)
         by_job = {
             h.network.job: Helper(h.network.signature(h.training.size), h.network.answer)
             for h in helpers
         }
-        photos = Photos(pairs, pipeline(signature, network.corners, Settings(), by_job))
-        built = _add_network(options, builder, network, photos, draft)
-        manifest = built.bundle.manifest
-        plainly = dataclasses.replace(options, min_psnr=None, max_batch=1)
+        pipeline = kind(described.signature, network.corners, Settings(), by_job)
+        built = _build_network(builder, network, Photos(pairs, pipeline), draft)
+        parts = [built.bundle]
         for each in companions:
-            own = precision if pipeline.is_heavy else "fp32"
+            job, own = each.network.job, precision if kind.is_heavy else "fp32"
+            described = replace(
+                describe(each, each.training.size, own, 1), probe=f"{job}_{PROBE_FILE}"
+            )
             with compiler_for(precision=own, max_batch=1) as compiler:
-                builder = _builder(plainly, manifest, compiler, each, each.training.size, own)
-                no_photos = Photos([], photos.pipeline)
-                added = _add_network(plainly, builder, each.network, no_photos, draft)
-            manifest = added.bundle.manifest
-            if pipeline.is_heavy:
-                built.scores.extend(
-                    dataclasses.replace(s, stage=added.bundle.job) for s in added.scores
-                )
-        write_manifest(draft, manifest)
-        # Again, since minutes may have passed.
-        check_replaceable(options.output, stems, [c.network.job for c in companions])
+                builder = NetworkBuilder(job, described, backend, compiler, options)
+                added = _build_network(builder, each.network, Photos([], pipeline), draft)
+            parts.append(added.bundle)
+            if kind.is_heavy:
+                built.scores.extend(replace(score, stage=job) for score in added.scores)
+        bundle = Bundle(options.output, assemble(draft, parts), network.job)
+        check_replaceable(options.output, *names)  # again, since minutes may have passed
 
-    bundle = Bundle(options.output, manifest, network.job)
     if built.review:
-        report = dataclasses.replace(built.review[0], bundle_fingerprint=bundle.fingerprint)
-        write_report(sidecars, report, built.review[1])
+        write_report(bundle, *built.review)
     else:
-        sidecars.remove_report()
-    return dataclasses.replace(built, bundle=bundle)
+        Sidecars.beside(options.output).remove_report()
+    return replace(built, bundle=bundle)
 
 
-def _require_precision(network: Network, precision: Precision) -> None:
-    if precision not in network.precisions:
+def _require_supported(network: Network, signature: Signature, options: BuildOptions) -> None:
+    if options.precision not in network.precisions:
         raise InputError(
-            f"{network.architecture} is not offered in {precision}; "
+            f"{network.architecture} is not offered in {options.precision}; "
             f"use --precision {' or '.join(network.precisions)}"
         )
-
-
-def _helpers(jobs: tuple[str, ...], options: BuildOptions) -> list[Checkpoint]:
-    """Load the networks for these jobs: BlazePose's by a download, and others from the options."""
-    pose, parser = options.pose, options.parser
-    if set(jobs) <= DOWNLOADED_JOBS:
-        if parser:
-            raise InputError("--parser is for PASTA-GAN++")
-        return pose_checkpoints(pose) if jobs and pose != "none" else []
-    # METAFIT_POSE may name mediapipe's wheel for every build.
-    openpose = pose if isinstance(pose, Path) and pose.suffix != ".whl" else None
-    if not (openpose or parser):
-        log.info("without --pose and --parser, the bundle will need --annotations")
-        return []
-    if not (openpose and parser):
-        raise InputError("give both --pose body_pose_model.pth and --parser inference.pth")
-    helpers = [load_for_export([path], None, None)[0] for path in (openpose, parser)]
-    for helper, wanted, option in zip(helpers, jobs, ("--pose", "--parser"), strict=True):
-        if helper.network.job != wanted:
-            raise InputError(
-                f"{option} {helper.source} holds {helper.network.architecture}, "
-                f"which finds no {wanted}"
-            )
-    return helpers
-
-
-def check_replaceable(folder: Path, stages: Sequence[str], jobs: Sequence[str] = ()) -> None:
-    """A build replaces its output whole, so that must be nothing, empty, or just a bundle."""
-    if not folder.exists():
-        return
-    if not folder.is_dir():
-        raise InputError(f"{folder} is a file; a bundle is a folder")
-    names, own = {entry.name for entry in folder.iterdir()}, {".DS_Store"}
-    manifest = (folder / MANIFEST_FILE).read_bytes() if MANIFEST_FILE in names else b""
-    if PROBE_FILE in names or b'"checkpoint_sha256"' in manifest:
-        stems = [*stages, *(f"{job}_whole" for job in jobs)]
-        own |= {MANIFEST_FILE, PROBE_FILE, *map("".join, product(stems, (".onnx", ".engine")))}
-        own |= {f"{job}_{name}" for job in jobs for name in (PROBE_FILE, NOTICE_FILE)}
-        with suppress(ValueError, LookupError, TypeError):  # a damaged bundle is rebuilt too
-            own |= set(json.loads(manifest)["files"])
-    if foreign := names - own:
-        raise InputError(
-            f"{folder} holds {min(foreign)}, which is not part of a bundle and would be lost; "
-            "move it, or choose another -o"
-        )
-
-
-def _empty_manifest(
-    options: BuildOptions, backend: BackendName, precision: Precision, compiler: Compiler | None
-) -> Manifest:
-    versions = {name: importlib.metadata.version(name) for name in ("torch", "onnx")}
-    return Manifest(
-        format_version=FORMAT_VERSION,
-        backend=backend,
-        gpu=compiler.gpu if compiler else None,
-        native_plugins=options.native_plugins is not None,
-        executed_at_build=True,
-        rebuild_command=options.command(backend, precision),
-        libraries={"metafit": __version__, **versions, **(compiler.libraries if compiler else {})},
-        files={},
-        networks={},
-    )
-
-
-def _builder(
-    options: BuildOptions,
-    manifest: Manifest,
-    compiler: Compiler | None,
-    checkpoint: Checkpoint,
-    size: Size,
-    precision: Precision,
-) -> NetworkBuilder:
-    network = checkpoint.network
-    signature, pixels = network.signature(size), network.probe(size)
-    answer, measure = network.answer(pixels), measure_of(signature.result)
-    if not all(np.isfinite(answer[x.name]).all() for x in signature.outputs):
-        raise CheckpointError("these weights give NaN or infinity even in PyTorch")
-    if options.min_psnr and measure is not PSNR:
+    if options.min_psnr and measure_of(signature.result) is not PSNR:
         raise InputError(f"--min-psnr is for pictures; {network.architecture} gives labels")
-    described = dataclasses.replace(
-        describe(checkpoint, size, precision, options.max_batch),
-        probe=f"{network.job}_{PROBE_FILE}" if manifest.networks else PROBE_FILE,
-        probe_floor=options.min_psnr or measure.floors[precision],
-    )
-    probe = {**pixels, **{x.name: answer[x.name] for x in signature.outputs}}
-    devices = options.device, options.threads
-    return NetworkBuilder(
-        manifest, network.job, described, probe, compiler, *devices, network.notice
-    )
 
 
-def _add_network(
-    options: BuildOptions,
-    builder: NetworkBuilder,
-    network: Network,
-    photos: Photos,
-    draft: Path,
-) -> Built:
-    described, backend = builder.described, builder.manifest.backend
-    samples, quantiser = stage_samples(network, described, photos), None
+def _build_network(builder: NetworkBuilder, network: Network, photos: Photos, draft: Path) -> Built:
+    """Write one network's files into `draft`, and compare them with PyTorch."""
+    described, options, quantiser = builder.described, builder.options, None
+    samples = stage_samples(network, described, photos)
+    files = _write_probe(draft, builder, network, samples[0])
     if described.precision in QUANTISED:
         quantiser = Quantiser(
             network,
             described,
-            backend,
+            builder.backend,
             photos,
             output=options.output,
             ranges=options.ranges,
@@ -243,38 +149,51 @@ def _add_network(
 
     @contextmanager
     def open_trial(graph: ir.Model, precision: Precision) -> Iterator[Backend]:
-        with builder.in_precision(precision).trial(graph, draft) as (opened, _):
-            yield opened
+        other = replace(builder, described=replace(described, precision=precision))
+        with other.trial(graph, draft) as running:
+            yield running.backend
 
     log.info("exporting %s at %dx%d", network.architecture, *described.signature.size)
     traced = trace(network, described.signature.size)
-    model, chosen, half_sums = optimised(traced), None, None
-    fp32_layers: tuple[str, ...] = ()
+    model, chosen, half_sums, review = optimised(traced), None, None, None
     if quantiser:
         chosen = quantiser.quantise(model, traced, open_trial)
         model = chosen.graph()
     elif described.precision == "fp16":
         trial, inputs = HalfTrial(builder, network, samples, draft), [*map(network.inputs, samples)]
-        model, fp32_layers = fit_into_half(model, traced, inputs, trial, trial.floor_db)
+        model, fp32_layers = fit_into_half(model, traced, inputs, trial, floor_db(described))
+        builder = replace(builder, described=replace(described, fp32_layers=fp32_layers))
         half_sums = trial.half_sums(model)
 
-    log.info("writing %s stages for %s", described.precision, backend)
+    log.info("writing %s stages for %s", described.precision, builder.backend)
     bundle = builder.write(draft, model)
     gc.collect()  # the stages' graphs are cycles, and hold as much as loading them will take
 
     log.info("comparing with PyTorch")
-    runner, ran = builder.runner(bundle, model)
-    executed = bundle.manifest.executed_at_build and ran is bundle.network
-    with closing(runner):
-        bundled = dataclasses.replace(bundle.network, fp32_layers=fp32_layers)
+    with builder.run(bundle, model) as (backend, ran):
+        bundle = bundle.with_network(bundle.network, executed_at_build=ran is bundle.network)
         if quantiser:
-            floor = builder.own_probe_floor(runner)
-            bundled = dataclasses.replace(bundled, probe_floor=floor, mean_floor=quantiser.floor)
-        ran = dataclasses.replace(bundled, stages=ran.stages)
-        scores = compare_stages(runner, ran, network, progress(samples, "comparing", len(samples)))
+            bundle = bundle.with_network(quantiser.with_floors(bundle.network, backend))
+        ran = replace(ran, probe_floor=bundle.network.probe_floor)
+        scores = compare_stages(backend, ran, network, progress(samples, "comparing", len(samples)))
         require_floors(scores)
-        bundle = bundle.with_network(bundled, executed_at_build=executed)
-        review = (
-            quantiser.review(chosen, bundle, runner, open_trial) if quantiser and chosen else None
-        )
+        if quantiser and chosen:
+            review = quantiser.review(chosen, bundle, backend, open_trial)
+    bundle = bundle.with_network(bundle.network, files=bundle.manifest.files | files)
     return Built(bundle, worst_of_each_stage(scores), half_sums, review)
+
+
+def _write_probe(
+    draft: Path, builder: NetworkBuilder, network: Network, pixels: Arrays
+) -> dict[str, str]:
+    """Write the probe with PyTorch's answer, and any licence notice; return their hashes."""
+    described, answer = builder.described, network.answer(pixels)
+    outputs = {x.name: answer[x.name] for x in described.signature.outputs}
+    if not all(np.isfinite(array).all() for array in outputs.values()):
+        raise CheckpointError("these weights give NaN or infinity even in PyTorch")
+    np.savez_compressed(draft / described.probe, allow_pickle=False, **pixels, **outputs)
+    names = [described.probe]
+    if network.notice:
+        names.append(f"{described.file_prefix}{NOTICE_FILE}")
+        write_atomically(draft / names[-1], network.notice.encode())
+    return {name: sha256(draft / name) for name in names}

@@ -1,20 +1,17 @@
-"""`metafit-export onnx`."""
+"""`metafit-export onnx`: the whole network as one ONNX file."""
 
 import logging
 from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
-from metafit.backends import QUANTISED, Precision
+from metafit.backends import QUANTISED
 from metafit.building.builder import describe
-from metafit.building.options import check_size
-from metafit.bundle.comparison import Score, compare, require_floors
-from metafit.bundle.measures import Arrays, measure_of
-from metafit.bundle.signature import Corners, Size
+from metafit.building.options import BuildOptions
+from metafit.bundle.comparison import Score, compare, floor_db, require_floors
+from metafit.bundle.measures import Arrays
 from metafit.calibration.half import fit_into_half
 from metafit.errors import InputError
 from metafit.export.pipeline import optimised, single_graph
@@ -29,35 +26,24 @@ from metafit.runtime.probe import in_each_place
 log = logging.getLogger(__name__)
 
 
-class Exported(NamedTuple):
-    score: str
-    """Against PyTorch, with its unit."""
-    fp32_layers: tuple[str, ...]
-
-
 def export_onnx(
-    checkpoint: Sequence[Path],
-    output: Path,
-    *,
-    size: Size | None = None,
-    corners: Corners | None = None,
-    precision: Precision = "fp32",
-    portable: bool = False,
-    dynamic_batch: bool = False,
-    threads: int | None = None,
-) -> Exported:
-    """Write the network as one file, once it has matched PyTorch on the CPU."""
-    check_size(size)
+    options: BuildOptions, *, portable: bool = False, dynamic_batch: bool = False
+) -> tuple[Score, tuple[str, ...]]:
+    """Write the network as one file, once it has matched PyTorch on the CPU.
+
+    Returns its score, and the layers that FP16 could not hold.
+    """
+    output, precision = options.output, options.precision or "fp32"
     if precision in QUANTISED:
         raise InputError(f"{precision} needs calibration: use metafit-export build")
     if output.is_dir() or output.suffix.lower() in {*SUFFIXES, ".pkl"}:
         raise InputError(f"-o {output}: name an .onnx file to write")
-    loaded, size = load_for_export(checkpoint, corners, size)
+    loaded, size = load_for_export(options.checkpoint, options.corners, options.size)
     network, half = loaded.network, precision == "fp16"
     log.info("exporting %s at %dx%d", network.architecture, *size)
     traced, pixels = trace(network, size), network.probe(size)
     described = describe(loaded, size, precision, max_batch=2 if dynamic_batch else 1)
-    answer, measure = network.answer(pixels), measure_of(described.signature.result)
+    answer = network.answer(pixels)
     form = partial(single_graph, half=half, portable=portable, dynamic_batch=dynamic_batch)
 
     def worst_score(model: ir.Model) -> Score:
@@ -66,7 +52,7 @@ def export_onnx(
         def run(items: Sequence[Arrays], wanted: Sequence[str]) -> list[Arrays]:
             inputs = [network.inputs(item) for item in items]
             batch = {name: np.concatenate([each[name] for each in inputs]) for name in inputs[0]}
-            made = load_graph(graph, threads, batch=len(items))(batch)
+            made = load_graph(graph, options.threads, batch=len(items))(batch)
             return [{name: made[name][place] for name in wanted} for place in range(len(items))]
 
         results = in_each_place(run, pixels, wanted, described.max_batch)
@@ -76,10 +62,10 @@ def export_onnx(
     model = optimised(traced)
     fp32_layers: tuple[str, ...] = ()
     if half:
-        inputs, floor = [network.inputs(pixels)], measure.to_db(described.probe_floor)
+        inputs, floor = [network.inputs(pixels)], floor_db(described)
         model, fp32_layers = fit_into_half(
             model, traced, inputs, lambda graph: worst_score(graph).margin_db, floor
         )
     require_floors([score := worst_score(model)])
     write_atomically(output, serialise(form(model)))
-    return Exported(measure.show(score.value), fp32_layers)
+    return score, fp32_layers

@@ -18,6 +18,8 @@ DEFAULT_RANGE_METHOD: RangeMethod = "percentile"
 
 @dataclass(frozen=True)
 class BuildOptions:
+    """The options of `metafit-export build`, by the same names."""
+
     output: Path
     checkpoint: tuple[Path, ...] = ()
     """A folder or file, or the warp and generator files; empty for the built-in model."""
@@ -43,7 +45,9 @@ class BuildOptions:
     parser: Path | None = None
 
     def __post_init__(self) -> None:
-        check_size(self.size)
+        if self.size and not all(64 <= side <= LONGEST_SIDE for side in self.size):
+            size = "{}x{}".format(*self.size)
+            raise InputError(f"--size {size}: height and width must be from 64 to {LONGEST_SIDE}")
         if not 1 <= self.max_batch <= LARGEST_BATCH:
             raise InputError(f"--max-batch must be from 1 to {LARGEST_BATCH}")
         check_floor(self.min_psnr)
@@ -52,16 +56,19 @@ class BuildOptions:
         if self.ranges and self.ranges.resolve().is_relative_to(self.output.resolve()):
             raise InputError(f"--ranges must be outside {self.output}, which the build replaces")
 
-    def command(self, backend: BackendName, precision: Precision) -> str:
-        """Builds this again from any folder, for the GPU of the machine that runs it."""
+    def command(self) -> str:
+        """The command that builds this again, for the GPU of the machine that runs it.
+
+        It is shipped with the bundle, so a path outside the working folder keeps only its name.
+        """
         words: list[object] = ["metafit-export", "build"]
         if len(self.checkpoint) == 2:
             words += ["--warp", self.checkpoint[0], "--gen", self.checkpoint[1]]
         else:
             words += self.checkpoint
         flags = {
-            "--backend": backend,
-            "--precision": precision,
+            "--backend": self.backend,
+            "--precision": self.precision,
             "--size": self.size and "x".join(map(str, self.size)),
             "--corners": self.corners,
             "--max-batch": None if self.max_batch == 1 else self.max_batch,
@@ -76,16 +83,13 @@ class BuildOptions:
             "-o": self.output,
         }
         words += [word for pair in flags.items() if pair[1] is not None for word in pair]
-        return shlex.join(str(w.absolute() if isinstance(w, Path) else w) for w in words)
+        return shlex.join(str(_shippable(w) if isinstance(w, Path) else w) for w in words)
+
+
+def _shippable(path: Path) -> Path:
+    return Path(path.resolve().name) if path.is_absolute() or ".." in path.parts else path
 
 
 def check_floor(decibels: float | None) -> None:
     if decibels is not None and not 0 < decibels < 200:
         raise InputError("--min-psnr must be between 0 and 200 dB")
-
-
-def check_size(size: tuple[int, int] | None) -> None:
-    if size and not all(64 <= side <= LONGEST_SIDE for side in size):
-        raise InputError(
-            f"--size {size[0]}x{size[1]}: height and width must be from 64 to {LONGEST_SIDE}"
-        )

@@ -71,6 +71,11 @@ def compare(
     return scores
 
 
+def floor_db(network: BundledNetwork) -> float:
+    """The network's floor on the scale of `Score.margin_db`."""
+    return measure_of(network.signature.result).to_db(network.probe_floor)
+
+
 def require_floors(scores: Iterable[Score]) -> None:
     """Raise AccuracyError for the first score under its floor: later stages inherit its error."""
     for score in scores:

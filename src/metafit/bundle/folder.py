@@ -4,19 +4,22 @@ import dataclasses
 import hashlib
 import json
 import shlex
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import takewhile
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self
 
-from metafit.bundle.manifest import FORMAT_VERSION, BundledNetwork, Manifest
+from metafit.bundle.manifest import FORMAT_VERSION, PROBE_FILE, BundledNetwork, Manifest
 from metafit.errors import BundleError
 from metafit.files import from_json, sha256, to_json, write_atomically
 from metafit.machine import usable_cores
 
 MANIFEST_FILE = "manifest.json"
-PROBE_FILE = "probe.npz"
+NOTICE_FILE = "NOTICE.txt"
 
 _OWN_HASH = "manifest_sha256"
 
@@ -80,6 +83,17 @@ class Bundle:
 
     def unusable(self, reason: str) -> BundleError:
         return _unusable(self.folder, reason, self.manifest.rebuild_command)
+
+
+def assemble(folder: Path, parts: Sequence[Bundle]) -> Manifest:
+    """Write the manifest of a bundle that holds each part's network. Their files are in place."""
+    manifest = dataclasses.replace(
+        parts[0].manifest,
+        files={name: digest for part in parts for name, digest in part.manifest.files.items()},
+        networks={part.job: part.network for part in parts},
+    )
+    write_manifest(folder, manifest)
+    return manifest
 
 
 def write_manifest(folder: Path, content: Manifest | dict[str, Any]) -> None:
@@ -148,6 +162,8 @@ def _from_format_1(old: dict[str, Any]) -> dict[str, Any]:
 
 
 def _unusable(folder: Path, reason: str, command: str) -> BundleError:
-    # The bundle may have been moved since it was built.
-    command = f"{command.rpartition(' -o ')[0]} -o {shlex.quote(str(folder))}"
-    return BundleError(f"cannot use the bundle {folder}: {reason}.\nRebuild it with: {command}")
+    words = ["metafit-export", "build", "CHECKPOINT"]
+    with suppress(ValueError):  # The command may be the very part that is damaged.
+        words = list(takewhile("-o".__ne__, shlex.split(command))) or words
+    rebuild = shlex.join([*words, "-o", str(folder)])  # It may have moved since it was built.
+    return BundleError(f"cannot use the bundle {folder}: {reason}.\nRebuild it with: {rebuild}")

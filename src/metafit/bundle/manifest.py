@@ -10,6 +10,8 @@ from metafit.bundle.signature import Corners, Signature
 
 FORMAT_VERSION = 3
 
+PROBE_FILE = "probe.npz"
+
 _ITEM_BYTES = {"float16": 2, "float32": 4, "int32": 4, "int64": 8}  # `--help` must not load NumPy
 
 CHECKSUM = "checksum"
@@ -56,6 +58,11 @@ class BundledNetwork:
     """What an 8-bit network's results were held to, as a mean over photos."""
     fp32_layers: tuple[str, ...] = ()
     """Those that an FP16 network could not have in FP16."""
+
+    @property
+    def file_prefix(self) -> str:
+        """What its files' names start with: nothing for a bundle's first network."""
+        return self.probe.removesuffix(PROBE_FILE)
 
     @property
     def tensors(self) -> dict[str, TensorSpec]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import math
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -12,13 +13,15 @@ import onnx_ir as ir
 
 from metafit.backends import BACKENDS, BackendName, Precision
 from metafit.bundle import Bundle
+from metafit.bundle.comparison import compare
 from metafit.bundle.manifest import BundledNetwork
 from metafit.bundle.measures import Arrays, measure_of
-from metafit.calibration.cache import Origin, StaleRangesError, read_ranges, write_ranges
 from metafit.calibration.dialects import choose_dialect
+from metafit.calibration.division import divide_photos
 from metafit.calibration.layers import find_layers, tensors_around
 from metafit.calibration.plan import plan_layers
 from metafit.calibration.ranges import Range, collect_ranges
+from metafit.calibration.ranges_file import Origin, StaleRangesError, read_ranges, write_ranges
 from metafit.calibration.ranking import Ranking, rank
 from metafit.calibration.report import (
     PAIRS_SHOWN,
@@ -31,8 +34,8 @@ from metafit.calibration.report import (
 )
 from metafit.calibration.search import assured_mean, fewest_in_float
 from metafit.errors import AccuracyError, BuildError, InputError
-from metafit.evaluation.fidelity import Compared, Fidelity, HeldOut
-from metafit.evaluation.samples import Photos, divide_photos
+from metafit.evaluation.fidelity import Compared, Fidelity, Sample, run_samples, with_answers
+from metafit.evaluation.samples import Photos
 from metafit.graphs.nodes import shape
 from metafit.graphs.walker import Inputs
 from metafit.models.network import Network
@@ -42,6 +45,9 @@ from metafit.runtime.backend import Backend
 log = logging.getLogger(__name__)
 
 PAIRS_RANKED_ON = 8
+
+PROBE_MARGIN_DB = 6
+"""Twice the error. Another processor rounds some values the other way, which costs far less."""
 
 OpenTrial = Callable[[ir.Model, Precision], AbstractContextManager[Backend]]
 """Builds a graph for the target, and runs it for as long as the block lasts."""
@@ -53,7 +59,7 @@ class Quantisation:
 
     ranking: Ranking
     in_float: int
-    held_out: HeldOut
+    held_out: Sequence[Sample]
 
     def graph(self) -> ir.Model:
         return self.ranking.graph(self.in_float)
@@ -95,11 +101,12 @@ class Quantiser:
     def quantise(self, model: ir.Model, traced: ir.Model, open_trial: OpenTrial) -> Quantisation:
         """As much as the floor allows on the held-out pairs; or say how close that came."""
         ranking, measure, tried = self._rank(model, traced), self._measure, []
-        held_out = HeldOut(self._network, self._signature, self._photos.held_out)
+        pairs = progress(self._photos.held_out.items(), "FP32 results", len(self._photos.held_out))
+        held_out = list(with_answers(self._network, pairs, self._signature))
 
         def trial(in_float: int) -> float:
             with open_trial(ranking.graph(in_float), self._precision) as backend:
-                scores = list(map(self._score, held_out.run(backend)))
+                scores = list(map(self._score, self._run(backend, held_out)))
             assured = assured_mean(scores)
             outcome = (
                 f"{measure.show(statistics.fmean(scores))} ({measure.show(assured)} assured) with "
@@ -119,16 +126,25 @@ class Quantiser:
             )
         return Quantisation(ranking, in_float, held_out)
 
+    def with_floors(self, bundled: BundledNetwork, backend: Backend) -> BundledNetwork:
+        """Record the floors. The probe is no photo, so its floor comes from its own score."""
+        pixels, measure = self._network.probe(self._signature.size), self._measure
+        [made] = backend.run([pixels], self._signature.results)
+        scores = compare(bundled, pixels, made, self._network.answer(pixels))
+        margin = min(score.margin_db for score in scores if score.unit == measure.unit)
+        if not math.isfinite(margin):
+            raise AccuracyError(f"in {self._precision} the probe gives NaN or infinity")
+        floor = measure.from_db(measure.to_db(bundled.probe_floor) + margin - PROBE_MARGIN_DB)
+        floor = round(min(floor, measure.floors["fp16"]), 1)  # a perfect score may have been luck
+        return dataclasses.replace(bundled, probe_floor=floor, mean_floor=self.floor)
+
     def review(
         self, chosen: Quantisation, bundle: Bundle, backend: Backend, open_trial: OpenTrial
     ) -> tuple[QuantisationReport, bytes]:
         """The report and the sheet of the finished bundle, whose engines are not the trial's."""
-        compared = sorted(chosen.held_out.run(backend), key=self._score)
-        scores, ranking, in_float = (
-            list(map(self._score, compared)),
-            chosen.ranking,
-            chosen.in_float,
-        )
+        compared = sorted(self._run(backend, chosen.held_out), key=self._score)
+        scores = list(map(self._score, compared))
+        ranking, in_float = chosen.ranking, chosen.in_float
         if statistics.fmean(scores) < self.floor:
             found, floor = map(self._measure.show, (statistics.fmean(scores), self.floor))
             raise AccuracyError(
@@ -137,7 +153,6 @@ class Quantiser:
         all_damage, executed = sum(ranking.damages) or 1, bundle.manifest.executed_at_build
         layers = zip(ranking.plans[:in_float], ranking.shares, ranking.damages, strict=False)
         report = QuantisationReport(
-            bundle_fingerprint=bundle.fingerprint,
             precision=self._precision,
             backend=bundle.manifest.backend,
             emulated=not executed,
@@ -154,10 +169,7 @@ class Quantiser:
                 for plan, share, damage in layers
             ),
         )
-        worst = (
-            (chosen.held_out.pixels[p], made, fp32) for p, made, fp32 in compared[:PAIRS_SHOWN]
-        )
-        return report, draw_sheet(self._signature, self._precision, worst)
+        return report, draw_sheet(self._signature, self._precision, compared[:PAIRS_SHOWN])
 
     def _rank(self, model: ir.Model, traced: ir.Model) -> Ranking:
         layers = find_layers(model, traced)
@@ -192,8 +204,11 @@ class Quantiser:
     def _inputs(self, samples: Sequence[Arrays], label: str) -> Iterator[Inputs]:
         return map(self._network.inputs, progress(samples, label, len(samples)))
 
+    def _run(self, backend: Backend, samples: Sequence[Sample]) -> Iterator[Compared]:
+        return run_samples(backend, progress(samples, "held-out pairs", len(samples)))
+
     def _score(self, compared: Compared) -> float:
-        (_, made, expected), name = compared, self._signature.result.name
+        ((_, _, expected), made), name = compared, self._signature.result.name
         return self._measure.score(made[name], expected[name])
 
     def _speed(self, backend: Backend, model: ir.Model, open_trial: OpenTrial) -> Speed:

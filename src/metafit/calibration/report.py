@@ -4,6 +4,7 @@ import io
 import logging
 import statistics
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -12,18 +13,16 @@ import numpy as np
 from PIL.PngImagePlugin import PngInfo
 
 from metafit.backends import BackendName, Precision
+from metafit.bundle import Bundle
 from metafit.bundle.measures import Arrays
 from metafit.bundle.signature import Signature
 from metafit.errors import InputError
-from metafit.evaluation.fidelity import Fidelity
-from metafit.files import to_json, write_atomically
+from metafit.evaluation.fidelity import Compared, Fidelity
+from metafit.files import check_replaceable, to_json, write_atomically
 from metafit.runtime.backend import Backend
 from metafit.sheets import Picture, sheet, tensor_picture
 
 log = logging.getLogger(__name__)
-
-
-_MARK_WITHIN = 128  # bytes from the start
 
 
 @dataclass(frozen=True)
@@ -39,31 +38,21 @@ class Sidecars:
         return cls(*(folder.with_name(f"{folder.name}.{suffix}") for suffix in suffixes))
 
     def check_replaceable(self) -> None:
+        """Raise InputError if one of these is a file that metafit did not write."""
         for kind, path in vars(self).items():
-            if path.exists() and not _is_ours(path, kind):
-                raise InputError(
-                    f"{path} is not metafit's {kind} and would be lost; "
-                    "move it, or choose another name"
-                )
+            _check_replaceable(path, kind)
 
     def remove_report(self) -> None:
-        """For when the bundle that it describes has been replaced."""
+        """Remove the report and the sheet of a bundle that has been replaced."""
         for kind, path in (("report", self.report), ("sheet", self.sheet)):
-            if _is_ours(path, kind):
-                log.info("removing %s, which was of the previous bundle", path)
+            with suppress(InputError, FileNotFoundError):
+                _check_replaceable(path, kind)
                 path.unlink()
+                log.info("removed %s, which described the previous bundle", path)
 
 
-def mark(kind: str) -> str:
-    """What each of these files says near its start."""
-    return f"metafit-{kind}"
-
-
-def _is_ours(path: Path, kind: str) -> bool:
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return mark(kind).encode() in file.read(_MARK_WITHIN)
+def _check_replaceable(path: Path, kind: str) -> None:
+    check_replaceable(path, f"{kind} file", f"(?s)^.{{0,128}}metafit-{kind}".encode())
 
 
 FORMAT_VERSION = 1
@@ -94,7 +83,6 @@ class FloatLayer:
 
 @dataclass(frozen=True)
 class QuantisationReport:
-    bundle_fingerprint: str
     precision: Precision
     backend: BackendName
     emulated: bool
@@ -122,28 +110,29 @@ def compare_speed(
     return Speed(device, precision, slow, fast, slow / fast, slow / fast >= _NOTICEABLE)
 
 
-def draw_sheet(
-    signature: Signature, precision: Precision, pairs: Iterable[tuple[Arrays, Arrays, Arrays]]
-) -> bytes:
+def draw_sheet(signature: Signature, precision: Precision, pairs: Iterable[Compared]) -> bytes:
     """A PNG with a row for each pair's pixels, the bundle's result and FP32's."""
     photos, result = [x for x in signature.inputs if x.kind == "picture"], signature.result
     rows: list[list[Picture]] = []
-    for pixels, *results in pairs:
-        made, expected = (tensor_picture(each[result.name], result.kind) for each in results)
+    for (_, pixels, answer), outputs in pairs:
+        made, expected = (tensor_picture(x[result.name], result.kind) for x in (outputs, answer))
         difference = np.abs(np.asarray(made, int) - np.asarray(expected)) * _DIFFERENCE_GAIN
         shown = [expected, made, difference.clip(0, 255).astype(np.uint8)]
         rows.append([*(pixels[x.pixels] for x in photos), *shown])
     titles = [*(x.name for x in photos), "fp32", precision, f"difference x{_DIFFERENCE_GAIN}"]
     content, notes = io.BytesIO(), PngInfo()
-    notes.add_text("Software", mark("sheet"))
+    notes.add_text("Software", "metafit-sheet")
     sheet(rows, titles).save(content, "PNG", pnginfo=notes)
     return content.getvalue()
 
 
-def write_report(sidecars: Sidecars, report: QuantisationReport, picture: bytes) -> None:
-    measure = next(iter(report.held_out.mean))
+def write_report(bundle: Bundle, report: QuantisationReport, picture: bytes) -> None:
+    """Write the report and the sheet beside `bundle`."""
+    sidecars, measure = Sidecars.beside(bundle.folder), next(iter(report.held_out.mean))
     names = {"floor": f"min_{measure}", "assured": f"assured_{measure}"}
     content = {names.get(name, name): value for name, value in vars(report).items()}
-    head = {"format": mark("report"), "format_version": FORMAT_VERSION}
-    write_atomically(sidecars.report, to_json(head | content))
+    head = {"format": "metafit-report", "format_version": FORMAT_VERSION}
+    write_atomically(
+        sidecars.report, to_json(head | {"bundle_fingerprint": bundle.fingerprint} | content)
+    )
     write_atomically(sidecars.sheet, picture)

@@ -1,23 +1,33 @@
 """How close a bundle's results are to FP32's, pair by pair."""
 
 import statistics
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from metafit.bundle.measures import Arrays, figures, measure_of
 from metafit.bundle.signature import Signature
 from metafit.datasets.pairs import Pair
 from metafit.models.network import Network
-from metafit.progress import progress
 from metafit.runtime.backend import Backend
 
-Compared = tuple[Pair, Arrays, Arrays]
-"""A pair, what a bundle makes of it, and FP32's answer."""
+
+class Sample(NamedTuple):
+    """A pair of photos, its pixels, and PyTorch's answer in FP32."""
+
+    pair: Pair
+    pixels: Arrays
+    answer: Arrays
+
+
+Compared = tuple[Sample, Arrays]
+"""A sample, and what a bundle makes of it."""
 
 
 @dataclass(frozen=True)
 class Fidelity:
+    """The PSNR, SSIM and other figures of a bundle's results, over some pairs."""
+
     mean: dict[str, float]
     worst: dict[str, float]
     """Each figure's own worst, which may be of different pairs."""
@@ -29,7 +39,7 @@ class Fidelity:
         rows = [
             {role: getattr(pair, role).name for role in signature.photos}
             | {"figures": figures(signature, made, expected)}
-            for pair, made, expected in compared
+            for (pair, _, expected), made in compared
         ]
         columns = {key: [row["figures"][key] for row in rows] for key in rows[0]["figures"]}
         rows.sort(key=lambda row: row["figures"][measure_of(signature.result).key])
@@ -40,21 +50,17 @@ class Fidelity:
         )
 
 
-class HeldOut:
-    """The pairs that calibration did not see, with FP32's answers."""
-
-    def __init__(self, network: Network, signature: Signature, pixels: Mapping[Pair, Arrays]):
-        self.pixels = pixels
-        self._names = compared_outputs(signature)
-        self._expected = {}
-        for pair in progress(pixels, "FP32 results", len(pixels)):
-            answer = network.answer(pixels[pair])
-            self._expected[pair] = {name: answer[name] for name in self._names}
-
-    def run(self, backend: Backend) -> Iterator[Compared]:
-        for pair in progress(self.pixels, "held-out pairs", len(self.pixels)):
-            yield pair, backend.run([self.pixels[pair]], self._names)[0], self._expected[pair]
+def with_answers(
+    network: Network, pairs: Iterable[tuple[Pair, Arrays]], signature: Signature
+) -> Iterator[Sample]:
+    """Run PyTorch on each pair's pixels, and keep the outputs that `figures` reads."""
+    for pair, pixels in pairs:
+        answer = network.answer(pixels)
+        yield Sample(
+            pair, pixels, {x.name: answer[x.name] for x in signature.outputs if x.kind != "map"}
+        )
 
 
-def compared_outputs(signature: Signature) -> list[str]:
-    return [output.name for output in signature.outputs if output.kind != "map"]
+def run_samples(backend: Backend, samples: Iterable[Sample]) -> Iterator[Compared]:
+    """Yield each sample with what `backend` makes of it."""
+    return ((sample, backend.run([sample.pixels], list(sample.answer))[0]) for sample in samples)

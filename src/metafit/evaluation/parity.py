@@ -1,6 +1,6 @@
-"""Comparing a bundle with PyTorch: stage by stage, and for `metafit-export verify` pair by pair."""
+"""Comparing a bundle with PyTorch: stage by stage, and pair by pair."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
 from itertools import chain, groupby, islice
 
@@ -10,13 +10,12 @@ from metafit.backends import QUANTISED
 from metafit.bundle.comparison import Score, compare
 from metafit.bundle.manifest import BundledNetwork
 from metafit.bundle.measures import Arrays, measure_of
-from metafit.evaluation.fidelity import Compared, Fidelity, compared_outputs
+from metafit.evaluation.fidelity import Fidelity, run_samples, with_answers
 from metafit.evaluation.samples import Photos
 from metafit.models.network import Network
 from metafit.progress import progress
 from metafit.runtime.backend import Backend
 from metafit.runtime.probe import in_each_place
-from metafit.runtime.session import Session
 
 PAIRS_COMPARED = 8
 
@@ -53,30 +52,19 @@ def worst_of_each_stage(scores: Iterable[Score]) -> list[Score]:
     return [min(group) for _, group in groupby(scores, lambda score: score.stage)]
 
 
-def verify_bundle(
-    session: Session, network: Network, photos: Photos
+def compare_on_photos(
+    backend: Backend, bundled: BundledNetwork, network: Network, photos: Photos
 ) -> tuple[list[Score], Fidelity | None]:
-    """Each stage's worst score against `network`, and the figures of all usable pairs."""
-    signature, usable = session.signature, []
-
-    def compared() -> Iterator[Compared]:
-        for pair, pixels in photos.usable(progress(photos.pairs, "comparing", len(photos.pairs))):
-            usable.append(pair)
-            [made] = session.backend.run([pixels], compared_outputs(signature))
-            yield pair, made, network.answer(pixels)
-
-    fidelity = Fidelity.of(signature, compared()) if photos.pairs else None
-    samples = stage_samples(network, session.network, Photos(usable, photos.pipeline))
+    """Return each stage's worst score against `network`, and the figures of all usable pairs."""
+    signature, fidelity = bundled.signature, None
+    if photos.pairs:
+        usable = photos.usable(progress(photos.pairs, "comparing", len(photos.pairs)))
+        fidelity = Fidelity.of(
+            signature, run_samples(backend, with_answers(network, usable, signature))
+        )
+    samples = stage_samples(network, bundled, photos)
     counted = progress(samples, "comparing stages", len(samples))
-    scores = compare_stages(session.backend, session.network, network, counted)
-    return worst_of_each_stage(scores), fidelity
-
-
-def mean_floor(bundled: BundledNetwork) -> float:
-    """What the network was built to hold on photos."""
-    if bundled.precision in QUANTISED:
-        return bundled.mean_floor or measure_of(bundled.signature.result).mean_floor
-    return bundled.probe_floor
+    return worst_of_each_stage(compare_stages(backend, bundled, network, counted)), fidelity
 
 
 def _stage_by_stage(backend: Backend, bundled: BundledNetwork, pixels: Arrays) -> Arrays:

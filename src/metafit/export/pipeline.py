@@ -9,7 +9,7 @@ from metafit.backends import BACKENDS, BackendName
 from metafit.export.functions import attach_functions, inline_functions
 from metafit.export.pixels import add_checksums, use_pixels
 from metafit.export.precision import convert_to_half, emulate_half
-from metafit.export.rewrites.banded_nodes import band_correlations, band_warps
+from metafit.export.rewrites.banded_nodes import band_warps
 from metafit.export.rewrites.batch_norm import fold_batch_norm
 from metafit.export.rewrites.channels_last import cancel_transposes
 from metafit.export.rewrites.concatenation import split_by_photo, split_concatenations
@@ -46,7 +46,7 @@ _CONVOLUTIONS = (use_winograd, transpose_upsampling)
 
 STAGE_REWRITES: dict[BackendName, tuple[Rewrite, ...]] = {
     "onnxruntime": _CONVOLUTIONS,
-    "openvino": (*_CONVOLUTIONS, use_fourier, band_correlations, band_warps, cancel_transposes),
+    "openvino": (*_CONVOLUTIONS, use_fourier, band_warps, cancel_transposes),
     "tensorrt": (fuse_composed_warps,),
     "tensorrt-rtx": (compose_coarsest_level, fuse_composed_warps, split_concatenations),
 }

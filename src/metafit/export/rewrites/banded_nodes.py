@@ -1,69 +1,17 @@
-"""Correlation and Warp in standard ops for one size of map, in bands.
+"""Warp in standard ops for one size of map, a band of rows at a time.
 
-Their functions serve any size, and so make each step's result for the whole map: 38 MB of
-windows for one correlation at the finest level.
+Its function serves any size, and so makes each step's result for the whole map.
 """
 
 from functools import partial, reduce
 
 import numpy as np
 import onnx_ir as ir
-from numpy.typing import NDArray
 
 from metafit.export.rewrites import bands
-from metafit.graphs.nodes import (
-    TO_FIRST,
-    TO_LAST,
-    Editor,
-    attribute,
-    nodes_of,
-    operands,
-    shape,
-)
-from metafit.plugins.torch_ops import RADIUS
+from metafit.graphs.nodes import TO_FIRST, TO_LAST, Editor, attribute, nodes_of, operands, shape
 
-_SPAN = 2 * RADIUS + 1
-_TILE = (4, 8)
-_WINDOW = (_TILE[0] + _SPAN - 1, _TILE[1] + _SPAN - 1)
 _NARROWEST_GATHER = 16  # for fewer channels, GridSample is faster
-
-
-def band_correlations(model: ir.Model, band_numbers: int = bands.BAND_NUMBERS) -> int:
-    """One matrix product for each 4×8 tile of `a` and the 10×14 window of `b` around it."""
-    editor = Editor(model.graph)
-    for node in nodes_of(model.graph, "Correlation"):
-        _, channels, height, width = shape(operands(node)[0])
-        a, b = (bands.pixels_of(editor, value) for value in operands(node))
-        # Places outside the map repeat its edge. Their products are not picked, or are zeroed.
-        to_whole_tiles = [(0, -height % _TILE[0]), (0, -width % _TILE[1])]
-        numbers = np.pad(bands.pixel_numbers(height, width), to_whole_tiles, "edge")
-        tiles = bands.windows(numbers, _TILE, _TILE)
-        windows = bands.windows(np.pad(numbers, RADIUS, "edge"), _WINDOW, _TILE)
-
-        step, sums = max(1, band_numbers // (windows[0].size * channels)), []
-        for top in range(0, len(tiles), step):
-            own = editor.add("Gather", a, np.concatenate(tiles[top : top + step]), axis=1)
-            near = editor.add("Gather", b, np.concatenate(windows[top : top + step]), axis=1)
-            products = editor.add("MatMul", near, editor.add("Transpose", own, perm=[0, 1, 3, 2]))
-            places = _places(min(step * _TILE[0], height - top * _TILE[0]), width)
-            sums.append(editor.add("Gather", bands.reshaped(editor, products, -1), places, axis=1))
-
-        inside = np.pad(np.ones((height, width), np.int32), RADIUS)
-        share = (bands.windows(inside, (_SPAN, _SPAN), (1, 1)) / channels).astype(np.float32)
-        cost = editor.add("Mul", bands.joined(editor, sums), share)
-        cost = editor.add("LeakyRelu", cost, alpha=attribute(node, "negative_slope", 1.0))
-        editor.replace(node.outputs[0], editor.add("Transpose", cost, perm=TO_FIRST))
-    return editor.finish(model)
-
-
-def _places(height: int, width: int) -> NDArray[np.int32]:
-    """y × x × displacement → where that sum stands among a band's products."""
-    tiles = -(-height // _TILE[0]), -(-width // _TILE[1])
-    y, x, displacement = np.ogrid[:height, :width, : _SPAN**2]
-    (row, y), (column, x) = divmod(y, _TILE[0]), divmod(x, _TILE[1])
-    dy, dx = divmod(displacement, _SPAN)
-    places = np.ravel_multi_index((row, column, y + dy, x + dx, y, x), (*tiles, *_WINDOW, *_TILE))
-    return np.asarray(places, np.int32)
 
 
 def band_warps(model: ir.Model, band_numbers: int = bands.BAND_NUMBERS) -> int:

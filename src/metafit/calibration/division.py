@@ -1,0 +1,80 @@
+"""Dividing a user's pairs into those that calibrate and those that judge the result."""
+
+import hashlib
+import logging
+import random
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from itertools import islice
+from pathlib import Path
+
+from metafit.backends import Precision
+from metafit.bundle.measures import Arrays
+from metafit.datasets.pairs import Pair
+from metafit.errors import InputError
+from metafit.evaluation.samples import Photos
+from metafit.files import sha256
+
+log = logging.getLogger(__name__)
+
+FEWEST_PAIRS = 8
+MOST_CALIBRATING = 32
+MOST_HELD_OUT = 64
+
+
+@dataclass(frozen=True)
+class Division:
+    calibrating: list[Arrays]
+    held_out: dict[Pair, Arrays]
+    calibrating_sha256: str
+    """Of the files and not their pixels, which differ between versions of a decoder."""
+
+
+def divide_photos(photos: Photos, precision: Precision) -> Division:
+    """No photo is used twice, so the held-out pairs are unseen and each is evidence of its own."""
+    if not (pairs := photos.pairs):
+        raise InputError(
+            f"{precision} is calibrated on your photos: give --dataroot DIR and --pairs FILE, "
+            "with a few dozen pairs"
+        )
+    pixels = dict(islice(photos.usable(_unrelated(pairs)), MOST_CALIBRATING + MOST_HELD_OUT))
+    chosen = list(pixels)
+    if len(chosen) < FEWEST_PAIRS:
+        raise InputError(
+            f"{precision} needs at least {FEWEST_PAIRS} pairs with no photo in common, and found "
+            f"{len(chosen)}; list a few dozen different people and garments"
+        )
+    split = min(len(chosen) // 2, MOST_CALIBRATING)
+    log.info(
+        "of %d pairs, %d calibrate and %d are held out", len(pairs), split, len(chosen) - split
+    )
+    return Division(
+        [pixels[pair] for pair in chosen[:split]],
+        {pair: pixels[pair] for pair in chosen[split:]},
+        _digest(chosen[:split]),
+    )
+
+
+def _unrelated(pairs: Sequence[Pair]) -> Iterator[Pair]:
+    """Drawn at random, since lists tend to be sorted by kind; the same ones in every build."""
+    identity = cache(_identity)
+    used: set[str] = set()
+    for pair in random.Random(0).sample(sorted(pairs, key=str), len(pairs)):
+        if identity(pair.person) not in used and identity(pair.garment) not in used:
+            used |= {identity(pair.person), identity(pair.garment)}
+            yield pair
+
+
+def _digest(pairs: Sequence[Pair]) -> str:
+    lines = (" ".join(sha256(path) for path in pair if path) for pair in pairs)
+    return hashlib.sha256("\n".join(sorted(lines)).encode()).hexdigest()
+
+
+def _identity(photo: Path) -> str:
+    """A copy under another name is the same photo. Decoding will say what is wrong with a path."""
+    with suppress(OSError):
+        if photo.is_file():
+            return sha256(photo)
+    return str(photo)
