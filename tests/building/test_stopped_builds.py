@@ -53,7 +53,7 @@ def test_a_signal_inside_tensorrt_ends_the_build(
     paths, _, serve = child._PROGRAM.partition("; from ")
     monkeypatch.setattr(child, "_PROGRAM", f"{paths}{meddler}from {serve}")
     monkeypatch.setattr("metafit.building.build.fit_into_half", lambda model, *_: (model, ()))
-    monkeypatch.setattr("metafit.building.build.HalfTrial.half_sums", lambda *_: None)
+    monkeypatch.setattr("metafit.building.build.Trials.half_sums", lambda *_: None)
     others = set(psutil.Process().children())
     command = ["build", str(checkpoint_of("pfafn")), "--backend=tensorrt-rtx", "--gpu=sm_89"]
     try:

@@ -2,21 +2,20 @@
 
 import gc
 import logging
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
-import onnx_ir as ir
 
-from metafit.backends import BACKENDS, QUANTISED, Precision
-from metafit.building.builder import NetworkBuilder, describe
+from metafit.backends import BACKENDS, QUANTISED
+from metafit.building.builder import NetworkBuilder, Running, describe
 from metafit.building.helpers import load_helpers
 from metafit.building.options import DEFAULT_RANGE_METHOD, BuildOptions
 from metafit.building.output import check_replaceable
-from metafit.building.trials import HalfTrial
+from metafit.building.trials import Trials
 from metafit.bundle import PROBE_FILE, Bundle
 from metafit.bundle.comparison import Score, floor_db, require_floors
 from metafit.bundle.folder import NOTICE_FILE, assemble
@@ -27,9 +26,9 @@ from metafit.calibration.quantiser import Quantiser
 from metafit.calibration.report import QuantisationReport, Sidecars, write_report
 from metafit.engines.targets import choose_backend, open_compiler
 from metafit.errors import CheckpointError, InputError
-from metafit.evaluation.parity import compare_stages, stage_samples, worst_of_each_stage
+from metafit.evaluation.parity import stage_samples, worst_of_each_stage
 from metafit.evaluation.samples import Photos, given_pairs
-from metafit.export.pipeline import optimised
+from metafit.export.pipeline import optimised, stage_forms
 from metafit.export.trace import trace
 from metafit.files import replacing_folder, sha256, write_atomically
 from metafit.models.checkpoint import Checkpoint, load_for_export
@@ -37,10 +36,11 @@ from metafit.models.network import Network
 from metafit.pipelines.protocol import Helper
 from metafit.pipelines.settings import Settings
 from metafit.pipelines.table import pipeline_for_build
-from metafit.progress import progress
-from metafit.runtime.backend import Backend
 
 log = logging.getLogger(__name__)
+
+_HEADROOM_DB = 6
+"""Nearer its floor, an FP32 bundle might fail its probe on another processor."""
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,12 @@ def build_bundle(options: BuildOptions, companions: Sequence[Checkpoint] = ()) -
         compiler = stack.enter_context(
             compiler_for(precision=precision, max_batch=options.max_batch)
         )
-        checkpoint, size = load_for_export(options.checkpoint, options.corners, options.size)
+        checkpoint, size = load_for_export(
+            options.checkpoint,
+            options.corners,
+            options.size,
+            allow_changed_source=options.allow_changed_source,
+        )
         network, described = (
             checkpoint.network,
             describe(checkpoint, size, precision, options.max_batch),
@@ -132,14 +137,14 @@ def _require_supported(network: Network, signature: Signature, options: BuildOpt
 
 def _build_network(builder: NetworkBuilder, network: Network, photos: Photos, draft: Path) -> Built:
     """Write one network's files into `draft`, and compare them with PyTorch."""
-    described, options, quantiser = builder.described, builder.options, None
-    samples = stage_samples(network, described, photos)
+    described, backend, options = builder.described, builder.backend, builder.options
+    samples, quantiser = stage_samples(network, described, photos), None
     files = _write_probe(draft, builder, network, samples[0])
     if described.precision in QUANTISED:
         quantiser = Quantiser(
             network,
             described,
-            builder.backend,
+            backend,
             photos,
             output=options.output,
             ranges=options.ranges,
@@ -147,38 +152,40 @@ def _build_network(builder: NetworkBuilder, network: Network, photos: Photos, dr
             floor=options.min_psnr,
         )
 
-    @contextmanager
-    def open_trial(graph: ir.Model, precision: Precision) -> Iterator[Backend]:
-        other = replace(builder, described=replace(described, precision=precision))
-        with other.trial(graph, draft) as running:
-            yield running.backend
-
+    trials = Trials(builder, network, samples, draft)
     log.info("exporting %s at %dx%d", network.architecture, *described.signature.size)
     traced = trace(network, described.signature.size)
     model, chosen, half_sums, review = optimised(traced), None, None, None
     if quantiser:
-        chosen = quantiser.quantise(model, traced, open_trial)
+        chosen = quantiser.quantise(model, traced, trials.open)
         model = chosen.graph()
     elif described.precision == "fp16":
-        trial, inputs = HalfTrial(builder, network, samples, draft), [*map(network.inputs, samples)]
-        model, fp32_layers = fit_into_half(model, traced, inputs, trial, floor_db(described))
+        inputs, floor = [*map(network.inputs, samples)], floor_db(described)
+        model, fp32_layers = fit_into_half(model, traced, inputs, trials.half_margin, floor)
         builder = replace(builder, described=replace(described, fp32_layers=fp32_layers))
-        half_sums = trial.half_sums(model)
+        half_sums = trials.half_sums(model)
 
-    log.info("writing %s stages for %s", described.precision, builder.backend)
-    bundle = builder.write(draft, model)
-    gc.collect()  # the stages' graphs are cycles, and hold as much as loading them will take
+    with ExitStack() as stack:
+        for form in range(len(stage_forms(backend)) if described.precision == "fp32" else 1):
+            stack.close()
+            which = "more exact" if form else described.precision
+            log.info("writing %s stages for %s", which, backend)
+            bundle = builder.write(draft, model, form)
+            gc.collect()  # the stages' graphs are cycles, and hold as much as loading them takes
 
-    log.info("comparing with PyTorch")
-    with builder.run(bundle, model) as (backend, ran):
-        bundle = bundle.with_network(bundle.network, executed_at_build=ran is bundle.network)
-        if quantiser:
-            bundle = bundle.with_network(quantiser.with_floors(bundle.network, backend))
-        ran = replace(ran, probe_floor=bundle.network.probe_floor)
-        scores = compare_stages(backend, ran, network, progress(samples, "comparing", len(samples)))
+            log.info("comparing with PyTorch")
+            opened = builder.open(bundle) if builder.runs_here else builder.emulate(model)
+            runner, ran = stack.enter_context(opened)
+            if quantiser:
+                bundle = bundle.with_network(quantiser.with_floors(bundle.network, runner))
+                ran = replace(ran, probe_floor=bundle.network.probe_floor)
+            scores = trials.score(Running(runner, ran), model)
+            if min(scores).margin_db >= _HEADROOM_DB:
+                break
+        trials.require_sound(model, [score for score in scores if not score.passed])
         require_floors(scores)
         if quantiser and chosen:
-            review = quantiser.review(chosen, bundle, backend, open_trial)
+            review = quantiser.review(chosen, bundle, runner, trials.open)
     bundle = bundle.with_network(bundle.network, files=bundle.manifest.files | files)
     return Built(bundle, worst_of_each_stage(scores), half_sums, review)
 

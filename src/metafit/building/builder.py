@@ -2,7 +2,6 @@
 
 import importlib.metadata
 import logging
-import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
@@ -18,8 +17,7 @@ from metafit.bundle import PROBE_FILE, Bundle
 from metafit.bundle.manifest import FORMAT_VERSION, BundledNetwork, Manifest, Stage
 from metafit.bundle.measures import measure_of
 from metafit.bundle.signature import Size
-from metafit.engines.targets import Compiler, compile_stage
-from metafit.errors import BackendError
+from metafit.engines.targets import Compiler, compile_stage, has_gpu
 from metafit.export.pipeline import stage_graphs
 from metafit.export.stages import StageGraph
 from metafit.files import sha256, write_atomically
@@ -71,12 +69,17 @@ class NetworkBuilder:
 
     @property
     def runs_here(self) -> bool:
-        return self.compiler is None or self.compiler.can_run_here
+        """Whether this machine has the device. If so, a bundle that fails on it is an error."""
+        if self.compiler:
+            return self.compiler.can_run_here
+        return not BACKENDS[self.backend].on_gpu or has_gpu()
 
-    def write(self, folder: Path, model: ir.Model) -> Bundle:
+    def write(self, folder: Path, model: ir.Model, form: int = 0) -> Bundle:
         """Cut `model` into stages and write them, as `write_stages` does."""
         dynamic = self.described.max_batch > 1
-        graphs = stage_graphs(model, self.backend, half=self._half, dynamic_batch=dynamic)
+        graphs = stage_graphs(
+            model, self.backend, half=self._half, dynamic_batch=dynamic, form=form
+        )
         return self.write_stages(folder, graphs)
 
     def write_stages(self, folder: Path, graphs: Iterable[StageGraph]) -> Bundle:
@@ -107,21 +110,9 @@ class NetworkBuilder:
         return Bundle(folder, manifest, self.job)
 
     @contextmanager
-    def run(self, bundle: Bundle, model: ir.Model) -> Iterator[Running]:
-        """Open the bundle or, if this machine lacks its GPU, emulate the `model` that it holds."""
-        backend, options = None, self.options
-        try:
-            if self.runs_here:
-                backend = open_backend(bundle, device=options.device, threads=options.threads)
-        except BackendError as error:
-            if BACKENDS[self.backend].target != "cuda":
-                raise
-            log.warning("cannot run it here: %s", error)
-        if backend is None:
-            with self.emulate(model) as running:
-                yield running
-            return
-        with closing(backend):
+    def open(self, bundle: Bundle) -> Iterator[Running]:
+        device, threads = self.options.device, self.options.threads
+        with closing(open_backend(bundle, device=device, threads=threads)) as backend:
             yield Running(backend, bundle.network)
 
     @contextmanager
@@ -135,17 +126,6 @@ class NetworkBuilder:
         }
         with closing(HostBackend(network, runners, {})) as backend:
             yield Running(backend, network)
-
-    @contextmanager
-    def trial(self, model: ir.Model, within: Path) -> Iterator[Running]:
-        """Run `model` from a temporary bundle under `within`, or emulate it if that cannot run."""
-        with (
-            tempfile.TemporaryDirectory(dir=within) as folder,
-            self.run(self.write(Path(folder), model), model)
-            if self.runs_here
-            else self.emulate(model) as running,
-        ):
-            yield running
 
     @property
     def _half(self) -> bool:

@@ -38,7 +38,12 @@ def export_onnx(
         raise InputError(f"{precision} needs calibration: use metafit-export build")
     if output.is_dir() or output.suffix.lower() in {*SUFFIXES, ".pkl"}:
         raise InputError(f"-o {output}: name an .onnx file to write")
-    loaded, size = load_for_export(options.checkpoint, options.corners, options.size)
+    loaded, size = load_for_export(
+        options.checkpoint,
+        options.corners,
+        options.size,
+        allow_changed_source=options.allow_changed_source,
+    )
     network, half = loaded.network, precision == "fp16"
     log.info("exporting %s at %dx%d", network.architecture, *size)
     traced, pixels = trace(network, size), network.probe(size)

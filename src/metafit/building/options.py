@@ -43,6 +43,7 @@ class BuildOptions:
     pose: Path | Literal["none"] | None = "none"
     """Google's wheel with the pose networks, or None to download it; for PASTA-GAN++, OpenPose."""
     parser: Path | None = None
+    allow_changed_source: bool = False
 
     def __post_init__(self) -> None:
         if self.size and not all(64 <= side <= LONGEST_SIDE for side in self.size):
@@ -66,6 +67,8 @@ class BuildOptions:
             words += ["--warp", self.checkpoint[0], "--gen", self.checkpoint[1]]
         else:
             words += self.checkpoint
+        if self.allow_changed_source:
+            words.append("--allow-changed-source")
         flags = {
             "--backend": self.backend,
             "--precision": self.precision,

@@ -153,6 +153,11 @@ def _add_network(parser: argparse.ArgumentParser) -> None:
     )
     _add_corners(parser, "how the weights were trained to sample; asked for where needed")
     parser.add_argument(
+        "--allow-changed-source",
+        action="store_true",
+        help="PASTA-GAN++: accept a snapshot whose source is not the published code",
+    )
+    parser.add_argument(
         "--threads", type=positive, metavar="N", help="CPU threads (default: all that it may use)"
     )
 

@@ -96,7 +96,9 @@ def _suggesting_the_released(args: argparse.Namespace) -> Iterator[None]:
     try:
         yield
     except UnknownTrainingError as error:
-        words = ["metafit-export", *args.typed, *error.released]  # The last of an option wins.
+        if not error.released:
+            raise
+        words = ["metafit-export", *args.typed, *error.released]
         line = f"For the released weights, saved again: {shlex.join(words)}"
         raise UnknownTrainingError(f"{error}\n{line}") from error
 

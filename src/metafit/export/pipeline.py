@@ -1,7 +1,7 @@
 """The order of the graph passes, and which of them each back end gets."""
 
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import onnx_ir as ir
 
@@ -20,6 +20,7 @@ from metafit.export.rewrites.custom_nodes import (
     fuse_warps,
 )
 from metafit.export.rewrites.fourier import use_fourier
+from metafit.export.rewrites.instance_norm import expand_instance_norms
 from metafit.export.rewrites.pyramid import compose_coarsest_level, compose_pyramid
 from metafit.export.rewrites.upsampled_conv import (
     fuse_upsampling,
@@ -67,10 +68,19 @@ def matches(model: ir.Model) -> dict[str, int]:
     return dict(json.loads(model.metadata_props.get(_MATCHES_KEY, "{}")))
 
 
+def stage_forms(backend: BackendName) -> list[Sequence[Rewrite]]:
+    """The back end's sets of stage rewrites, from the fastest to the one that rounds least."""
+    fastest = STAGE_REWRITES.get(backend, ())
+    direct = [rewrite for rewrite in fastest if rewrite not in (use_winograd, use_fourier)]
+    if use_winograd not in fastest:
+        return [fastest]
+    return [fastest, [expand_instance_norms, *fastest], [expand_instance_norms, *direct]]
+
+
 def stage_graphs(
-    model: ir.Model, backend: BackendName, *, half: bool, dynamic_batch: bool = False
+    model: ir.Model, backend: BackendName, *, half: bool, dynamic_batch: bool = False, form: int = 0
 ) -> list[StageGraph]:
-    """The stages, from pixels to pixels, as `backend` takes them. `model` stays as it is."""
+    """Cut a copy of `model` into stages from pixels to pixels, in one of `stage_forms`."""
     model, traits = model.clone(), BACKENDS[backend]
     emulated = half and not traits.on_gpu
     if half or traits.on_gpu:  # Its taps are summed before they are rounded.
@@ -83,7 +93,7 @@ def stage_graphs(
     add_checksums(model)
     stages = cut_into_stages(model, channels_last=True)
     for stage in stages:
-        _rewrite(stage.model, () if emulated else STAGE_REWRITES.get(backend, ()))
+        _rewrite(stage.model, () if emulated else stage_forms(backend)[form])
         _finish(stage.model, dynamic_batch=dynamic_batch, functions=traits.runs_functions)
     return stages
 
