@@ -281,6 +281,7 @@ def add_person(client, seed=0):
 
 
 def test_one_upload_serves_many_garments_until_it_is_deleted(client, model):
+    model.encodings.clear()
     me, twin = add_person(client), add_person(client)
     assert me != twin
     assert len(me) >= 32

@@ -54,7 +54,9 @@ def targets(pipeline: type[Pipeline[Any]], person: Path, output: str, *, skeleto
     return Targets(files, endings, named)
 
 
-def annotate(model: Annotator, wanted: Targets, *, resume: bool = True) -> tuple[int, list[str]]:
+def annotate(
+    model: Annotator[Any], wanted: Targets, *, resume: bool = True
+) -> tuple[int, list[str]]:
     """Write the files. Return how many photos were annotated, and why each failure failed."""
     written, failures, reader = 0, [], PhotoReader(wanted.files)
     for photo, files in progress(wanted.files.items(), "annotating", len(wanted.files)):

@@ -30,7 +30,7 @@ class Parser(argparse.ArgumentParser):
 
 
 class _Escaping:
-    """A stream that shows control characters and does not obey them: a file's name may hold any.
+    """Wraps a stream to escape control characters, which a file's name may hold.
 
     Line breaks pass, but not those in the command's own arguments.
     """

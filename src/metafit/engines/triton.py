@@ -26,8 +26,7 @@ RECEIPT_FILE = "metafit.sha256"
 
 
 def write_repository(bundle: Bundle, folder: Path) -> None:
-    """A model that runs the whole pipeline on photos' files; and, where Triton can load the stages
-    itself, a model for each and an ensemble from pixels to pixels, named after the job."""
+    """Write a model for photos' files and, if Triton can load the stages, an ensemble of them."""
     manifest, network = bundle.manifest, bundle.network
     names = [bundle.job, *(stage.name for stage in network.stages), *network.tensors]
     if odd := next((name for name in names if not re.fullmatch(r"\w+", name, re.ASCII)), None):
@@ -87,7 +86,7 @@ def _why_no_pipeline(bundle: Bundle) -> str | None:
 
 
 def _check_replaceable(folder: Path) -> None:
-    """A repository is replaced whole, so it may hold nothing but what we wrote, unchanged."""
+    """Refuse a folder that holds anything but an unchanged repository of ours."""
     if not folder.exists():
         return
     if not folder.is_dir():
@@ -125,7 +124,7 @@ Message = Mapping[str, Any]
 
 
 class _Enum(str):
-    """Written without quotes."""
+    """A protobuf enum's value, which is written without quotes."""
 
 
 def model_name(bundle: Bundle, stage: Stage) -> str:
@@ -203,7 +202,7 @@ def ensemble_config(bundle: Bundle) -> str:
 def _signature(
     max_batch: int, name: str, inputs: Iterable[TensorSpec], outputs: Iterable[TensorSpec]
 ) -> dict[str, Any]:
-    """Triton batches only along a dynamic axis; a fixed batch of 1 is part of the shape to it."""
+    """Describe a model's tensors. To Triton, a fixed batch of 1 is part of the shape."""
     batched = max_batch > 1
 
     def tensor(spec: TensorSpec) -> Message:
@@ -228,7 +227,7 @@ def _text(message: Message) -> str:
 
 
 def _lines(message: Message) -> Iterator[str]:
-    """Protobuf's text format. A list is a repeated field."""
+    """Write protobuf's text format. A list is a repeated field."""
     for name, values in message.items():
         for value in values if isinstance(values, list) else [values]:
             if isinstance(value, Mapping):

@@ -11,6 +11,8 @@ from metafit.bundle.signature import Size
 from metafit.images.affine import Affine
 from metafit.images.decode import Pixels
 from metafit.images.framing import Fit
+from metafit.images.inputs import read_photo
+from metafit.images.sources import ImageSource, blaming
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,3 +72,11 @@ class Placement:
         moved = joints.copy()
         moved[..., :2] = self.to_frame(joints[..., :2] + 0.5) - 0.5  # OpenPose's centres are whole
         return np.where(joints[..., 2:] == 0, 0, moved)
+
+
+def padded(source: ImageSource, size: Size, backdrop: int) -> tuple[Pixels, Placement]:
+    """Decode a photo into the middle of a grey frame, and say where it lies there."""
+    with blaming("photo", source):
+        read = read_photo(source, 2 * max(size))
+    placement = Placement.fitting(read.size, size)
+    return placement.picture(read.image, backdrop), placement

@@ -1,7 +1,7 @@
 """The models that take one photo: `JointFinder` and `BodyParser`."""
 
 from os import PathLike
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Generic, Self, TypeVar, cast
 
 from metafit.backends import BackendName
 from metafit.bundle import Bundle
@@ -15,7 +15,10 @@ from metafit.pipelines.settings import Settings
 __all__ = ["LABEL_COLOURS", "Annotator", "BodyParser", "JointFinder"]
 
 
-class Annotator(Model):
+Result = TypeVar("Result")
+
+
+class Annotator(Model, Generic[Result]):
     """A loaded network that takes one photo."""
 
     job: ClassVar[str]
@@ -32,30 +35,26 @@ class Annotator(Model):
         """Open the network, in a bundle of its own or in PASTA-GAN++'s, and check it here."""
         return cls.open(Bundle.open(bundle).for_job(cls.job), Settings(), backend, device, threads)
 
-    def __call__(self, photo: ImageSource) -> Any:
-        """Run the network on a photo, and return its pipeline's result."""
+    def __call__(self, photo: ImageSource) -> Result:
+        """Run the network on a photo, and return the result that this class describes."""
         [role] = self.session.signature.photos
         [finish] = self.start([[self.prepare(role, photo)]])
-        return finish()
+        return cast(Result, finish())
 
 
-class JointFinder(Annotator):
-    """Finds people's joints with OpenPose. Make one with `JointFinder.load`."""
+class JointFinder(Annotator[Joints]):
+    """Finds people's joints with OpenPose. Make one with `JointFinder.load`, and call it.
+
+    A photo gives people × 18 × (x, y, confidence), in its upright pixels, the surest first.
+    """
 
     job = "joints"
 
-    def __call__(self, photo: ImageSource) -> Joints:
-        """Return people × 18 × (x, y, confidence), in the upright photo's pixels; surest first."""
-        joints: Joints = super().__call__(photo)
-        return joints
 
+class BodyParser(Annotator[Pixels]):
+    """Labels clothes and body parts with Graphonomy. Make one with `BodyParser.load`, and call it.
 
-class BodyParser(Annotator):
-    """Labels clothes and body parts with Graphonomy. Make one with `BodyParser.load`."""
+    A photo gives H × W labels, which `LABEL_COLOURS` names.
+    """
 
     job = "labels"
-
-    def __call__(self, photo: ImageSource) -> Pixels:
-        """Return a label for each pixel of the upright photo, H × W; `LABEL_COLOURS` names them."""
-        labels: Pixels = super().__call__(photo)
-        return labels

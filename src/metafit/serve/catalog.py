@@ -38,9 +38,9 @@ _LARGEST_FILE = 256_000_000
 
 class _Verdict(NamedTuple):
     basis: object
-    """The files' versions and the kind of model."""
+    """What the verdict depends on: the files' versions and the kind of model."""
     modes: tuple[Mode, ...]
-    """In which it works."""
+    """The modes in which the garment works."""
     lapses: float
 
 
@@ -73,11 +73,11 @@ class Catalog:
             self._follower.join()
 
     def read(self, garment_id: str) -> list[bytes]:
-        """Its photo and any mask. As bytes, so that a complaint names no path of the server's."""
+        """Read a garment's photo and any mask. Given bytes, no error names a path of ours."""
         try:
             listing = self._current(garment_id)
             if listing and garment_id in listing.files:
-                return list(map(_content, listing.outfit(garment_id)))
+                return list(map(_content, listing.files_of(garment_id)))
         except FileNotFoundError:
             pass
         except (OSError, InputError) as error:
@@ -87,9 +87,9 @@ class Catalog:
         raise Refusal(404, "no_such_garment", detail, "garment")
 
     def page(self, mode: Mode, search: str, after: str, offset: int, limit: int) -> Page:
-        """Of the garments that work in this mode, and have every word of `search` in their id.
+        """List the garments that work in this mode and have every word of `search` in their id.
 
-        It ends before the first that is yet to be checked, so that no later page skips that one.
+        The page ends before the first unchecked garment, so that no later page skips that one.
         """
         try:
             listing, words = self._current(), folded(search).split()
@@ -117,15 +117,13 @@ class Catalog:
 
     def counts(self) -> dict[str, int]:
         verdicts = list(self._verdicts.values())
-        listed, offered = (
-            len(self._listing.files) if self._listing else 0,
-            sum(bool(v.modes) for v in verdicts),
-        )
+        listed = len(self._listing.files) if self._listing else 0
+        offered = sum(bool(verdict.modes) for verdict in verdicts)
         checking = max(0, listed - len(verdicts))
         return {"offered": offered, "unusable": len(verdicts) - offered, "checking": checking}
 
     def _current(self, garment_id: str | None = None) -> Listing | None:
-        """Up to date; or, which is quicker while the folder fills, so for this one garment."""
+        """Give a listing that is up to date, or at least so for one garment, which is quicker."""
         if self._folder is None:
             return None
         if (listing := self._listing) and listing.is_current(garment_id):
@@ -142,7 +140,11 @@ class Catalog:
     def _basis(self, listing: Listing, name: str) -> object:
         model = self._models.current.model
         with suppress(InputError, OSError):
-            return *map(version_of, listing.outfit(name)), type(model.pipeline), model.settings.fit
+            return (
+                *map(version_of, listing.files_of(name)),
+                type(model.pipeline),
+                model.settings.fit,
+            )
         return None
 
     def _is_due(self, listing: Listing, name: str) -> bool:
@@ -160,7 +162,7 @@ class Catalog:
         with self._models.using() as loaded:
             for mode in loaded.model.pipeline.modes:
                 try:
-                    files = list(map(_content, listing.outfit(name)))
+                    files = list(map(_content, listing.files_of(name)))
                     _refuse_stray_mask(listing.files[name], files[0])
                     loaded.model.prepare_garment(*files, mode=mode)
                     modes.append(mode)
@@ -202,7 +204,7 @@ def _content(path: Path) -> bytes:
 
 
 def _refuse_stray_mask(path: Path, content: bytes) -> None:
-    """By its pixels too, since a shop may sell a ski_mask."""
+    """Refuse a file that is named like a mask and looks like one. A ski_mask may be for sale."""
     if masked_stem(path) != path.stem:
         levels = np.asarray(read_photo(content, 256).image)
         if levels[0, 0].max() < 16 and ((levels < 16) | (levels > 240)).mean() > 0.9:

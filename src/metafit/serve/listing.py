@@ -1,4 +1,4 @@
-"""A catalogue's folder at one moment, and whether it is still so."""
+"""A snapshot of the catalogue's folder, and the test of whether it is out of date."""
 
 import os
 import time
@@ -13,7 +13,7 @@ _SETTLED_NS = 2 * 10**9  # Two changes closer than this may leave a folder the s
 
 
 class Listing:
-    """Its garments by id. An id is only ever a key here, never part of a path."""
+    """A folder's garments by id. An id is only ever a key here, never part of a path."""
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._find = folder, Finder()
@@ -26,7 +26,7 @@ class Listing:
         self.files = dict(sorted(zip(ids, named.values(), strict=True)))
 
     def is_current(self, garment_id: str | None = None) -> bool:
-        """As a whole, or as far as this garment goes."""
+        """Tell whether the folder is unchanged, or at least the files of this garment."""
         now, stamps = time.time_ns(), list(map(version_of, (self._folder, *self._layout)))
         if stamps == self._stamps:
             return True
@@ -40,7 +40,7 @@ class Listing:
             return not changed
         return not any(folded(garment_id).startswith(folded(masked_stem(name))) for name in changed)
 
-    def outfit(self, garment_id: str) -> list[Path]:
+    def files_of(self, garment_id: str) -> list[Path]:
         garment = self.files[garment_id]
         return [garment, *filter(None, [self._find.mask(self._masks, self._garments, garment)])]
 
@@ -50,7 +50,7 @@ class Listing:
 
 
 def _layout(folder: Path) -> tuple[Path, Path]:
-    """Of the garments, and of their masks. A dataroot may have been copied without its people."""
+    """Find the folders of garments and masks. A dataroot may lack its folder of people."""
     known = [
         (at.garments, at.masks) for at in layouts_directly_in(folder) if at.garments != at.people
     ]
@@ -61,5 +61,5 @@ def _layout(folder: Path) -> tuple[Path, Path]:
 
 
 def _spelled(name: str) -> Path:
-    """A name that is not UTF-8, as from a Windows archive, could go into no URL or JSON."""
+    """Escape a name that is not UTF-8, as from a Windows archive, for URLs and JSON."""
     return Path(os.fsencode(name).decode(errors="backslashreplace"))

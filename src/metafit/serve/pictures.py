@@ -15,7 +15,7 @@ _THUMBNAIL = (288, 384)
 
 
 def choose_format(named: str | None, accept: str) -> str:
-    """The format that was named; else lossless PNG, unless Accept lists only the others."""
+    """Pick the named format, or else PNG, unless Accept lists only JPEG or WebP."""
     if named:
         chosen = "jpeg" if named.lower() == "jpg" else named.lower()
         if chosen not in MEDIA_TYPES:

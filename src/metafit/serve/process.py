@@ -30,14 +30,14 @@ Hangups = queue.SimpleQueue[bool]
 
 
 class _Connection(H11Protocol):
-    """uvicorn waits for ever for a request's headers, or for an answer to be read.
+    """Adds time limits for sending headers and for reading an answer, which uvicorn lacks.
 
     Hypercorn 0.18 limits the first, but never frees a connection whose upload was refused unread.
     """
 
     most: ClassVar[float] = math.inf
     _waiting: ClassVar[dict["_Connection", object]] = {}
-    """Each one's last request, from when it began to wait for the next; the longest first."""
+    """The connections that wait for a request, longest first, each with its previous request."""
 
     _timer: asyncio.TimerHandle
     _download: asyncio.TimerHandle | None = None
@@ -119,7 +119,7 @@ class _Server(uvicorn.Server):
 
 @contextmanager
 def hearing_hangups() -> Iterator[Hangups]:
-    """From before the first load, when SIGHUP would otherwise kill."""
+    """Queue each SIGHUP. Enter this before the first load, when one would otherwise kill."""
     hangups = Hangups()
     if sys.platform == "win32":
         yield hangups
@@ -166,7 +166,7 @@ def serve(app: FastAPI, host: str, port: int, hangups: Hangups, load: Callable[[
 
 
 def _allow_more_files() -> float:
-    """Gives the new limit. The usual one is 1,024, and each connection is a file."""
+    """Raise the limit on open files, usually 1,024, and return it. A connection is a file."""
     if sys.platform == "win32":
         return math.inf
     import resource

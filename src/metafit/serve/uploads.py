@@ -16,7 +16,7 @@ from metafit.serve.refusals import Refusal, bad_field
 
 UPLOAD_SECONDS, SILENT_SECONDS, WAITING_SECONDS = 60, 10, 15
 HURRIED_SECONDS = 3
-"""What an upload has left once the server stops, or may be silent while others wait for room."""
+"""The time that an upload gets once the server is stopping, or while others wait for room."""
 FREE_BYTES, SHARED_BYTES = 250_000, 192_000_000
 
 _FILE = {"type": "string", "format": "binary"}
@@ -45,7 +45,7 @@ class Upload:
     texts: dict[str, str] = field(default_factory=dict)
     received: int = 0
     deadline: asyncio.Timeout | None = None
-    """Set while it is the client's turn."""
+    """Set while the server waits for the client's next bytes."""
 
     def file(self, name: str) -> bytes:
         if name not in self.files:
@@ -64,7 +64,7 @@ class Upload:
 
 
 class Uploads:
-    """They share a budget by the bytes that have come, so a stalled one takes little."""
+    """The uploads in progress. They share a budget by bytes received, so a stall costs little."""
 
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes, self._stopping_at = max_bytes, math.inf
@@ -72,7 +72,7 @@ class Uploads:
 
     @asynccontextmanager
     async def reading(self, request: Request, names: Collection[str]) -> AsyncIterator[Upload]:
-        """Its files count against the budget until the block ends, and are dropped then."""
+        """Read a form. Its files count against the budget, and are dropped when the block ends."""
         self._in_hand[upload := Upload()] = None
         try:
             form = await self._parse(request, upload)
@@ -86,7 +86,7 @@ class Uploads:
             upload.files.clear()
 
     def hurry(self) -> None:
-        """The server is stopping."""
+        """Shorten every deadline, because the server is stopping."""
         self._stopping_at = asyncio.get_running_loop().time() + HURRIED_SECONDS
         for upload in self._in_hand:
             upload.cut_short(self._stopping_at)
@@ -136,7 +136,7 @@ class Uploads:
                 await asyncio.sleep(0.05)
 
     def _must_wait(self, upload: Upload) -> bool:
-        """The oldest large one never does, or all could wait for each other."""
+        """Tell whether the budget is full. The oldest large upload goes on, to avoid deadlock."""
         if upload.received <= FREE_BYTES:
             return False
         large = [each for each in self._in_hand if each.received > FREE_BYTES]
@@ -149,7 +149,7 @@ class Uploads:
 
 
 class _Parser(MultiPartParser):
-    """Starlette's own drops an unfinished last field without a word."""
+    """Notes whether the form ended. Starlette silently drops an unfinished last field."""
 
     ended = False
 

@@ -10,9 +10,8 @@ from metafit.bundle.signature import Signature
 from metafit.images import ImageSource
 from metafit.images.decode import Pixels
 from metafit.images.inputs import read_photo
-from metafit.images.placement import Placement
+from metafit.images.placement import Placement, padded
 from metafit.pipelines.annotations import skeletons
-from metafit.pipelines.annotations.padding import padded
 from metafit.pipelines.annotations.skeletons import Joints
 from metafit.pipelines.protocol import Helper, Pipeline, Prepared
 from metafit.pipelines.settings import DEFAULT_MAX_SIDE, Mode

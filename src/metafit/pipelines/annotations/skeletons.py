@@ -32,7 +32,7 @@ _CROSS = cv2.getStructuringElement(cv2.MORPH_CROSS, (3, 3))
 
 
 @dataclass
-class Person:
+class _Skeleton:
     peaks: NDArray[np.int_]
     """For each joint, its peak's number or -1."""
     count: int
@@ -40,7 +40,7 @@ class Person:
 
 
 def decode(heatmaps: NDArray[Any], fields: NDArray[Any], size: Size) -> Joints:
-    """The people in a photo of this size, the surest first."""
+    """Find the people in a photo of this size, the surest first."""
     peaks, people = assemble(heatmaps, fields, size)
     numbers = [person.peaks for person in sorted(people, key=lambda person: -person.total)]
     return np.vstack([peaks, np.zeros(3)]).take(np.array(numbers, int).reshape(-1, JOINTS), 0)
@@ -48,12 +48,12 @@ def decode(heatmaps: NDArray[Any], fields: NDArray[Any], size: Size) -> Joints:
 
 def assemble(
     heatmaps: NDArray[Any], fields: NDArray[Any], size: Size
-) -> tuple[NDArray[np.float64], list[Person]]:
-    """All peaks, as x, y and score, and the people that they make."""
+) -> tuple[NDArray[np.float64], list[_Skeleton]]:
+    """Find all peaks, as x, y and score, and group them into people."""
     enlarging = _enlarging(*heatmaps.shape[1:], *size)
     found = [enlarging.peaks(heatmap) for heatmap in heatmaps[:JOINTS]]
     peaks, firsts = np.concatenate(found), np.cumsum([0, *map(len, found)])
-    people: list[Person] = []
+    people: list[_Skeleton] = []
     for limb, ((start, end), channel) in enumerate(zip(LIMBS, _FIELD_OF_LIMB, strict=True)):
         for a, b, score in _links(found[start], found[end], fields[channel:][:2], enlarging):
             _join(people, limb, firsts[start] + a, firsts[end] + b, score, peaks[:, 2])
@@ -102,7 +102,7 @@ def _cubic(old: int, new: int) -> NDArray[Any]:
 def _links(
     starts: NDArray[Any], ends: NDArray[Any], field: NDArray[Any], enlarging: _Enlarging
 ) -> list[tuple[int, int, float]]:
-    """The best pairs of two joints' peaks, with no peak in two."""
+    """Match two joints' peaks greedily by their limb's field, using each peak once."""
     a, b = np.indices((len(starts), len(ends))).reshape(2, -1)
     steps = ends[b, :2] - starts[a, :2]
     lengths = np.maximum(np.hypot(*steps.T), 0.001)
@@ -121,13 +121,13 @@ def _links(
 
 
 def _join(
-    people: list[Person], limb: int, a: int, b: int, link: float, scores: NDArray[Any]
+    people: list[_Skeleton], limb: int, a: int, b: int, link: float, scores: NDArray[Any]
 ) -> None:
     start, end = LIMBS[limb]
     matches = [at for at, p in enumerate(people) if p.peaks[start] == a or p.peaks[end] == b]
     if not matches:
         if limb < _LIMBS_THAT_START_PEOPLE:
-            people.append(Person(np.full(JOINTS, -1), 2, scores[a] + scores[b] + link))
+            people.append(_Skeleton(np.full(JOINTS, -1), 2, scores[a] + scores[b] + link))
             people[-1].peaks[[start, end]] = a, b
         return
     first, last = people[matches[0]], people[matches[-1]]
@@ -143,7 +143,7 @@ def _join(
 
 
 def keypoints_json(people: Joints) -> bytes:
-    """As the original OpenPose writes it."""
+    """Write people's joints as the original OpenPose's JSON."""
     absent = ["face_keypoints_2d", "hand_left_keypoints_2d", "hand_right_keypoints_2d"]
     absent += [f"{part}_keypoints_3d" for part in ("pose", "face", "hand_left", "hand_right")]
     listed: list[dict[str, Any]] = [

@@ -55,7 +55,7 @@ def garment_inputs(person: Wearer, donor: Wearer, mode: Mode) -> dict[str, Pixel
 
 
 def _waist_under(trunk: Pixels, person: Wearer) -> int | None:
-    """Where the person's own bottom starts to show below a new top."""
+    """Find the row where the person's own trousers or skirt start to show below a new top."""
     rows, hips = _rows(person.clothes.bottom)[:1], person.joints[_HIPS]
     if (hips[:, 2] > 0.05).all():
         rows.append(int(hips[:, 1].mean() - 0.75 * math.dist(*hips[:, :2])))
@@ -63,7 +63,7 @@ def _waist_under(trunk: Pixels, person: Wearer) -> int | None:
 
 
 def _rows(picture: Pixels) -> list[int]:
-    """Those that are not all black."""
+    """List the rows that are not all black."""
     return list(np.flatnonzero(picture.reshape(CANVAS, -1).any(1)))
 
 

@@ -37,7 +37,7 @@ _CORNERS = np.array([[0, 0], [0, PATCH], [PATCH, PATCH], [PATCH, 0]], np.float64
 
 
 def quadrilaterals(joints: Joints) -> Quads:
-    """`joints` are on the canvas."""
+    """Find each body part's homography, from joints on the canvas."""
     places, valid = joints[:, :2].astype(np.float32), joints[:, 2] >= 0.1
     corners: dict[int, list[Points]] = {}
     if valid[_SHOULDERS].all():
@@ -82,7 +82,7 @@ def _collar(right: Points, left: Points) -> list[Points]:
 
 
 def _homography(quad: NDArray[np.float64]) -> NDArray[np.float64] | None:
-    """None if three corners are in a line, as where joints coincide."""
+    """Map a patch to these corners. None if three are in a line, as where joints coincide."""
     (x, y), (next_x, next_y) = (
         np.diff(np.roll(quad, -n, 0)[[0, 1, 2, 3, 0]], axis=0).T for n in (0, 1)
     )
@@ -94,13 +94,13 @@ def _homography(quad: NDArray[np.float64]) -> NDArray[np.float64] | None:
 
 
 def cut(garment: Pixels, quads: Quads, parts: Iterable[int]) -> dict[int, Pixels]:
-    """A garment is RGB and a mask on the canvas, and so is each patch."""
+    """Cut a garment into patches. Both are RGB with a mask as the fourth channel."""
     whole = slice(0, PATCH), slice(0, PATCH)
     return {part: _warped(garment, quads[part], *whole) for part in parts if part in quads}
 
 
 def paste(patches: Mapping[int, Pixels], quads: Quads, erosion: int) -> tuple[Pixels, Pixels]:
-    """RGB on the canvas; and the same without the sleeves, which tells where a top ends."""
+    """Paste patches on the canvas, with and without sleeves; the latter shows where a top ends."""
     canvas, trunk = np.zeros((2, CANVAS, CANVAS, 3), np.uint8)
     for part in sorted(patches.keys() & quads.keys()):
         area = _bounds(quads[part])
@@ -117,7 +117,7 @@ def eroded(mask: Pixels, side: int) -> Pixels:
 
 
 def _bounds(homography: NDArray[np.float64]) -> tuple[slice, slice]:
-    """The rows and columns that a patch can cover, and a rim for the erosion to start from."""
+    """Bound the rows and columns that a patch can cover, with a rim for the erosion."""
     x, y, depth = homography @ np.vstack([_CORNERS.T, np.ones(4)])
     if depth.min() <= 0:  # A twisted quadrilateral reaches through infinity.
         return slice(0, CANVAS), slice(0, CANVAS)
@@ -127,7 +127,7 @@ def _bounds(homography: NDArray[np.float64]) -> tuple[slice, slice]:
 
 
 def _warped(image: Pixels, to_image: NDArray[Any], rows: slice, columns: slice) -> Pixels:
-    """OpenCV 4's `warpPerspective`, which reads at the nearest 1/32 of a pixel; 5's does not."""
+    """Warp as OpenCV 4's `warpPerspective` does, reading at the nearest 1/32 of a pixel."""
     down, across = (np.arange(at.start, at.stop, dtype=np.float64) for at in (rows, columns))
     x, y, depth = (a * across + (b * down + c)[:, None] for a, b, c in to_image)
     with np.errstate(all="ignore"):

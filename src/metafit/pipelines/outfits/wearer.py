@@ -15,7 +15,7 @@ from metafit.pipelines.outfits.patches import CANVAS, LEGS, SLEEVES, TORSO
 
 SIZE = (512, 320)
 MARGIN = 96
-"""The canvas is the photo with so many columns on each side."""
+"""The canvas is the photo with this many blank columns on each side."""
 
 Kind = Literal["dress", "trousers", "skirt", "none"]
 
@@ -30,17 +30,17 @@ _KNEES_AND_ANKLES = [9, 10, 12, 13]
 class Clothes:
     kind: Kind
     top: Pixels
-    """Like the next, 255 on the canvas where it is."""
+    """A mask on the canvas, 0 or 255, and so is `bottom`."""
     bottom: Pixels
 
 
 class Wearer:
-    """Each part is worked out when it is first needed, and then kept."""
+    """An annotated person. Each property is computed on first use, and then kept."""
 
     def __init__(
         self, photo: Pixels, joints: Joints, labels: Pixels, sleeves: Pixels | None = None
     ) -> None:
-        """All are in the frame of `SIZE`. `sleeves` is not zero on a top's sleeves."""
+        """Every array has the size `SIZE`. `sleeves` is not zero on a top's sleeves."""
         self.photo, self.labels, self._found, self._sleeves = photo, labels, joints, sleeves
         self._demoted = joints.copy()
         x, y, confidence = joints[_KNEES_AND_ANKLES].T
@@ -70,7 +70,7 @@ class Wearer:
 
     @cached_property
     def skin(self) -> Pixels | None:
-        """2 × 1 × 3: each channel's two middle values. None if no face or neck shows."""
+        """The skin's colour as each channel's two middle values, 2 × 1 × 3; None if none shows."""
         seen = self.photo[self._labelled(*_SKIN)[:, MARGIN:-MARGIN] > 0]
         channels = [np.sort(levels[levels > 0], kind="stable") for levels in seen.T]
         if not all(map(len, channels)):
@@ -106,7 +106,7 @@ class Wearer:
         return patches.cut(self._garment(self.clothes.bottom), self.quads, (TORSO, *LEGS))
 
     def inside(self, mask: Pixels) -> Pixels:
-        """The photo on the canvas, black outside the mask."""
+        """Put the photo on the canvas, black outside the mask."""
         return np.asarray(cv2.copyTo(on_canvas(self.photo), mask), np.uint8)
 
     def _garment(self, mask: Pixels) -> Pixels:
@@ -133,7 +133,7 @@ def _around(start: NDArray[Any], end: NDArray[Any], growth: int) -> Pixels:
 
 
 def polygon(corners: NDArray[Any]) -> Pixels:
-    """On the canvas, by COCO's rule: traced at five times the size, it flips columns downwards."""
+    """Fill a polygon on the canvas as COCO's tools do, tracing it at five times the size."""
     fine = np.trunc(5 * corners + 0.5).astype(int)
     flips = np.zeros((CANVAS + 1, CANVAS), np.uint8)
     for ends in zip(fine, np.roll(fine, -1, 0), strict=True):
