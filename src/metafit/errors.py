@@ -42,7 +42,7 @@ class BuildError(MetafitError):
 
 
 class AccuracyError(MetafitError):
-    """A result differs from PyTorch's by more than its precision allows. or is plainly wrong."""
+    """A result differs from PyTorch's by more than its precision allows, or is plainly wrong."""
 
     def __init__(self, message: str, code: str = "inaccurate") -> None:
         super().__init__(message)
