@@ -10,7 +10,7 @@ from metafit.errors import BackendError
 GPU_EXTRAS = ("cuda", "kernels", "pytorch-cuda", "tensorrt", "tensorrt-rtx")
 """Each is for CUDA 13, and has a twin for CUDA 12 whose name ends in `-cu12`."""
 
-TENSORRT_SIZE = "TensorRT is a 3.8 GB download; --backend pytorch-cuda needs only PyTorch."
+_TENSORRT_SIZE = "TensorRT is a 3.8 GB download; --backend pytorch-cuda needs only PyTorch."
 
 _ONNXRUNTIMES = ("onnxruntime", "onnxruntime-gpu")  # Each overwrites the other's files.
 
@@ -28,7 +28,7 @@ def needs_extra(extra: str) -> Iterator[None]:
             command += f"; with an NVIDIA driver older than R580: {install_command(extra, 12)}"
         raise BackendError(
             f"{error.name} is not installed; install metafit's {extra} extra "
-            f"(in its checkout: {command})" + (f". {TENSORRT_SIZE}" if extra == "tensorrt" else "")
+            f"(in its checkout: {command})" + (f". {_TENSORRT_SIZE}" if extra == "tensorrt" else "")
         ) from error
 
 

@@ -135,7 +135,7 @@ CHANGED = [
     (1, "model.model.0.weight", None, r"model\.model\.0\.weight is missing"),
     (0, "cond_FPN.smooth.3.bias", torch.ones(5), r"smooth\.3\.bias has shape \[5\], not \[32\]"),
     (1, "model.model.6.bias", torch.ones(4), r"model\.model\.6\.bias does not belong"),
-    (1, "model.extra.weight", torch.ones(4), r"has model\.extra\.weight"),
+    (1, "model.extra.weight", torch.ones(4), r"model\.extra\.weight does not belong"),
 ]
 
 

@@ -13,7 +13,7 @@ from metafit.errors import CheckpointError
 from metafit.models.checkpoint import load_checkpoint, load_for_export, network_behind
 from metafit.models.pasta import checks
 from metafit.models.pasta.network import PastaGan
-from metafit.models.snapshots import read_snapshot
+from metafit.models.weight_files import read_weight_file
 
 
 @pytest.fixture
@@ -144,7 +144,7 @@ def test_any_damage_gives_an_error_or_tensors_within_the_files_size(tmp_path, pr
             content[at : at + choose.choice([len(piece), len(piece), 1, 0])] = piece
         path.write_bytes(content[: choose.randrange(9, len(whole))] if other % 9 == 0 else content)
         try:
-            tensors, _ = read_snapshot(path)
+            tensors = read_weight_file(path).state
             assert sum(tensor.nbytes for tensor in tensors.values()) <= len(content)
         except CheckpointError:
             refused += 1

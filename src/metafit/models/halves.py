@@ -16,7 +16,6 @@ from metafit.models.warping import VITON_SIZE, WarpingNetwork
 GENERATORS = (ResidualGenerator, MobileGenerator)
 """Any warp network may have been trained with any of these generators."""
 
-_LOSS_FILTER = "aflow_net.weight"
 _STUDENT_CHANNELS = {
     "cond_features.encoders.0.0.block.2.weight": 3,
     "cond_mobile.first_layer.0.weight": 3,
@@ -30,6 +29,7 @@ class TwoFileNetwork(WarpingNetwork):
 
     released_names: ClassVar[tuple[str, str]]
     released_container: ClassVar[Container]
+    unused_keys = ("aflow_net.weight",)  # a filter of the training loss
 
     @classmethod
     def warp_names(cls) -> Names:
@@ -55,15 +55,9 @@ class TwoFileNetwork(WarpingNetwork):
         generator = next(kind for kind in GENERATORS if kind.recognises(files[1]))
         state: dict[str, Tensor] = {}
         theirs: dict[str, str] = {}
-        for file, ours in zip(
-            files, (dict(cls.warp_names()), dict(generator.names())), strict=True
-        ):
-            for key in (key for key in file.state if key != _LOSS_FILTER):
-                if renamed(ours, key) == key:
-                    raise CheckpointError(
-                        f"{file.path} has {key}, which a {cls.architecture} does not"
-                    )
-                state[renamed(ours, key)] = file.state[key]
+        for file, names in zip(files, (cls.warp_names(), generator.names()), strict=True):
+            ours = dict(names)
+            state |= {renamed(ours, key): value for key, value in file.state.items()}
             theirs |= {our_name: their_name for their_name, our_name in ours.items()}
         source = " with ".join(str(file.path) for file in files)
         return cls.filled(state, source, partial(renamed, theirs))

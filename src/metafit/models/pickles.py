@@ -13,10 +13,6 @@ _LITERALS = {"BININT", "BININT1", "BININT2", "LONG1", "BINFLOAT", "SHORT_BINUNIC
 _LITERALS |= {"NONE", "SHORT_BINBYTES", "BINBYTES"}
 
 
-class ForeignNameError(ValueError):
-    """The pickle asks for a class or function that is not on the list."""
-
-
 class Described(dict[Any, Any]):
     """Stands in for a pickled object: its constructor's name, arguments, state and items."""
 
@@ -36,7 +32,7 @@ def read_pickle(file: IO[bytes], names: Collection[str]) -> Any:
 
     def named(module: str, name: str) -> Described:
         if (whole := module + "." + name) not in names:
-            raise ForeignNameError(whole[:100])
+            raise ValueError(f"unsupported GLOBAL {whole[:100]}")  # in torch.load's words
         return Described(whole)
 
     def set_items(target: dict[Any, Any], flat: list[Any]) -> None:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from metafit.errors import CheckpointError
-from metafit.models.pickles import Described, ForeignNameError, read_pickle
+from metafit.models.pickles import Described, read_pickle
 
 _PERSISTENT = "torch_utils.persistence._reconstruct_persistent_obj"
 _PARAMETER, _TENSOR = "torch._utils._rebuild_parameter", "torch._utils._rebuild_tensor_v2"
@@ -29,7 +29,6 @@ _NAMES = {
 }
 _MOST_ENTRIES = 50_000  # of modules, their tensors and their attributes; a generator has 7,000
 _LONGEST_PATH = 200
-_SIGNS_OF_DAMAGE = ValueError, LookupError, TypeError, AttributeError, OverflowError, struct.error
 
 
 @dataclass(frozen=True)
@@ -42,21 +41,11 @@ class PickledModule:
 
 def read_snapshot(path: Path) -> tuple[dict[str, Tensor], dict[str, PickledModule]]:
     """Read the tensors and the modules of the averaged generator, each by its dotted name."""
-    size = path.stat().st_size
-    try:
-        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as view:
-            snapshot = read_pickle(view, _NAMES)  # type: ignore[arg-type]
-        if not isinstance(snapshot, dict) or "G_ema" not in snapshot:
-            raise CheckpointError(f"{path} is a pickle, but no snapshot of a generator (G_ema)")
-        return _unpacked(snapshot["G_ema"], size)
-    except ForeignNameError as error:
-        raise CheckpointError(
-            f"{path} needs Python code ({error}) to load, and metafit runs none from a checkpoint"
-        ) from error
-    except _SIGNS_OF_DAMAGE as error:
-        raise CheckpointError(
-            f"{path} is cut short, damaged or not a checkpoint ({size:,} bytes); download it again"
-        ) from error
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as view:
+        snapshot = read_pickle(view, _NAMES)  # type: ignore[arg-type]
+    if not isinstance(snapshot, dict) or "G_ema" not in snapshot:
+        raise CheckpointError(f"{path} is a pickle, but no snapshot of a generator (G_ema)")
+    return _unpacked(snapshot["G_ema"], path.stat().st_size)
 
 
 def _unpacked(

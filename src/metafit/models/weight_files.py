@@ -6,8 +6,8 @@ import pathlib
 import re
 import warnings
 import zipfile
-from collections.abc import Collection, Mapping
-from contextlib import suppress
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from torch import Tensor
 from metafit.errors import CheckpointError
 from metafit.models.halves import is_teacher
 from metafit.models.network import Container, WeightFile
-from metafit.models.snapshots import read_snapshot
+from metafit.models.snapshots import PickledModule, read_snapshot
 
 log = logging.getLogger(__name__)
 
@@ -117,11 +117,8 @@ def read_weight_file(path: Path, unused: Collection[str] = ()) -> WeightFile:
     """Read a file's state dict, unwrapped, on the CPU and in FP32. `unused` keys may hold NaN."""
     _refuse_other_files(path)
     container = _container(path)
-    if container == "zip":
-        _check_crcs(path)
-    content, modules = (
-        read_snapshot(path) if container == "snapshot" else (_load(path, container), {})
-    )
+    with _explaining_failure(path):
+        content, modules = _load(path, container)
     while isinstance(content, Mapping):
         inner = [content[key] for key in WRAPPERS if isinstance(content.get(key), Mapping)]
         if not inner:
@@ -158,12 +155,9 @@ def _container(path: Path) -> Container:
 
 def _check_crcs(path: Path) -> None:
     """Check the CRCs that `torch.save` writes, which `torch.load` ignores."""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            # They are all 0 after torch.serialization.set_crc32_options(False).
-            damaged = any(member.CRC for member in archive.infolist()) and archive.testzip()
-    except Exception:  # `_load` names what is wrong with a file that is no whole archive
-        return
+    with zipfile.ZipFile(path) as archive:
+        # They are all 0 after torch.serialization.set_crc32_options(False).
+        damaged = any(member.CRC for member in archive.infolist()) and archive.testzip()
     if damaged:
         raise CheckpointError(f"{path} is damaged: {damaged} fails its CRC; download it again")
 
@@ -210,18 +204,28 @@ def _refuse_other_files(path: Path) -> None:
     _refuse_archive(path)
 
 
-def _load(path: Path, container: Container) -> Any:
+def _load(path: Path, container: Container) -> tuple[Any, dict[str, PickledModule]]:
+    if container == "snapshot":
+        return read_snapshot(path)
+    if container == "safetensors":
+        return safetensors.torch.load_file(path), {}
+    if _head(path).startswith(b"PK"):
+        _check_crcs(path)
+    with torch.serialization.safe_globals(_PLAIN_DATA), warnings.catch_warnings(action="ignore"):
+        return torch.load(path, map_location="cpu", weights_only=True), {}
+
+
+@contextmanager
+def _explaining_failure(path: Path) -> Iterator[None]:
     try:
-        if container == "safetensors":
-            return safetensors.torch.load_file(path)
-        with torch.serialization.safe_globals(_PLAIN_DATA), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            return torch.load(path, map_location="cpu", weights_only=True)
+        yield
+    except CheckpointError:
+        raise
     except Exception as error:  # a damaged pickle can raise nearly anything
         if code := re.search(r"GLOBAL ([\w.]+\w)", str(error)):
             raise CheckpointError(
                 f"{path} needs Python code ({code[1]}) to load, and metafit runs none from a "
-                "checkpoint; save the state dict alone"
+                "checkpoint; if you saved it, save the state dict alone"
             ) from error
         if re.search(r"Unsupported operand 149\b", str(error)):  # FRAME, from protocol 4 on
             raise CheckpointError(

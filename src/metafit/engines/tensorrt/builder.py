@@ -16,7 +16,6 @@ from metafit.engines.tensorrt.network import StageGraph, inputs
 from metafit.engines.tensorrt.strides import copy_strided_tensors
 from metafit.engines.tensorrt.target import GpuTarget, choose_target
 from metafit.errors import BuildError, InputError
-from metafit.plugins.driver import Device
 from metafit.plugins.launch import launcher
 from metafit.plugins.tensorrt import library, register_plugins
 from metafit.plugins.tensorrt.ops import NAMESPACE, OPS, VERSION
@@ -67,7 +66,9 @@ class EngineBuilder:
             if self._native_plugins and stage.custom_nodes:
                 config.plugins_to_serialize = [str(self._native_plugins)]
             if self._target.device and not library.is_rtx():  # TensorRT-RTX does not time kernels.
-                self._load_kernels(self._target.device, stage)
+                if not self._native_plugins:  # A missing NVRTC should not fail inside a callback.
+                    operations = {OPS[node.op_type].operation for node in stage.custom_nodes}
+                    launcher(self._target.device).load(*operations)
                 stack.enter_context(timing_cache(config, self.gpu))
             serialized = builder.build_serialized_network(network, config)
             if serialized is None or report.plugin_failures:
@@ -83,11 +84,6 @@ class EngineBuilder:
         if self._native_plugins:
             _use_library(builder.get_plugin_registry(), self._native_plugins)
         return builder
-
-    def _load_kernels(self, device: Device, stage: StageGraph) -> None:
-        """Compile the kernels now, so that a missing NVRTC does not fail inside a callback."""
-        if not self._native_plugins:
-            launcher(device).load(*{OPS[node.op_type].operation for node in stage.custom_nodes})
 
 
 @contextmanager
