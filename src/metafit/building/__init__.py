@@ -1,1 +1,1 @@
-"""Checkpoint to a bundle that has proved itself: export, calibration and engines, in order."""
+"""Building a checked bundle from a checkpoint: export, calibration and engines, in order."""

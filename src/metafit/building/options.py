@@ -1,4 +1,4 @@
-"""What a build was asked for."""
+"""The options of a build."""
 
 import shlex
 from dataclasses import dataclass
@@ -28,7 +28,7 @@ class BuildOptions:
     precision: Precision | None = None
     size: tuple[int, int] | None = None
     corners: Corners | None = None
-    """Both are as the weights were trained, and needed where the checkpoint cannot tell."""
+    """Like `size`, as the weights were trained; needed where the checkpoint does not tell."""
     max_batch: int = 1
     gpu: str | None = None
     device: int = 0

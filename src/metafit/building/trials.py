@@ -12,7 +12,7 @@ import onnx_ir as ir
 from metafit.backends import BACKENDS, QUANTISED, Precision
 from metafit.building.builder import NetworkBuilder, Running
 from metafit.bundle.comparison import Score, compare
-from metafit.bundle.measures import Arrays, measure_of, probed
+from metafit.bundle.measures import Arrays, measure_of, scored_outputs
 from metafit.calibration.half import with_half_sums
 from metafit.errors import AccuracyError
 from metafit.evaluation.parity import compare_stages
@@ -102,7 +102,7 @@ class Trials:
         if self.builder.compiler is None:
             return None
         signature, scores = self.builder.described.signature, self._probe_with_half_sums(model)
-        lowest = min(score.value for score in scores if score.tensor in probed(signature))
+        lowest = min(score.value for score in scores if score.tensor in scored_outputs(signature))
         return measure_of(signature.result).show(lowest)
 
     @contextmanager

@@ -1,4 +1,4 @@
-"""What a bundle is: its folder, its manifest, its networks' signatures, and measures of error."""
+"""A bundle's folder, manifest and signatures, and the comparison of its results with PyTorch."""
 
 from metafit.bundle.folder import MANIFEST_FILE, Bundle
 from metafit.bundle.manifest import PROBE_FILE

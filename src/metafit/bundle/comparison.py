@@ -62,7 +62,7 @@ def compare(
             value = psnr(made[name], answer[name], 2 * max(1, float(np.abs(answer[name]).max())))
         is_own = measure is measure_of(signature.result)
         floor = network.probe_floor if is_own else measure.floors[network.precision]
-        if output and output is not signature.result and not output.probed:
+        if output and output is not signature.result and output.hard_edged:
             floor -= edge_allowance_db
         margin = measure.to_db(value) - measure.to_db(floor)
         scores.append(Score(margin, stages.get(name, ""), name, value, floor, measure.unit))

@@ -26,20 +26,22 @@ _OWN_HASH = "manifest_sha256"
 
 @dataclass(frozen=True)
 class Bundle:
+    """A bundle's folder and manifest, with one of its networks selected."""
+
     folder: Path
     manifest: Manifest
     job: str
-    """Which of its networks `network` is: at first, the first."""
+    """The job of the network that `network` gives; by default, the main one's."""
 
     @classmethod
     def described(cls, path: str | PathLike[str]) -> Self:
-        """From its manifest alone, which is quick: enough to tell what it is for."""
+        """Read the manifest alone, which is quick, and check no other file."""
         manifest = _read_manifest(Path(path))
         return cls(Path(path), manifest, next(iter(manifest.networks)))
 
     @classmethod
     def open(cls, path: str | PathLike[str]) -> Self:
-        """Read the manifest and hold every file to its hash."""
+        """Read the manifest and check every file's hash. Raises BundleError for any damage."""
         bundle = cls.described(path)
         hashes = bundle.manifest.files
         for network in bundle.manifest.networks.values():
@@ -64,24 +66,25 @@ class Bundle:
         return self.manifest.networks[self.job]
 
     def for_job(self, job: str) -> Self:
-        """The same bundle, with that job's network as its `network`."""
+        """Return the same bundle, with that job's network as its `network`."""
         if job not in self.manifest.networks:
             held = " and ".join(network.architecture for network in self.manifest.networks.values())
             raise BundleError(f"{self.folder} has no {job} network; it holds {held}")
         return dataclasses.replace(self, job=job)
 
     def with_network(self, network: BundledNetwork, **fields: Any) -> Self:
-        """With another `network`, and any other changes to the manifest; in memory only."""
+        """Return a copy in memory, with another `network` and other manifest `fields`."""
         networks = self.manifest.networks | {self.job: network}
         manifest = dataclasses.replace(self.manifest, networks=networks, **fields)
         return dataclasses.replace(self, manifest=manifest)
 
     @property
     def fingerprint(self) -> str:
-        """Changes whenever the bundle's files do."""
+        """A hash of the bundle's files, which decide its results."""
         return hashlib.sha256(json.dumps(self.manifest.files, sort_keys=True).encode()).hexdigest()
 
     def unusable(self, reason: str) -> BundleError:
+        """Make the error that refuses this bundle, with the command that rebuilds it."""
         return _unusable(self.folder, reason, self.manifest.rebuild_command)
 
 
@@ -139,7 +142,7 @@ def _read_manifest(folder: Path) -> Manifest:
 
 
 def _from_format_1(old: dict[str, Any]) -> dict[str, Any]:
-    """Format 1 held one PF-AFN, with its fields at the top. Its files are read as they are."""
+    """Convert a manifest of format 1, which held one PF-AFN with its fields at the top."""
     size = old.get("size")
     maps = {"flow": "flow", "warped_garment": "map", "warped_mask": "mask", "blend_mask": "map"}
     signature = {

@@ -1,4 +1,4 @@
-"""What a bundle says of itself, in `manifest.json`."""
+"""The records in a bundle's `manifest.json`."""
 
 import math
 from collections.abc import Collection
@@ -15,15 +15,17 @@ PROBE_FILE = "probe.npz"
 _ITEM_BYTES = {"float16": 2, "float32": 4, "int32": 4, "int64": 8}  # `--help` must not load NumPy
 
 CHECKSUM = "checksum"
-"""A few sums that a network's last stage makes. They show a NaN that its pixels would hide."""
+"""The last stage's output of a few sums, which show a NaN that 8-bit pixels would hide."""
 
 
 @dataclass(frozen=True)
 class TensorSpec:
+    """The name, type and shape of a stage's input or output."""
+
     name: str
     dtype: Literal["bool", "uint8", "int8", "int32", "int64", "float16", "float32"]
     shape: tuple[int, ...]
-    """Of one item: the batch axis comes before it."""
+    """The shape of one item, without the batch axis."""
     channels_last: bool = False
     """A feature map stored H × W × C, where PyTorch has C × H × W."""
 
@@ -34,6 +36,8 @@ class TensorSpec:
 
 @dataclass(frozen=True)
 class Stage:
+    """One `.onnx` or `.engine` file, with its inputs and outputs."""
+
     name: str
     file: str
     inputs: tuple[TensorSpec, ...]
@@ -42,6 +46,8 @@ class Stage:
 
 @dataclass(frozen=True)
 class BundledNetwork:
+    """One network of a bundle: its weights' identity, its stages and its floors."""
+
     architecture: str
     checkpoint_sha256: str
     corners: Corners
@@ -53,11 +59,11 @@ class BundledNetwork:
     probe: str
     """The file of the probe's inputs, with PyTorch's answer."""
     probe_floor: float
-    """Like the next, in the measure of the signature's result."""
+    """The lowest score that the probe may get, in the measure of the signature's result."""
     mean_floor: float | None = None
-    """What an 8-bit network's results were held to, as a mean over photos."""
+    """For an 8-bit network: the lowest mean score over photos that it was built for."""
     fp32_layers: tuple[str, ...] = ()
-    """Those that an FP16 network could not have in FP16."""
+    """The layers of an FP16 network that the build returned to FP32."""
 
     @property
     def file_prefix(self) -> str:
@@ -72,7 +78,7 @@ class BundledNetwork:
         return next(stage for stage in self.stages if stage.name == name)
 
     def encoding_bytes(self, photo: str) -> int:
-        """What one encoding takes of the device's memory; without an encoder, its pixels."""
+        """The size of one encoding of this photo, or of its pixels if it has no encoder."""
         for cut in self.signature.cuts:
             if cut.photo == photo:
                 return sum(spec.nbytes for spec in self.stage(cut.stage).outputs)
@@ -109,6 +115,8 @@ class BundledNetwork:
 
 @dataclass(frozen=True)
 class Manifest:
+    """What a bundle was built for, its files, and its networks."""
+
     format_version: int
     backend: BackendName
     gpu: str | None
@@ -122,4 +130,4 @@ class Manifest:
     files: dict[str, str]
     """The SHA-256 of every file that the bundle needs."""
     networks: dict[str, BundledNetwork]
-    """By their jobs. The first is what the bundle is for, and the others serve it."""
+    """The networks by job. The first is the main one, and the others are its helpers."""

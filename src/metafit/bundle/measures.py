@@ -15,7 +15,7 @@ Arrays = Mapping[str, NDArray[Any]]
 
 
 def psnr(result: ArrayLike, reference: ArrayLike, peak: float = 2.0) -> float:
-    """In dB; the default peak suits pictures in [-1, 1]. NaN scores minus infinity."""
+    """Peak signal-to-noise ratio in dB, or -inf for a NaN. A peak of 2 suits [-1, 1]."""
     result, reference = np.asarray(result, np.float64), np.asarray(reference, np.float64)
     if result.shape != reference.shape:
         raise ValueError(f"cannot compare shape {result.shape} with {reference.shape}")
@@ -66,17 +66,17 @@ def agreement(scores: ArrayLike, reference: ArrayLike) -> float:
 
 @dataclass(frozen=True)
 class Measure:
-    """A score that rises as a result nears its reference, and what is asked of it."""
+    """A score that rises as a result nears its reference, with its floors."""
 
     key: str
     unit: str
     score: Callable[[ArrayLike, ArrayLike], float]
     floors: Mapping[Precision, float]
-    """For every tensor and every photo."""
+    """The lowest score allowed for any tensor on any photo."""
     mean_floor: float
-    """For the mean over photos in 8 bits, where single ones may fall far below it."""
+    """The lowest mean over photos allowed in 8 bits; single photos may fall far below it."""
     to_db: Callable[[float], float] = float
-    """On this scale, twice the rounding error costs 6."""
+    """Converts a score to dB, in which twice the rounding error costs 6."""
     from_db: Callable[[float], float] = float
 
     def show(self, score: float) -> str:
@@ -100,14 +100,15 @@ def measure_of(output: Output) -> Measure:
     return AGREEMENT if output.kind == "labels" else PSNR
 
 
-def probed(signature: Signature) -> list[str]:
-    """The outputs that the probe holds to the network's floor. Others have their measure's."""
-    measure = measure_of(signature.result)
-    return [x.name for x in signature.outputs if x.probed and measure_of(x) is measure]
+def scored_outputs(signature: Signature) -> list[str]:
+    """Name the outputs that a probe's score covers: the result, and others of its measure."""
+    result, *others = signature.outputs
+    alike = (x for x in others if measure_of(x) is measure_of(result) and not x.hard_edged)
+    return [x.name for x in (result, *alike)]
 
 
 def figures(signature: Signature, made: Arrays, expected: Arrays) -> dict[str, float]:
-    """The result's score, and what else is customary for each kind of output."""
+    """Measure the result's score, and SSIM, flow error or IoU for outputs of those kinds."""
     result, found = signature.result, {}
     found[measure_of(result).key] = measure_of(result).score(
         made[result.name], expected[result.name]

@@ -1,4 +1,4 @@
-"""What a network takes and gives, and where it is cut: all that most of metafit knows of it."""
+"""A network's inputs, its outputs and its cut into stages, as plain data."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -11,7 +11,7 @@ Corners = Literal["aligned", "unaligned"]
 
 @dataclass(frozen=True)
 class Input:
-    """A mask is 1 from level 128 up. Any other kind is scaled as `level / divisor + offset`."""
+    """One input of a network, scaled as `level / divisor + offset`; a mask is 1 from 128 up."""
 
     name: str
     photo: str
@@ -29,38 +29,40 @@ class Input:
 
     @property
     def pixels(self) -> str:
-        """Its name as a bundle takes it: uint8, H × W × C."""
+        """The name of its uint8, H × W × C form, which a bundle takes."""
         return f"{self.name}_pixels"
 
 
 @dataclass(frozen=True)
 class Output:
-    """FP32, C × H × W. A picture is in [-1, 1]; of the scores of `labels`, the highest wins."""
+    """One output: FP32, C × H × W. A picture is in [-1, 1]; labels are a score for each class."""
 
     name: str
     kind: Literal["picture", "flow", "heatmap", "labels", "mask", "map"]
-    """It picks the measure of error. Masks and maps have hard edges, and so a lower floor."""
+    """Chooses the measure of error. Masks and maps have hard edges, and so a lower floor."""
     pixels: str | None = None
     """The name under which a bundle also gives a picture or labels as uint8, H × W × C."""
 
     @property
-    def probed(self) -> bool:
-        return self.kind not in ("mask", "map")
+    def hard_edged(self) -> bool:
+        return self.kind in ("mask", "map")
 
 
 @dataclass(frozen=True)
 class Cut:
-    """One stage's share of the nodes that earlier stages left. The last takes all that remain."""
+    """The rule that picks one stage's nodes. The last stage takes all that remain."""
 
     stage: str
     photo: str | None = None
-    """An encoder: all that depends on this photo alone, so that its results can be reused."""
+    """For an encoder: it takes the nodes that depend on this photo alone."""
     makes: tuple[str, ...] = ()
-    """Any other stage: all that these tensors of `forward`'s need."""
+    """For any other stage: it takes the nodes that these outputs of `forward` need."""
 
 
 @dataclass(frozen=True)
 class Signature:
+    """What a network takes and gives, and where it is cut into stages."""
+
     inputs: tuple[Input, ...]
     outputs: tuple[Output, ...]
     cuts: tuple[Cut, ...]
@@ -69,7 +71,7 @@ class Signature:
 
     @property
     def result(self) -> Output:
-        """What the network is for, and is judged by."""
+        """The main output, by which the network is judged."""
         return self.outputs[0]
 
     @property
@@ -83,10 +85,10 @@ class Signature:
 
     @property
     def photos(self) -> dict[str, list[Input]]:
-        """In the order in which a caller gives them."""
+        """Each photo's inputs, in the order in which a caller gives the photos."""
         return {x.photo: [y for y in self.inputs if y.photo == x.photo] for x in self.inputs}
 
     @property
     def results(self) -> list[str]:
-        """The names of all outputs, in both forms."""
+        """The names of all outputs, with those of their uint8 forms."""
         return [name for x in self.outputs for name in (x.name, x.pixels) if name]

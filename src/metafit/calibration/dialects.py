@@ -1,4 +1,4 @@
-"""What each target wants of a quantised graph."""
+"""The 8-bit types and Q/DQ placement that each back end needs."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -32,6 +32,8 @@ class Grid:
 
 @dataclass(frozen=True)
 class Dialect:
+    """One back end's rules for a quantised graph."""
+
     activations: ir.DataType
     weights: ir.DataType
     half: bool = False
@@ -57,7 +59,7 @@ class Dialect:
         return Grid(UINT8, float(step), int(zero))
 
     def scale(self, largest: Any, dtype: ir.DataType) -> NDArray[np.float32]:
-        """For a symmetric grid. It is rounded before it is used, so FP16 changes nothing later."""
+        """Compute a symmetric grid's scale, already rounded to FP16 if it is stored so."""
         scale = np.asarray(largest / _LIMITS[dtype][1])
         if self.half:
             scale = np.nextafter(scale.astype(np.float16), np.float16(np.inf))
@@ -65,7 +67,7 @@ class Dialect:
 
 
 def nearest_level(values: NDArray[Any], dtype: ir.DataType, zero: int = 0) -> NDArray[Any]:
-    """As floats, counted from `zero`."""
+    """Round to the nearest level of `dtype`, as floats counted from `zero`."""
     lowest, highest = _LIMITS[dtype]
     values = values.clip(lowest - zero, highest - zero)
     return values.astype(FP8.numpy()).astype(np.float32) if dtype == FP8 else np.rint(values)

@@ -29,11 +29,11 @@ class Division:
     calibrating: list[Arrays]
     held_out: dict[Pair, Arrays]
     calibrating_sha256: str
-    """Of the files and not their pixels, which differ between versions of a decoder."""
+    """A hash of the files, since their pixels differ between versions of a decoder."""
 
 
 def divide_photos(photos: Photos, precision: Precision) -> Division:
-    """No photo is used twice, so the held-out pairs are unseen and each is evidence of its own."""
+    """Split the pairs into calibrating and held-out ones, using no photo twice."""
     if not (pairs := photos.pairs):
         raise InputError(
             f"{precision} is calibrated on your photos: give --dataroot DIR and --pairs FILE, "
@@ -58,7 +58,7 @@ def divide_photos(photos: Photos, precision: Precision) -> Division:
 
 
 def _unrelated(pairs: Sequence[Pair]) -> Iterator[Pair]:
-    """Drawn at random, since lists tend to be sorted by kind; the same ones in every build."""
+    """Draw pairs that share no photo, in a seeded random order: lists tend to be sorted."""
     identity = cache(_identity)
     used: set[str] = set()
     for pair in random.Random(0).sample(sorted(pairs, key=str), len(pairs)):
@@ -73,7 +73,7 @@ def _digest(pairs: Sequence[Pair]) -> str:
 
 
 def _identity(photo: Path) -> str:
-    """A copy under another name is the same photo. Decoding will say what is wrong with a path."""
+    """Identify a photo by its content, or by its path if it cannot be read."""
     with suppress(OSError):
         if photo.is_file():
             return sha256(photo)

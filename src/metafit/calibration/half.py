@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 
 _CACHED_SUMS = 2**16  # so many stay in the processor's cache from one step to the next
 _ROOMY = torch.finfo(torch.float16).max / 4
-"""Photos that the build never saw will reach further than those that it did."""
+"""The largest value allowed in FP16. It leaves room for photos that the build never saw."""
 
 
 def fit_into_half(
@@ -40,7 +40,7 @@ def fit_into_half(
     trial: Callable[[ir.Model], float],
     floor_db: float,
 ) -> tuple[ir.Model, tuple[str, ...]]:
-    """`model` with the layers that must stay in FP32 marked, and their names.
+    """Mark the layers that must stay in FP32; return the marked copy and their names.
 
     `trial` tells by how many dB a graph passes its floor. If no choice of layers does, FP16 is not
     at fault, and the caller's check fails.
@@ -79,7 +79,7 @@ class HalfLayers:
         self._layer_of = {node: names[owner[node]] for node in owner if node not in exact}
 
     def graph(self, in_fp32: Collection[str]) -> ir.Model:
-        """A copy in which these layers are marked to stay in FP32, and the others suit FP16."""
+        """Copy the model, with these layers marked as FP32 and the others' biases corrected."""
         copy = self._model.clone()
         editor = Editor(copy.graph)
         for node, twin in zip(self._model.graph, copy.graph, strict=True):
@@ -92,7 +92,7 @@ class HalfLayers:
         return copy
 
     def observe(self, samples: Sequence[Inputs]) -> list[str]:
-        """Note what the convolutions read. Gives the layers that come near FP16's limit."""
+        """Record each convolution's mean input, and name the layers near FP16's limit."""
         found: dict[str, None] = {}
 
         def step(node: ir.Node, given: Sequence[Any]) -> Tensor:
@@ -118,7 +118,7 @@ class HalfLayers:
         samples: Sequence[Inputs],
         in_fp32: Sequence[str],
     ) -> list[str] | None:
-        """`in_fp32`, and as few more as let `trial` pass; None if none do."""
+        """Add to `in_fp32` the fewest layers that let `trial` pass; None if no choice does."""
         damage, total = self._damage(samples, in_fp32), sum(self._work.values())
         order = sorted(damage, key=lambda name: damage[name] / self._work[name], reverse=True)
 
@@ -132,7 +132,7 @@ class HalfLayers:
         return None if count is None else [*in_fp32, *order[:count]]
 
     def _damage(self, samples: Sequence[Inputs], in_fp32: Collection[str]) -> dict[str, float]:
-        """As `ranking.py` measures it, but over every output and for the touchiest sample."""
+        """Estimate each layer's squared error as `ranking.py` does, on its worst sample."""
         worst = {name: 0.0 for name in self._layer_of.values() if name not in in_fp32}
         damage, random = defaultdict[str, float](float), torch.Generator().manual_seed(0)
 
@@ -164,13 +164,13 @@ class HalfLayers:
 
 
 def _has_fixed_weight_and_bias(node: ir.Node) -> bool:
-    """Giving the others a bias was measured to gain nothing."""
+    """Tell whether its bias can be corrected. Adding one to other layers gained nothing."""
     fixed = sum(constant(value) is not None for value in node.inputs[1:]) == 2
     return fixed and (node.op_type == "Conv" or attribute(node, "group", 1) == 1)
 
 
 def _bias_for_half(layer: Layer, input_means: NDArray[Any]) -> NDArray[np.float32]:
-    """It takes back the mean error of the rounded weights.
+    """Compute a bias that cancels the mean error of the weights' rounding to FP16.
 
     That error is the same at every pixel of a plain cloth, so it moves a flow more than noise does.
     """
@@ -183,9 +183,9 @@ def _bias_for_half(layer: Layer, input_means: NDArray[Any]) -> NDArray[np.float3
 
 
 def with_half_sums(model: ir.Model, inputs: Inputs, channels: int | None) -> dict[str, Tensor]:
-    """The outputs in FP16, where convolutions also round their sums after every `channels`.
+    """Emulate `model` in FP16, with convolutions that round their sums every `channels`.
 
-    TensorRT may pick such kernels: they are twice as fast on GeForce cards. With None, it has not.
+    TensorRT may pick such kernels: they are twice as fast on GeForce cards. None sums in FP32.
     """
     transpose_upsampling(model := model.clone())
     exact = float_nodes(model.graph)
@@ -211,7 +211,7 @@ def _in_half(node: ir.Node, given: Sequence[Any]) -> Tensor:
 def _summed_in_half(
     node: ir.Node, channels: int, x: Tensor, weight: Tensor, *bias: Tensor
 ) -> Tensor:
-    """One tap and a few input channels at a time, as a tensor core goes through them."""
+    """Convolve one tap and a few input channels at a time, as a tensor core does."""
     transposed = node.op_type == "ConvTranspose"
     top, left, bottom, right = attribute(node, "pads", [0] * 4)
     strides, dilations = attribute(node, "strides", [1, 1]), attribute(node, "dilations", [1, 1])

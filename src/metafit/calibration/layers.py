@@ -30,6 +30,8 @@ _ACTIVATIONS = ("Relu", "LeakyRelu")
 
 @dataclass(frozen=True)
 class Layer:
+    """A named convolution node, with its weights and the tensors around it."""
+
     name: str
     node: ir.Node
 
@@ -57,7 +59,7 @@ class Layer:
 
     @property
     def result(self) -> ir.Value:
-        """After the ReLU, if only one follows: an unsigned range does its work."""
+        """The output, taken after a ReLU that alone reads it: an unsigned range clips too."""
         output = self.node.outputs[0]
         relu = _sole_reader(output, "Relu")
         return relu.outputs[0] if relu else output
@@ -79,7 +81,7 @@ class Layer:
 
 
 def convolution_names(model: ir.Model, traced: ir.Model) -> dict[ir.Node, str]:
-    """Those of `model`, named after the weights in `traced`, of which it is a rewriting."""
+    """Name the convolutions of `model` after their weights in `traced`, before the rewrites."""
     original = {node.outputs[0].name: node for node in traced.graph}
     names = {node: _origin(node, original) for node in nodes_of(model.graph, *CONVOLUTIONS)}
     parts, seen = Counter(names.values()), Counter[str]()
@@ -90,7 +92,7 @@ def convolution_names(model: ir.Model, traced: ir.Model) -> dict[ir.Node, str]:
 
 
 def find_layers(model: ir.Model, traced: ir.Model) -> list[Layer]:
-    """Those of `model` that 8-bit kernels can take without harm to a flow."""
+    """List the convolutions that 8-bit kernels can take without harm to a flow."""
     exact, in_fp32 = exact_nodes(model.graph), float_nodes(model.graph)
     layers = []
     for node, name in convolution_names(model, traced).items():
@@ -126,7 +128,7 @@ def tensors_around(layers: list[Layer]) -> dict[str, ir.Value]:
 
 
 def _is_plain(layer: Layer) -> bool:
-    """Wide and ungrouped; if transposed, of the kind that doubles a map."""
+    """Tell whether it is wide and ungrouped and, if transposed, doubles the map."""
     node = layer.node
     if any(constant(value) is None for value in operands(node)[1:]):
         return False
@@ -146,7 +148,7 @@ def _sole_reader(value: ir.Value, *op_types: str) -> ir.Node | None:
 
 
 def _origin(node: ir.Node, original: dict[str | None, ir.Node]) -> str:
-    """A rewrite replaces weights, but the value that it ends in keeps its name."""
+    """Find a rewritten convolution's original name, through an output that kept its own."""
     while node.outputs[0].name not in original:
         node = node.successors()[0]
     node = original[node.outputs[0].name]

@@ -14,10 +14,10 @@ from metafit.calibration.ranges import Range
 from metafit.graphs.nodes import operands
 
 NEIGHBOUR_CORRELATION = 0.9
-"""Taken to hold between adjacent pixels of every feature map."""
+"""The correlation that is assumed between adjacent pixels of every feature map."""
 
 LARGEST_PAIR = 128
-"""255 × 128 is the most that fits in 16 bits."""
+"""The limit on the sum of two neighbouring weights: 255 × 128 just fits in 16 bits."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Weights:
 def quantise_weights(
     layer: Layer, dialect: Dialect, source: Grid, input_means: NDArray[Any]
 ) -> Weights:
-    """With a scale for each output channel, and a bias that takes back the mean error."""
+    """Round to 8 bits, with a scale for each output channel and a corrected bias."""
     outputs, inputs, height, width = layer.weight.shape
     taps = np.array(layer.weight.transpose(2, 3, 0, 1), np.float32, order="C")
     taps = taps.reshape(-1, outputs, inputs)
@@ -102,6 +102,8 @@ def _error_shares(height: int, width: int, transposed: bool) -> NDArray[np.float
 
 @dataclass(frozen=True, eq=False)
 class Plan:
+    """One layer's 8-bit weights, and the grids of the tensors around it."""
+
     layer: Layer
     weights: Weights
     source: Grid

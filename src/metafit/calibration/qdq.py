@@ -65,7 +65,7 @@ class _Writer:
             self._round_in_place(result, plan.result)
 
     def _round(self, value: ir.Value, grid: Grid) -> ir.Value:
-        """A tensor is quantised once, whatever number of layers read it."""
+        """Add a Q/DQ pair after `value`, once however many layers read it."""
         if value not in self._rounded:
             scale, zero = np.array(grid.scale, np.float32), np.array(grid.zero, grid.dtype.numpy())
             levels = self._editor.add_like(value, "QuantizeLinear", value, scale, zero)

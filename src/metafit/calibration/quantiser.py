@@ -66,6 +66,8 @@ class Quantisation:
 
 
 class Quantiser:
+    """Chooses one network's 8-bit layers on a user's photos, and reports on the result."""
+
     def __init__(
         self,
         network: Network,
@@ -78,7 +80,7 @@ class Quantiser:
         method: str,
         floor: float | None,
     ) -> None:
-        """Raises for all that is knowable beforehand. `ranges` is a file that the user named."""
+        """Check the photos and files before any long work. `ranges` is the user's own file."""
         self._network, self._signature, self._method = network, described.signature, method
         self._precision, self._float = described.precision, BACKENDS[backend].float_precision
         self._measure = measure_of(self._signature.result)
@@ -99,7 +101,7 @@ class Quantiser:
             self._known = {}
 
     def quantise(self, model: ir.Model, traced: ir.Model, open_trial: OpenTrial) -> Quantisation:
-        """As much as the floor allows on the held-out pairs; or say how close that came."""
+        """Quantise as much as the floor allows on the held-out pairs, or raise AccuracyError."""
         ranking, measure, tried = self._rank(model, traced), self._measure, []
         pairs = progress(self._photos.held_out.items(), "FP32 results", len(self._photos.held_out))
         held_out = list(with_answers(self._network, pairs, self._signature))
@@ -141,7 +143,7 @@ class Quantiser:
     def review(
         self, chosen: Quantisation, bundle: Bundle, backend: Backend, open_trial: OpenTrial
     ) -> tuple[QuantisationReport, bytes]:
-        """The report and the sheet of the finished bundle, whose engines are not the trial's."""
+        """Measure the finished bundle, whose engines are new; return its report and sheet."""
         compared = sorted(self._run(backend, chosen.held_out), key=self._score)
         scores = list(map(self._score, compared))
         ranking, in_float = chosen.ranking, chosen.in_float
@@ -185,7 +187,7 @@ class Quantiser:
         return rank(model, plans, self._dialect, samples)
 
     def _ranges(self, model: ir.Model, tensors: dict[str, ir.Value]) -> dict[ir.Value, Range]:
-        """Another target's graph may have tensors that the file lacks; they are added to it."""
+        """Look the ranges up, and collect and store any that the file lacks."""
         known = self._known
         missing = {
             name: value

@@ -17,7 +17,7 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class Origin:
-    """What ranges depend on."""
+    """The checkpoint, size, photos and corners that a set of ranges was collected with."""
 
     checkpoint_sha256: str
     size: tuple[int, int]
@@ -32,11 +32,11 @@ class _Content:
 
 
 class StaleRangesError(InputError):
-    """The file is sound, but has another origin."""
+    """A ranges file is readable, but was collected with another `Origin`."""
 
 
 def read_ranges(path: Path, origin: Origin) -> dict[str, Range]:
-    """Raises InputError unless the file is sound and was made from `origin`."""
+    """Read a ranges file. Raises InputError if it is damaged or has another origin."""
 
     def stale(reason: str) -> StaleRangesError:
         return StaleRangesError(f"the ranges in {path} {reason}")
@@ -66,7 +66,7 @@ def read_ranges(path: Path, origin: Origin) -> dict[str, Range]:
 
 
 def write_ranges(path: Path, origin: Origin, ranges: dict[str, Range]) -> None:
-    """JSON with one line for each tensor."""
+    """Write a ranges file: JSON with one line for each tensor."""
     head = {"format": FORMAT, "format_version": FORMAT_VERSION, "origin": vars(origin)}
     fields = [f"  {json.dumps(key)}: {json.dumps(value)}," for key, value in head.items()]
     rows = [f"    {json.dumps(name)}: {json.dumps(vars(found))}" for name, found in ranges.items()]

@@ -28,13 +28,15 @@ from metafit.graphs.walker import Inputs, execute
 
 @dataclass(frozen=True)
 class Ranking:
+    """A model's quantisable layers, with the error and the work of each."""
+
     model: ir.Model
     dialect: Dialect
     plans: Sequence[Plan]
-    """By damage for work saved, the highest first."""
+    """Ordered by the error that each causes for the work that it saves, the highest first."""
     damages: Sequence[float]
     shares: Sequence[float]
-    """Of all the convolutions' multiplications."""
+    """Each layer's share of all the convolutions' multiplications."""
 
     def graph(self, in_float: int) -> ir.Model:
         """The model with all but the first `in_float` layers quantised."""
@@ -101,7 +103,7 @@ class _Meter:
         return alias
 
     def _watch(self, plan: Plan, tensor: Tensor, error: Callable[[], Tensor]) -> None:
-        """Each error is computed only when its gradient arrives, so none has to be kept."""
+        """Add to the layer's damage when the gradient arrives, so that no error is stored."""
 
         def record(gradient: Tensor) -> None:
             self.damage[plan] += float((gradient * error()).sum((0, 2, 3)).square().sum())

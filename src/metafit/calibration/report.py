@@ -1,4 +1,4 @@
-"""What a quantised build says of itself: figures and a sheet, beside the bundle and not in it."""
+"""A quantised build's report and sheet. They show the user's photos, so they stay unshipped."""
 
 import io
 import logging
@@ -27,6 +27,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Sidecars:
+    """The paths of the files that a quantised build writes beside its bundle."""
+
     ranges: Path
     report: Path
     sheet: Path
@@ -78,11 +80,13 @@ class FloatLayer:
     name: str
     work_share: float
     damage_share: float
-    """Of the squared error that quantising every layer would cause."""
+    """Its share of the squared error that quantising every layer would cause."""
 
 
 @dataclass(frozen=True)
 class QuantisationReport:
+    """What quantising cost in accuracy and gained in speed."""
+
     precision: Precision
     backend: BackendName
     emulated: bool
@@ -91,7 +95,7 @@ class QuantisationReport:
     calibration_pairs: int
     floor: float
     assured: float
-    """Like `floor`, in the measure of the result, which the file has in their names."""
+    """The held-out mean less its sampling error. Like `floor`, in the result's measure."""
     quantised_layers: int
     quantised_work_share: float
     speed: Speed | None
@@ -102,7 +106,7 @@ class QuantisationReport:
 def compare_speed(
     quantised: Backend, floating: Backend, precision: Precision, pixels: Arrays, result: str
 ) -> Speed:
-    """Medians of runs that take turns, so that a busy machine slows both."""
+    """Time both back ends in turns, so that a busy machine slows both, and take medians."""
     timers = [backend.timer([pixels], [result]) for backend in (floating, quantised)]
     _, *runs = [[timer() for timer in timers] for _ in range(1 + _TIMINGS)]
     slow, fast = (1000 * statistics.median(times) for times in zip(*runs, strict=True))
@@ -111,7 +115,7 @@ def compare_speed(
 
 
 def draw_sheet(signature: Signature, precision: Precision, pairs: Iterable[Compared]) -> bytes:
-    """A PNG with a row for each pair's pixels, the bundle's result and FP32's."""
+    """Draw a PNG with a row for each pair's pixels, the bundle's result and FP32's."""
     photos, result = [x for x in signature.inputs if x.kind == "picture"], signature.result
     rows: list[list[Picture]] = []
     for (_, pixels, answer), outputs in pairs:

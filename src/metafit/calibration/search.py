@@ -15,7 +15,7 @@ _ENOUGH_TRIALS = 7
 
 
 def assured_mean(scores: Sequence[float]) -> float:
-    """What the mean over all photos like these is at least, with `CONFIDENCE`."""
+    """Compute the lower confidence bound of the mean score, at `CONFIDENCE`."""
     if not np.isfinite(scores).all():
         return -np.inf
     margin = stats.t.ppf(CONFIDENCE, len(scores) - 1) * stats.sem(scores)
@@ -25,7 +25,7 @@ def assured_mean(scores: Sequence[float]) -> float:
 def fewest_in_float(
     shares: Sequence[float], damages: Sequence[float], trial: Callable[[int], float], floor: float
 ) -> int | None:
-    """The length of the shortest start of the ranking whose `trial` reaches `floor` dB.
+    """Find how few of the first ranked layers must stay in float for `floor` dB.
 
     None if even one quantised layer is too many. A trial means a whole build, so the damages
     predict where the floor lies, and each trial corrects the prediction.

@@ -181,7 +181,7 @@ def ensemble_config(bundle: Bundle) -> str:
     network = bundle.network
     inputs = [network.tensors[x.pixels] for x in network.signature.inputs]
     pixels, outputs = network.signature.result.pixels, network.signature.outputs
-    results = [pixels] if pixels else [output.name for output in outputs if output.probed]
+    results = [pixels] if pixels else [x.name for x in outputs if not x.hard_edged]
     config = _signature(
         network.max_batch, bundle.job, inputs, map(network.tensors.__getitem__, results)
     )

@@ -30,9 +30,9 @@ class Fidelity:
 
     mean: dict[str, float]
     worst: dict[str, float]
-    """Each figure's own worst, which may be of different pairs."""
+    """The worst value of each figure; they may come from different pairs."""
     pairs: tuple[dict[str, Any], ...]
-    """Each one's photos and `figures`, the worst first."""
+    """Each pair's file names and `figures`, the worst pair first."""
 
     @classmethod
     def of(cls, signature: Signature, compared: Iterable[Compared]) -> Self:

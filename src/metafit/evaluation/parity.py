@@ -21,7 +21,10 @@ PAIRS_COMPARED = 8
 
 
 def stage_samples(network: Network, described: BundledNetwork, photos: Photos) -> list[Arrays]:
-    """The probe and the first pairs. In 8 bits one touchy pair proves no fault, so none is used."""
+    """List the pixels of the probe and the first pairs; in 8 bits, of the probe alone.
+
+    There, a single pair may fall far under the floor without any fault.
+    """
     count = 0 if described.precision in QUANTISED else PAIRS_COMPARED
     first = islice(photos.usable(), count)
     return [network.probe(described.signature.size), *(pixels for _, pixels in first)]
@@ -30,7 +33,7 @@ def stage_samples(network: Network, described: BundledNetwork, photos: Photos) -
 def compare_stages(
     backend: Backend, bundled: BundledNetwork, network: Network, samples: Iterable[Arrays]
 ) -> list[Score]:
-    """Each named tensor's worst score over `samples`, in the order of the stages.
+    """Find each named tensor's worst score over `samples`, in the order of the stages.
 
     The stages run one by one and in one call; for the first sample, in full batches too.
     """
@@ -68,7 +71,7 @@ def compare_on_photos(
 
 
 def _stage_by_stage(backend: Backend, bundled: BundledNetwork, pixels: Arrays) -> Arrays:
-    """Every stage's outputs, in PyTorch's layout."""
+    """Run the stages one by one, and return all their outputs in PyTorch's layout."""
     known, made = dict(pixels), {}
     for stage in bundled.stages:
         inputs = {spec.name: known[spec.name] for spec in stage.inputs}

@@ -36,7 +36,7 @@ class Photos:
         return {name: pixels for photo in photos for name, pixels in photo.tensors.items()}
 
     def usable(self, pairs: Iterable[Pair] | None = None) -> Iterator[tuple[Pair, Arrays]]:
-        """Each of these or of all, with its pixels. One that cannot be used is left out aloud."""
+        """Yield each of `pairs`, by default all, with its pixels. Log and skip unusable ones."""
         errors: list[str] = []
         count = 0
         for count, pair in enumerate(self.pairs if pairs is None else pairs, 1):

@@ -14,7 +14,7 @@ _PLUGIN = [
 
 
 def attach_functions(model: ir.Model) -> None:
-    """Do this last: optimisers inline whatever has a body."""
+    """Give each custom node its function and plugin names. Call it last: optimisers inline."""
     custom = [node for node in model.graph if node.domain == DOMAIN]
     for node in custom:
         for default in (*ir.convenience.convert_attributes(OPS[node.op_type].defaults), *_PLUGIN):
@@ -40,7 +40,7 @@ def attach_functions(model: ir.Model) -> None:
 
 
 def inline_functions(model: ir.Model) -> None:
-    """Afterwards the model has standard ops alone."""
+    """Replace each custom node by its function's standard ops."""
     attach_functions(model)
     passes.InlinePass()(model)
     model.opset_imports.pop(DOMAIN, None)

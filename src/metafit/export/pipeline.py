@@ -41,7 +41,7 @@ REWRITES: tuple[Rewrite, ...] = (
     fuse_warps,
     fuse_flow_composition,
 )
-"""benchmarks/rewrites.py measures what each one is worth to each back end."""
+"""The rewrites that every back end gets. benchmarks/rewrites.py measures each one's gain."""
 
 _CONVOLUTIONS = (use_winograd, transpose_upsampling)
 
@@ -51,13 +51,13 @@ STAGE_REWRITES: dict[BackendName, tuple[Rewrite, ...]] = {
     "tensorrt": (fuse_composed_warps,),
     "tensorrt-rtx": (compose_coarsest_level, fuse_composed_warps, split_concatenations),
 }
-"""They come after calibration, which needs to see convolutions as such."""
+"""Each back end's own rewrites. They follow calibration, which needs plain convolutions."""
 
 _MATCHES_KEY = "metafit.rewrites"
 
 
 def optimised(traced: ir.Model) -> ir.Model:
-    """A copy that computes the same in FP32 with less work."""
+    """Return a copy that computes the same in FP32 with less work."""
     model = traced.clone()
     _rewrite(model, REWRITES)
     return model
@@ -83,7 +83,7 @@ def stage_graphs(
     """Cut a copy of `model` into stages from pixels to pixels, in one of `stage_forms`."""
     model, traits = model.clone(), BACKENDS[backend]
     emulated = half and not traits.on_gpu
-    if half or traits.on_gpu:  # Its taps are summed before they are rounded.
+    if half or traits.on_gpu:  # First, so that its taps are summed before rounding.
         transpose_upsampling(model)
     if half:
         convert_to_half(model)
@@ -131,7 +131,7 @@ def _finish(model: ir.Model, *, dynamic_batch: bool, functions: bool) -> None:
 
 
 def _describe_inputs(model: ir.Model) -> None:
-    """For whoever has the file alone: as each input's description, and as the model's metadata."""
+    """Record each input's scaling and layout in its description and the model's metadata."""
     meanings = {}
     for x in signature_of(model.graph).inputs:
         is_mask, photo = x.kind == "mask", f"of the {x.photo} photo"

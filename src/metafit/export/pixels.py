@@ -23,7 +23,7 @@ FLOAT, UINT8 = ir.DataType.FLOAT, ir.DataType.UINT8
 
 
 def use_pixels(model: ir.Model, *, transpose_last: bool = False) -> None:
-    """The inputs become uint8, N × H × W × C, and pictures and labels gain such a form.
+    """Make the inputs uint8, N × H × W × C, and add such outputs for pictures and labels.
 
     With `transpose_last`, TensorRT-RTX fuses the scaling of the inputs with what follows; a CPU is
     faster without.
@@ -53,7 +53,7 @@ def use_pixels(model: ir.Model, *, transpose_last: bool = False) -> None:
 
 
 def add_checksums(model: ir.Model) -> None:
-    """A few sums, which are finite only if all that each stage's last convolutions give is.
+    """Add an output of sums that is finite only if each stage's last convolutions are.
 
     The results themselves would not tell: sampling, tanh and the cast to 8 bits each make a number
     of NaN or infinity. Each stage's sums take in the last one's, and an encoder needs none.
@@ -73,7 +73,7 @@ def add_checksums(model: ir.Model) -> None:
 
 
 def _summed(editor: Editor, tensors: list[ir.Value], earlier: ir.Value | None) -> ir.Value:
-    """N × 1 × K × 1. In these shapes, either form takes TensorRT-RTX one launch."""
+    """Sum `tensors` and `earlier` into N × 1 × K × 1, in one TensorRT-RTX launch."""
     add, tensors = editor.add, [editor.add("Cast", x, to=FLOAT) for x in tensors]
     for at, x in enumerate(tensors):
         if shape(x)[0] > 1:  # several views of each item
@@ -91,7 +91,7 @@ def _summed(editor: Editor, tensors: list[ir.Value], earlier: ir.Value | None) -
 
 
 def _as_rounded(value: ir.Value) -> ir.Value:
-    """Where FP16 is emulated, it is the Cast after a node that overflows."""
+    """Return the Cast that rounds `value` in emulated FP16, where an overflow first shows."""
     casts = (node.outputs[0] for node in value.consumers() if node.op_type == "Cast")
     return next((x for x in casts if (value.dtype, x.dtype) == (FLOAT, ir.DataType.FLOAT16)), value)
 

@@ -51,18 +51,18 @@ def own_type(node: ir.Node, index: int) -> bool:
 
 
 def keep_in_fp32(node: ir.Node) -> None:
-    """The mark is copied with the graph."""
+    """Mark a node to stay in FP32. Copies of the graph keep the mark."""
     node.metadata_props[_MARK] = "fp32"
 
 
 def float_nodes(graph: ir.Graph) -> set[ir.Node]:
-    """All that `convert_to_half` leaves in FP32."""
+    """Find the nodes that `convert_to_half` leaves in FP32."""
     marked = {node for node in graph if _MARK in node.metadata_props}
     return exact_nodes(graph) | set(nodes_of(graph, "GridSample")) | marked | _guards(graph)
 
 
 def _guards(graph: ir.Graph) -> set[ir.Node]:
-    """What surrounds an epsilon that is too small for FP16, as in x / sqrt(mean(x²) + 1e-8).
+    """Find the nodes around an epsilon too small for FP16, as in x / sqrt(mean(x²) + 1e-8).
 
     That is the chain of nodes with one variable operand each, and the first after it with more.
     """

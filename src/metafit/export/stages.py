@@ -35,7 +35,7 @@ class StageGraph:
 
 
 def cut_into_stages(model: ir.Model, *, channels_last: bool) -> list[StageGraph]:
-    """As the signature says.
+    """Cut a model into the stages that its signature lists.
 
     With `channels_last`, feature maps cross between stages in the layout that convolutions on
     most devices use, so that neither side reorders them.
@@ -112,7 +112,7 @@ def _is_feature_map(value: ir.Value) -> bool:
 
 
 def _follows_its_reader(node: ir.Node) -> bool:
-    """Q/DQ nodes fuse only with a reader in their own stage.
+    """Tell whether a Q/DQ node must join its reader's stage, in order to fuse with it.
 
     A CPU's unsigned bytes cross as they are: there the Q is part of the convolution before it.
     """

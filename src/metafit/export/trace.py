@@ -36,10 +36,10 @@ def _correlation_node(a: Any, b: Any) -> Any:
 
 
 def trace(network: Network, size: Size) -> ir.Model:
-    """The network on one item, with all of its named tensors as outputs."""
+    """Export the network to ONNX for one item, with all of its named tensors as outputs."""
     signature = network.signature(size)
     inputs = tuple(torch.zeros(1, x.channels, *x.size) for x in signature.inputs)
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it misses torchvision aloud
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it warns without torchvision
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore", FutureWarning)
         program = torch.onnx.export(
@@ -69,7 +69,7 @@ def trace(network: Network, size: Size) -> ir.Model:
 
 
 def _modules(node: ir.Node) -> list[str]:
-    """The names of those whose `forward` made it, from the outermost."""
+    """Name the modules whose `forward` made this node, from the outermost."""
     scopes: list[str] = ast.literal_eval(
         node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]")
     )
@@ -77,7 +77,7 @@ def _modules(node: ir.Node) -> list[str]:
 
 
 def _name_computed_weights(graph: ir.Graph) -> None:
-    """Reports name a layer after its weight, and one that `forward` computes has no good name."""
+    """Name each weight that `forward` computes after its module, for the reports."""
     for node in nodes_of(graph, "Conv", "ConvTranspose"):
         weight, module = operands(node)[1], (_modules(node) or [""])[-1]
         if weight.is_initializer() and "." not in str(weight.name):
@@ -86,7 +86,7 @@ def _name_computed_weights(graph: ir.Graph) -> None:
 
 
 def _forget_origins(model: ir.Model) -> None:
-    """The exporter's notes hold stack traces, with this machine's paths in them."""
+    """Remove the exporter's metadata, whose stack traces hold this machine's paths."""
     model.graph.metadata_props.clear()
     model.metadata_props.clear()
     for node in model.graph:
@@ -100,7 +100,7 @@ _LARGEST_FOLDED = 2**26  # elements; well above the sampling grid of any allowed
 
 
 def fold_constants(model: ir.Model) -> None:
-    """Afterwards every node depends on an input, and every constant is an initializer."""
+    """Fold every node that depends on no input into an initializer."""
     onnxscript.optimizer.fold_constants_ir(
         model,
         onnx_shape_inference=True,

@@ -6,7 +6,7 @@ import numpy as np
 
 from metafit.bundle import Bundle
 from metafit.bundle.comparison import compare
-from metafit.bundle.measures import Arrays, probed
+from metafit.bundle.measures import Arrays, scored_outputs
 from metafit.errors import AccuracyError
 from metafit.runtime.backend import Backend
 
@@ -18,7 +18,7 @@ def read_probe(bundle: Bundle) -> tuple[Arrays, Arrays]:
     signature = bundle.network.signature
     with np.load(bundle.folder / bundle.network.probe) as probe:
         inputs = {x.pixels: probe[x.pixels] for x in signature.inputs}
-        outputs = (x.name for x in signature.outputs if x.probed or x.name in probe)
+        outputs = (x.name for x in signature.outputs if x.name in probe)
         return inputs, {name: probe[name] for name in outputs}
 
 
@@ -45,7 +45,7 @@ def check_results(bundle: Bundle, results: Iterable[Arrays]) -> float:
                 raise AccuracyError(str(score))
         except AccuracyError as error:
             raise AccuracyError(str(bundle.unusable(f"on this machine its {error}"))) from None
-    return min(score.value for score in scores if score.tensor in probed(network.signature))
+    return min(score.value for score in scores if score.tensor in scored_outputs(network.signature))
 
 
 def in_each_place(

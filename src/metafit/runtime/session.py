@@ -10,7 +10,7 @@ import numpy as np
 from metafit.backends import BACKENDS, BackendName, can_load
 from metafit.bundle import Bundle
 from metafit.bundle.manifest import CHECKSUM, Stage
-from metafit.bundle.measures import probed
+from metafit.bundle.measures import scored_outputs
 from metafit.errors import AccuracyError, BackendError, InputError
 from metafit.extras import needs_extra
 from metafit.machine import release_free_memory
@@ -37,7 +37,9 @@ class Session:
         self.encodings = Encodings(item_bytes * self.network.max_batch * backend.concurrency)
         """It starts with room for the latest calls' encodings; raise `max_bytes` to keep more."""
         # The outputs that show a NaN. Bundles of format 1 have no checksum.
-        self._watched = [CHECKSUM] if CHECKSUM in self.network.tensors else probed(self.signature)
+        self._watched = (
+            [CHECKSUM] if CHECKSUM in self.network.tensors else scored_outputs(self.signature)
+        )
         try:
             self.probe_score = check_probe(bundle, backend)
         except BaseException:

@@ -15,7 +15,7 @@ _NARROWEST_GATHER = 16  # for fewer channels, GridSample is faster
 
 
 def band_warps(model: ir.Model, band_numbers: int = bands.BAND_NUMBERS) -> int:
-    """Wide features are sampled by four gathers of whole pixels, and the rest by GridSample."""
+    """Warp → four gathers of whole pixels for wide features, and GridSample for the rest."""
     editor = Editor(model.graph)
     for node in nodes_of(model.graph, "Warp"):
         features, flow = operands(node)
@@ -36,7 +36,7 @@ def band_warps(model: ir.Model, band_numbers: int = bands.BAND_NUMBERS) -> int:
 def _gathered(
     editor: Editor, features: ir.Value, flow: ir.Value, aligned: int, band_numbers: int
 ) -> ir.Value:
-    """With border padding, on a map of at least 2 × 2."""
+    """Sample bilinearly with border padding, from a map of at least 2 × 2."""
     add = editor.add
     _, channels, height, width = shape(features)
     one, zero = np.array(1, np.float32), np.array(0, np.float32)

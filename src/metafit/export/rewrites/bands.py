@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from metafit.graphs.nodes import TO_LAST, Editor, shape
 
 BAND_NUMBERS = 2**20
-"""Of what one band gathers: 4 MB. Half or twice as much measures about the same."""
+"""How many values one band gathers: 4 MB. Half or twice as much measures about the same."""
 
 
 def reshaped(editor: Editor, value: ir.Value, *dims: int) -> ir.Value:

@@ -41,7 +41,7 @@ def cancel_transposes(model: ir.Model) -> int:
 
 
 def _to_last(editor: Editor, value: ir.Value) -> ir.Value:
-    """OpenVINO sees that this form is free after a convolution; a 4-D Transpose is a slow copy."""
+    """Transpose in 3-D, which OpenVINO does for free after a convolution; in 4-D it copies."""
     _, channels, height, width = shape(value)
     planes = editor.add("Reshape", value, np.array([0, channels, -1]))
     pixels = editor.add("Transpose", planes, perm=[0, 2, 1])
@@ -66,7 +66,7 @@ def _maps_read_pointwise(node: ir.Node) -> list[ir.Value]:
 
 
 def _repeat(editor: Editor, node: ir.Node, maps: list[ir.Value]) -> ir.Value:
-    """The same node on channels-last maps."""
+    """Add the same node again, on channels-last maps."""
     if node.op_type == "BatchNormalization":
         scale, shift = np.array(scale_and_shift(node), np.float32)
         return editor.add("Add", editor.add("Mul", *maps, scale), shift)

@@ -81,7 +81,7 @@ def split_concatenations(model: ir.Model) -> int:
 
 
 def _stored_size(feature_map: ir.Value) -> int:
-    """An engine pads a convolution's channels."""
+    """Count a map's values as an engine stores them, with its channels padded."""
     _, channels, *size = shape(feature_map)
     return -(-channels // _CHANNEL_STEP) * _CHANNEL_STEP * math.prod(size)
 

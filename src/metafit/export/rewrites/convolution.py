@@ -32,7 +32,7 @@ class Convolution:
 
     @classmethod
     def of(cls, node: ir.Node | None, *, upsampled: bool = False) -> Self | None:
-        """With `upsampled`, of an UpsampledConv too, whose source is the small map."""
+        """View a node that is such a Conv or, with `upsampled`, an UpsampledConv; else None."""
         if node is None or node.op_type not in ("Conv", upsampled and UPSAMPLED_CONV):
             return None
         source, *parameters = operands(node)
@@ -67,7 +67,7 @@ class Convolution:
     def again(
         self, editor: Editor, source: ir.Value, weight: NDArray[Any], bias: NDArray[Any] | None
     ) -> ir.Value:
-        """A convolution of this geometry, on other operands."""
+        """Add a convolution of this geometry on other operands."""
         parameters = [weight] if bias is None else [weight, bias]
         return editor.add(
             "Conv",

@@ -22,7 +22,7 @@ _MOST_ROWS = 48  # The transforms are dense matrices over all rows, and nothing 
 
 
 def use_fourier(model: ir.Model, fewest_inputs: int = _FEWEST_INPUTS) -> int:
-    """Six rows of a result take 17 products with a row of taps, in place of 42."""
+    """A wide 7×7 convolution → 17 products with a row of taps for six rows, in place of 42."""
     editor = Editor(model.graph)
     for conv in map(Convolution.of, nodes_of(model.graph, "Conv")):
         if conv is None or not conv.keeps_size(_TAPS):

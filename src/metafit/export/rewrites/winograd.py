@@ -13,9 +13,9 @@ from metafit.export.rewrites.convolution import Convolution
 from metafit.graphs.nodes import CONVOLUTIONS, TO_FIRST, Editor, nodes_of, shape
 
 SMALLEST_MATRIX = 64 * 64
-"""Of inputs × outputs. Below it, the transforms cost what the products save."""
+"""The least inputs × outputs. Below it, the transforms cost what the products save."""
 FEWEST_TILES = {4: 192, 2: 48}
-"""In a map, by the tiles' side. A side of 4 takes four times the weights, so it needs more."""
+"""The fewest tiles in a map, by their side. A side of 4 takes four times the weights."""
 _FEWEST_IN_BAND = 48  # or the products wait for their weights to arrive from memory
 
 
@@ -29,7 +29,7 @@ class _Transforms:
 
 
 def _transforms(tile: int, scale: int) -> _Transforms:
-    """For a source that is upsampled by `scale` first. At 2, some of the products are zero."""
+    """Make the transforms for a source upsampled by `scale`. At 2, some products vanish."""
 
     # The first lose 7 dB less to rounding, but with them upsampling would leave no product zero.
     points = [0, 0.625, -0.625, 1.5, -1.5] if (tile, scale) == (4, 1) else [0, 1, -1, 2, -2]
