@@ -7,15 +7,7 @@ from typing import Any, NamedTuple
 
 from metafit.batch.outputs import check_apart
 from metafit.batch.reading import PhotoReader
-from metafit.batch.stamps import (
-    Stamp,
-    digest,
-    read_stamp,
-    recipe,
-    save_result,
-    stamped,
-    warn_of_stale,
-)
+from metafit.batch.stamps import Stamp, digest, read_stamp, recipe, save_result, stamped
 from metafit.datasets.pairs import photos_at
 from metafit.errors import AccuracyError, InputError
 from metafit.files import write_atomically
@@ -83,7 +75,6 @@ def annotate(
         for file, content in contents.items():
             save_result(file, content)
         written += 1
-    warn_of_stale(files[0].parent)
     return written, failures
 
 

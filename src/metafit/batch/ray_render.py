@@ -6,7 +6,7 @@ import os
 import pickle
 import secrets
 import socket
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, chdir, contextmanager
 from functools import cache, partial
 from itertools import islice
@@ -22,7 +22,7 @@ from ray.data.exceptions import ExecutionTimeoutError
 
 from metafit.backends import BACKENDS, BackendName
 from metafit.batch.names import Task
-from metafit.batch.render import Outcome, render
+from metafit.batch.render import Outcome, Outcomes, render
 from metafit.batch.results import Results
 from metafit.batch.run import Renderer
 from metafit.bundle import Bundle
@@ -52,25 +52,21 @@ def ray_renderer(
     workers: int | None = None,
 ) -> Renderer:
     """Render on a cluster, whose machines must all see the files at the same absolute paths."""
-
     on_gpu = BACKENDS[backend or bundle.manifest.backend].on_gpu
     folder, fingerprint = bundle.folder.absolute(), bundle.fingerprint
 
-    def load(cores: int, cache_bytes: int) -> TryOn:
+    def load(cores: int) -> TryOn:
         model = TryOn.load(folder, backend=backend, threads=cores, **vars(settings))
         if model.bundle.fingerprint != fingerprint:
             raise BackendError(f"the bundle at {folder} differs between a worker and this machine")
-        model.encodings.max_bytes = cache_bytes
         return model
 
-    def render_there(
-        tasks: Iterator[Task], results: Results, cache_bytes: int
-    ) -> Generator[Outcome, None, None]:
+    def render_there(tasks: Iterator[Task], results: Results, cache_bytes: int) -> Outcomes:
         if not (first := list(islice(tasks, _FIRST_ROUND))):
             return
         with ray_cluster(address) as machines:
             count, cores = size_pool(machines, on_gpu, workers, threads)
-            arguments = partial(load, cores, cache_bytes), results
+            arguments = partial(load, cores), results, cache_bytes
             on_cpu = _HEAVY_CPU_SHARD if pipeline_for(bundle).is_heavy else _CPU_SHARD
             size = _GPU_SHARD if on_gpu else on_cpu
             log.info("rendering on %d Ray workers", min(count, len(first)))
@@ -113,7 +109,7 @@ def _shards(tasks: Iterator[Task], size: int) -> Iterator[bytes]:
 
 def _render(
     shards: list[bytes], arguments: tuple[object, ...], workers: int, cores: int, on_gpu: bool
-) -> Generator[Outcome, None, None]:
+) -> Outcomes:
     context = ray.data.DataContext.get_current()
     context.enable_progress_bars = False
     logging.getLogger("ray.data").setLevel(logging.CRITICAL)
@@ -146,14 +142,15 @@ def _checked(outcomes: list[Outcome] | Exception) -> list[Outcome]:
 
 
 class _Worker:
-    def __init__(self, load: Callable[[], TryOn], results: Results) -> None:
+    def __init__(self, load: Callable[[], TryOn], results: Results, cache_bytes: int) -> None:
         # It loads on first use, so that the user sees an error's message and not a dead actor.
-        self._load, self._results = cache(load), results
+        self._load, self._results, self._cache_bytes = cache(load), results, cache_bytes
 
     def __call__(self, row: dict[str, Any]) -> dict[str, Any]:
         outcomes: list[Outcome] | Exception
         try:
-            outcomes = list(render(self._load(), pickle.loads(row["tasks"]), self._results))
+            tasks = pickle.loads(row["tasks"])
+            outcomes = list(render(self._load(), tasks, self._results, self._cache_bytes))
         except (MetafitError, OSError) as error:
             outcomes = error
         return {"outcomes": pickle.dumps(outcomes)}

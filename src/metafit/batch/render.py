@@ -32,6 +32,7 @@ _THREADS = min(8, usable_cores())
 
 Outcome = tuple[Task, Path | str]
 """A task with the path of its result, or with why it failed."""
+Outcomes = Generator[Outcome, None, None]
 
 
 class _Decoded(NamedTuple):
@@ -44,11 +45,12 @@ _Decoding = Future[_Decoded | str]
 _Started = tuple[Task, _Decoding, _Decoding]
 
 
-def render(model: TryOn, tasks: Iterable[Task], results: Results) -> Generator[Outcome, None, None]:
+def render(model: TryOn, tasks: Iterable[Task], results: Results, cache_bytes: int) -> Outcomes:
     """Yield each task's outcome once its files are written. A bad photo fails only its own pairs.
 
     Close the iterator to stop early: what is running ends, and what is queued is dropped.
     """
+    model.encodings.max_bytes = cache_bytes
     with ExitStack() as stack:
         writers, decoders, device = pools = [
             ThreadPoolExecutor(threads) for threads in (_THREADS, _THREADS, model.concurrency)

@@ -1,9 +1,9 @@
 """A whole run, here or on a cluster: skip what is done, render the rest, list what failed."""
 
 import logging
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, suppress
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from itertools import chain, count, islice, takewhile
 from pathlib import Path
 from typing import NamedTuple
@@ -13,9 +13,9 @@ from metafit.batch.names import PlainNames, Task
 from metafit.batch.order import largest_photo_bytes, schedule
 from metafit.batch.outputs import Outputs
 from metafit.batch.reading import PhotoReader
-from metafit.batch.render import Outcome, render
+from metafit.batch.render import Outcomes, render
 from metafit.batch.results import Results
-from metafit.batch.stamps import SHEET_MARK, encoded, set_aside, warn_of_stale
+from metafit.batch.stamps import SHEET_MARK, encoded, set_aside
 from metafit.bundle import Bundle
 from metafit.datasets.pairs import Pair, Pairs
 from metafit.errors import InputError
@@ -38,7 +38,7 @@ class Renderer(NamedTuple):
 
     bundle: Bundle
     settings: Settings
-    render: Callable[[Iterator[Task], Results, int], Generator[Outcome, None, None]]
+    render: Callable[[Iterator[Task], Results, int], Outcomes]
     """Its last argument is the size of the cache of encodings that the tasks' order needs."""
 
 
@@ -53,14 +53,7 @@ class Report(NamedTuple):
 
 def local_renderer(model: TryOn) -> Renderer:
     """Render with a model that is loaded in this process."""
-
-    def render_here(
-        tasks: Iterator[Task], results: Results, cache_bytes: int
-    ) -> Generator[Outcome, None, None]:
-        model.encodings.max_bytes = cache_bytes
-        return render(model, tasks, results)
-
-    return Renderer(model.bundle, model.settings, render_here)
+    return Renderer(model.bundle, model.settings, partial(render, model))
 
 
 def run_single(renderer: Renderer, pairs: Pairs, outputs: Outputs) -> None:
@@ -120,7 +113,6 @@ def run_batch(
                 errors[task.pair] = outcome
                 results.set_aside_outdated(task, hashes(task.pair))
             advance()
-    warn_of_stale(outputs.output)
     if taken := [path for pair, path in suffixed.items() if not names.is_shared(pair)]:
         message = "%s got a suffix, as in %s, because a picture of other photos has the plain name"
         log.warning(message, counted(len(taken), "result"), printable(taken[0].name))

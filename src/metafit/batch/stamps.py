@@ -2,7 +2,6 @@
 
 import hashlib
 import io
-import logging
 import os
 import re
 import zlib
@@ -16,9 +15,6 @@ from PIL.PngImagePlugin import PngInfo
 from metafit import __version__
 from metafit.bundle import Bundle
 from metafit.files import write_atomically
-from metafit.progress import counted
-
-log = logging.getLogger(__name__)
 
 FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
 
@@ -87,12 +83,6 @@ def set_aside(path: Path) -> None:
     endings = (f".{number}.stale" if number > 1 else ".stale" for number in count(1))
     names = (path.with_name(path.name + ending) for ending in endings)
     path.rename(next(name for name in names if not os.path.lexists(name)))
-
-
-def warn_of_stale(folder: Path) -> None:
-    """Log how many files in `folder` have been set aside, if any."""
-    if folder.is_dir() and (number := sum(e.name.endswith(".stale") for e in os.scandir(folder))):
-        log.warning("%s has %s, renamed *.stale", folder, counted(number, "earlier file"))
 
 
 def _stamp_in(content: bytes) -> Stamp | None:

@@ -143,6 +143,7 @@ def _annotate(args: argparse.Namespace) -> int:
     wanted = targets(pipeline_for(bundle), args.person, args.output, skeleton=args.skeleton)
     with load_model(args, Annotator) as model:
         written, failures = annotate(model, wanted, resume=not args.force)
+    _warn_of_stale(Path(args.output).parent if wanted.named else Path(args.output))
     for cause in failures:
         print(f"error: {printable(cause)}", file=sys.stderr)
     if not args.quiet and (kept := len(wanted.files) - written - len(failures)) + written:
@@ -172,6 +173,7 @@ def _run(args: argparse.Namespace) -> int:
                 resume=not args.force,
                 cache_bytes=args.cache_mb * 10**6 if args.cache_mb else DEFAULT_CACHE_BYTES,
             )
+            _warn_of_stale(outputs.output)
             _print_failures(report, len(pairs))
             kept = f", kept {report.kept} that are up to date" if report.kept else ""
             summary = f"wrote {counted(report.written, 'picture')} to {args.output}{kept}"
@@ -247,6 +249,12 @@ def _renderer(args: argparse.Namespace, stack: ExitStack) -> "Renderer":
         threads=args.threads,
         workers=args.workers,
     )
+
+
+def _warn_of_stale(folder: Path) -> None:
+    if folder.is_dir() and (number := sum(e.name.endswith(".stale") for e in os.scandir(folder))):
+        files = counted(number, "earlier file")
+        print(f"{printable(folder)} has {files}, renamed *.stale", file=sys.stderr)
 
 
 def _print_failures(report: "Report", total: int) -> None:
