@@ -10,7 +10,7 @@ from metafit.errors import BackendError
 
 # A GPU machine may have little besides PyTorch, and these build and run whole bundles.
 if not all(map(importlib.util.find_spec, ("cv2", "msgspec", "onnxscript", "PIL"))):
-    collect_ignore = ["test_gpu_executors.py", "test_gpu_tryon.py"]
+    collect_ignore = ["test_gpu_executors.py", "test_gpu_tryon.py", "test_pytorch_backends.py"]
 
 
 def _driver():

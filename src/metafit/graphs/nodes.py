@@ -110,7 +110,8 @@ class Editor:
         return self._replaced
 
     def add(self, op_type: str, *inputs: Operand, **attributes: Any) -> ir.Value:
-        node = self._append(ir.node(op_type, [self._value(x) for x in inputs], attributes))
+        node = ir.node(op_type, [self._value(x) for x in inputs], attributes)
+        self._graph.append(node)
         values = {str(value.name): value for value in operands(node)}
         [inferred] = onnx.shape_inference.infer_node_outputs(
             onnx.defs.get_schema(op_type, OPSET),
@@ -147,7 +148,8 @@ class Editor:
         for result, like in zip(node.outputs, likes, strict=True):
             assert like.dtype is not None
             result.type, result.shape = ir.TensorType(like.dtype), ir.Shape(shape(like))
-        return self._append(node).outputs
+        self._graph.append(node)
+        return node.outputs
 
     def initializer(self, array: NDArray[Any]) -> ir.Value:
         name, suffix = "constant", len(self._graph.initializers)
@@ -160,10 +162,6 @@ class Editor:
 
     def _value(self, operand: Operand) -> ir.Value | None:
         return self.initializer(operand) if isinstance(operand, np.ndarray) else operand
-
-    def _append(self, node: ir.Node) -> ir.Node:
-        self._graph.append(node)
-        return node
 
 
 def replace(old: ir.Value, new: ir.Value) -> None:
