@@ -226,7 +226,7 @@ def run(step: Step, seconds: float, scratch: Path) -> tuple[str, str]:
     """Return the step's outcome and output. It uses the checkout's source and the kit's wheels."""
     path = [str(CHECKOUT / "src"), str(scratch / "packages"), os.environ.get("PYTHONPATH", "")]
     settings = {"PYTHONPATH": os.pathsep.join(filter(None, path)), "PYTHONUNBUFFERED": "1"}
-    with tempfile.TemporaryFile("w+", errors="replace") as log:
+    with tempfile.TemporaryFile("w+", errors="replace", newline="") as log:
         process = subprocess.Popen(
             step.command,
             cwd=CHECKOUT,
@@ -246,7 +246,7 @@ def run(step: Step, seconds: float, scratch: Path) -> tuple[str, str]:
                 os.killpg(process.pid, signal.SIGKILL)
                 process.wait()
         log.seek(0)
-        output = log.read()
+        output = re.sub(r".*\r", "", log.read())  # without progress bars
     if outcome == "passed" and re.search(r"^\d+ skipped[^=\n]* in [\d.]+s", output, re.MULTILINE):
         outcome = "not run: every test was skipped"
     return outcome, output
