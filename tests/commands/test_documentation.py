@@ -48,10 +48,36 @@ def test_the_commands_parse(monkeypatch):
         assert module.main(shlex.split(arguments, comments=True)) == "parsed"
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_to_files(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+def prose(page):
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+
+
+def anchors(page):
+    """The anchors that GitHub gives a page's headings."""
+    headings = re.findall(r"^#+ (.+)$", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def broken_links(page):
+    for link in re.findall(r"\]\((?!https?:)([^)]+)\)", prose(page)):
+        name, _, anchor = link.partition("#")
+        target = page.parent / name if name else page
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            yield link
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
+def test_links_lead_to_files_and_headings(page):
+    assert list(broken_links(page)) == []
+
+
+def test_broken_links_are_found(tmp_path):
+    (tmp_path / "other.md").write_text("# The authors' `weights`\n```sh\n# comment\n```\n")
+    good = ["other.md", "other.md#the-authors-weights", "#here"]
+    bad = ["gone.md", "other.md#here", "other.md#comment", "#the-authors-weights"]
+    page = tmp_path / "page.md"
+    page.write_text("## Here\n" + " ".join(f"[a link]({link})" for link in good + bad))
+    assert list(broken_links(page)) == bad
 
 
 def test_the_kubernetes_example_fits_its_schema():
