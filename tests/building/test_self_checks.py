@@ -31,7 +31,7 @@ def test_a_full_batch_whose_last_item_is_its_neighbours_fails_the_build(
 ):
     spoil_batches(monkeypatch, lambda results: [*results[:-1], results[-2]])
     options = {"backend": "onnxruntime", "size": SIZE, "max_batch": 3}
-    with pytest.raises(AccuracyError, match="stage warp: "):
+    with pytest.raises(AccuracyError, match=r"back end is at fault.*in stage warp"):
         build_bundle(BuildOptions(tmp_path / "bundle", (checkpoint_of("pfafn"),), **options))
 
 
@@ -53,4 +53,4 @@ def test_a_batch_under_the_floor_is_not_timed(build, monkeypatch, capsys):
     bundle = build("pfafn", backend="onnxruntime", max_batch=3)
     spoil_batches(monkeypatch, by_a_quarter_level)
     assert bench([f"--engine={bundle}", "--batch=3", "--runs=1"]) == 1
-    assert "60 dB from PyTorch, under 80 dB" in capsys.readouterr().err
+    assert "60 dB from PyTorch's, under 80 dB" in capsys.readouterr().err

@@ -11,27 +11,26 @@ from pathlib import Path
 import numpy as np
 
 from metafit.backends import BACKENDS, QUANTISED
-from metafit.building.builder import NetworkBuilder, Running, describe
-from metafit.building.helpers import load_helpers
+from metafit.building.builder import NetworkBuilder, Running
+from metafit.building.networks import describe, load_helpers, load_network
 from metafit.building.options import DEFAULT_RANGE_METHOD, BuildOptions
 from metafit.building.output import check_replaceable
 from metafit.building.trials import Trials
 from metafit.bundle import PROBE_FILE, Bundle
 from metafit.bundle.comparison import Score, floor_db, require_floors
 from metafit.bundle.folder import NOTICE_FILE, assemble
-from metafit.bundle.measures import PSNR, Arrays, measure_of
-from metafit.bundle.signature import Signature
+from metafit.bundle.measures import Arrays
 from metafit.calibration.half import fit_into_half
 from metafit.calibration.quantiser import Quantiser
 from metafit.calibration.report import QuantisationReport, Sidecars, write_report
 from metafit.engines.targets import choose_backend, open_compiler
-from metafit.errors import CheckpointError, InputError
+from metafit.errors import CheckpointError
 from metafit.evaluation.parity import stage_samples, worst_of_each_stage
 from metafit.evaluation.samples import Photos, given_pairs
 from metafit.export.pipeline import optimised, stage_forms
 from metafit.export.trace import trace
 from metafit.files import replacing_folder, sha256, write_atomically
-from metafit.models.checkpoint import Checkpoint, load_for_export
+from metafit.models.checkpoint import Checkpoint
 from metafit.models.network import Network
 from metafit.pipelines.protocol import Helper
 from metafit.pipelines.settings import Settings
@@ -77,18 +76,7 @@ def build_bundle(options: BuildOptions, companions: Sequence[Checkpoint] = ()) -
         compiler = stack.enter_context(
             compiler_for(precision=precision, max_batch=options.max_batch)
         )
-        checkpoint, size = load_for_export(
-            options.checkpoint,
-            options.corners,
-            options.size,
-            allow_changed_source=options.allow_changed_source,
-        )
-        network, described = (
-            checkpoint.network,
-            describe(checkpoint, size, precision, options.max_batch),
-        )
-        _require_supported(network, described.signature, options)
-        described = replace(described, probe_floor=options.min_psnr or described.probe_floor)
+        network, described = load_network(options, precision, options.max_batch)
         kind = pipeline_for_build(network.job)
         helpers = load_helpers(kind.helper_jobs, options)
         companions = [*companions, *helpers]
@@ -125,16 +113,6 @@ def build_bundle(options: BuildOptions, companions: Sequence[Checkpoint] = ()) -
     return replace(built, bundle=bundle)
 
 
-def _require_supported(network: Network, signature: Signature, options: BuildOptions) -> None:
-    if options.precision not in network.precisions:
-        raise InputError(
-            f"{network.architecture} is not offered in {options.precision}; "
-            f"use --precision {' or '.join(network.precisions)}"
-        )
-    if options.min_psnr and measure_of(signature.result) is not PSNR:
-        raise InputError(f"--min-psnr is for pictures; {network.architecture} gives labels")
-
-
 def _build_network(builder: NetworkBuilder, network: Network, photos: Photos, draft: Path) -> Built:
     """Write one network's files into `draft`, and compare them with PyTorch."""
     described, backend, options = builder.described, builder.backend, builder.options
@@ -158,7 +136,7 @@ def _build_network(builder: NetworkBuilder, network: Network, photos: Photos, dr
     model, chosen, half_sums, review = optimised(traced), None, None, None
     if quantiser:
         chosen = quantiser.quantise(model, traced, trials.open)
-        model = chosen.graph()
+        model = chosen.graph(chosen.in_float)
     elif described.precision == "fp16":
         inputs, floor = [*map(network.inputs, samples)], floor_db(described)
         model, fp32_layers = fit_into_half(model, traced, inputs, trials.half_margin, floor)

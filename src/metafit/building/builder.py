@@ -11,43 +11,21 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from metafit import __version__
-from metafit.backends import BACKENDS, QUANTISED, BackendName, Precision
+from metafit.backends import BACKENDS, QUANTISED, BackendName
 from metafit.building.options import BuildOptions
-from metafit.bundle import PROBE_FILE, Bundle
+from metafit.bundle import Bundle
 from metafit.bundle.manifest import FORMAT_VERSION, BundledNetwork, Manifest, Stage
-from metafit.bundle.measures import measure_of
-from metafit.bundle.signature import Size
 from metafit.engines.targets import Compiler, compile_stage, has_gpu
 from metafit.export.pipeline import stage_graphs
 from metafit.export.stages import StageGraph
 from metafit.files import sha256, write_atomically
 from metafit.graphs.nodes import serialise
-from metafit.models.checkpoint import Checkpoint
 from metafit.runtime.backend import Backend
 from metafit.runtime.host import HostBackend
 from metafit.runtime.onnxruntime_cpu import load_graph
 from metafit.runtime.session import open_backend
 
 log = logging.getLogger(__name__)
-
-
-def describe(
-    checkpoint: Checkpoint, size: Size, precision: Precision, max_batch: int
-) -> BundledNetwork:
-    """Describe a network as a manifest will, with its precision's floor and no stages yet."""
-    network = checkpoint.network
-    signature = network.signature(size)
-    return BundledNetwork(
-        architecture=network.architecture,
-        checkpoint_sha256=checkpoint.sha256,
-        corners=network.corners,
-        precision=precision,
-        max_batch=max_batch,
-        signature=signature,
-        stages=(),
-        probe=PROBE_FILE,
-        probe_floor=measure_of(signature.result).floors[precision],
-    )
 
 
 class Running(NamedTuple):
@@ -71,7 +49,7 @@ class NetworkBuilder:
     def runs_here(self) -> bool:
         """Whether this machine has the device. If so, a bundle that fails on it is an error."""
         if self.compiler:
-            return self.compiler.can_run_here
+            return bool(self.compiler.can_run_here)
         return not BACKENDS[self.backend].on_gpu or has_gpu()
 
     def write(self, folder: Path, model: ir.Model, form: int = 0) -> Bundle:

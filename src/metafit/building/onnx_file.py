@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from metafit.backends import QUANTISED
-from metafit.building.builder import describe
+from metafit.building.networks import load_network
 from metafit.building.options import BuildOptions
 from metafit.bundle.comparison import Score, compare, floor_db, require_floors
 from metafit.bundle.measures import Arrays
@@ -18,7 +18,6 @@ from metafit.export.pipeline import optimised, single_graph
 from metafit.export.trace import trace
 from metafit.files import write_atomically
 from metafit.graphs.nodes import serialise
-from metafit.models.checkpoint import load_for_export
 from metafit.models.weight_files import SUFFIXES
 from metafit.runtime.onnxruntime_cpu import load_graph
 from metafit.runtime.probe import in_each_place
@@ -38,16 +37,10 @@ def export_onnx(
         raise InputError(f"{precision} needs calibration: use metafit-export build")
     if output.is_dir() or output.suffix.lower() in {*SUFFIXES, ".pkl"}:
         raise InputError(f"-o {output}: name an .onnx file to write")
-    loaded, size = load_for_export(
-        options.checkpoint,
-        options.corners,
-        options.size,
-        allow_changed_source=options.allow_changed_source,
-    )
-    network, half = loaded.network, precision == "fp16"
+    network, described = load_network(options, precision, max_batch=2 if dynamic_batch else 1)
+    size, half = described.signature.size, precision == "fp16"
     log.info("exporting %s at %dx%d", network.architecture, *size)
     traced, pixels = trace(network, size), network.probe(size)
-    described = describe(loaded, size, precision, max_batch=2 if dynamic_batch else 1)
     answer = network.answer(pixels)
     form = partial(single_graph, half=half, portable=portable, dynamic_batch=dynamic_batch)
 

@@ -6,7 +6,7 @@ import math
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import onnx_ir as ir
@@ -53,18 +53,6 @@ OpenTrial = Callable[[ir.Model, Precision], AbstractContextManager[Backend]]
 """Builds a graph for the target, and runs it for as long as the block lasts."""
 
 
-@dataclass(frozen=True)
-class Quantisation:
-    """A ranking of layers, and how many of the first stay in floating point."""
-
-    ranking: Ranking
-    in_float: int
-    held_out: Sequence[Sample]
-
-    def graph(self) -> ir.Model:
-        return self.ranking.graph(self.in_float)
-
-
 class Quantiser:
     """Chooses one network's 8-bit layers on a user's photos, and reports on the result."""
 
@@ -100,15 +88,13 @@ class Quantiser:
             log.info("%s; collecting them again", error)
             self._known = {}
 
-    def quantise(self, model: ir.Model, traced: ir.Model, open_trial: OpenTrial) -> Quantisation:
+    def quantise(self, model: ir.Model, traced: ir.Model, open_trial: OpenTrial) -> Ranking:
         """Quantise as much as the floor allows on the held-out pairs, or raise AccuracyError."""
         ranking, measure, tried = self._rank(model, traced), self._measure, []
-        pairs = progress(self._photos.held_out.items(), "FP32 results", len(self._photos.held_out))
-        held_out = list(with_answers(self._network, pairs, self._signature))
 
         def trial(in_float: int) -> float:
             with open_trial(ranking.graph(in_float), self._precision) as backend:
-                scores = list(map(self._score, self._run(backend, held_out)))
+                scores = list(map(self._score, self._run(backend)))
             assured = assured_mean(scores)
             outcome = (
                 f"{measure.show(statistics.fmean(scores))} ({measure.show(assured)} assured) with "
@@ -126,7 +112,7 @@ class Quantiser:
                 f"{self._precision} cannot hold {measure.show(self.floor)}; the closest was "
                 f"{max(tried)[1]}.\nLower --min-psnr, or use --precision {self._float}."
             )
-        return Quantisation(ranking, in_float, held_out)
+        return dataclasses.replace(ranking, in_float=in_float)
 
     def with_floors(self, bundled: BundledNetwork, backend: Backend) -> BundledNetwork:
         """Record the floors. The probe is no photo, so its floor comes from its own score."""
@@ -141,12 +127,11 @@ class Quantiser:
         return dataclasses.replace(bundled, probe_floor=floor, mean_floor=self.floor)
 
     def review(
-        self, chosen: Quantisation, bundle: Bundle, backend: Backend, open_trial: OpenTrial
+        self, ranking: Ranking, bundle: Bundle, backend: Backend, open_trial: OpenTrial
     ) -> tuple[QuantisationReport, bytes]:
         """Measure the finished bundle, whose engines are new; return its report and sheet."""
-        compared = sorted(self._run(backend, chosen.held_out), key=self._score)
-        scores = list(map(self._score, compared))
-        ranking, in_float = chosen.ranking, chosen.in_float
+        compared = sorted(self._run(backend), key=self._score)
+        scores, in_float = list(map(self._score, compared)), ranking.in_float
         if statistics.fmean(scores) < self.floor:
             found, floor = map(self._measure.show, (statistics.fmean(scores), self.floor))
             raise AccuracyError(
@@ -206,8 +191,13 @@ class Quantiser:
     def _inputs(self, samples: Sequence[Arrays], label: str) -> Iterator[Inputs]:
         return map(self._network.inputs, progress(samples, label, len(samples)))
 
-    def _run(self, backend: Backend, samples: Sequence[Sample]) -> Iterator[Compared]:
-        return run_samples(backend, progress(samples, "held-out pairs", len(samples)))
+    @cached_property
+    def _held_out(self) -> list[Sample]:
+        pairs = progress(self._photos.held_out.items(), "FP32 results", len(self._photos.held_out))
+        return list(with_answers(self._network, pairs, self._signature))
+
+    def _run(self, backend: Backend) -> Iterator[Compared]:
+        return run_samples(backend, progress(self._held_out, "held-out pairs", len(self._held_out)))
 
     def _score(self, compared: Compared) -> float:
         ((_, _, expected), made), name = compared, self._signature.result.name

@@ -37,6 +37,8 @@ class Ranking:
     damages: Sequence[float]
     shares: Sequence[float]
     """Each layer's share of all the convolutions' multiplications."""
+    in_float: int = 0
+    """How many of the first layers were chosen to stay in floating point."""
 
     def graph(self, in_float: int) -> ir.Model:
         """The model with all but the first `in_float` layers quantised."""
