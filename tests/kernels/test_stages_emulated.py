@@ -19,7 +19,12 @@ from metafit.runtime.gpu.pytorch_cuda import run_node  # noqa: E402
 
 
 @pytest.mark.parametrize("corners", ["aligned", pytest.param("unaligned", marks=pytest.mark.slow)])
-def test_the_kernels_give_the_networks_picture(emulated_torch, monkeypatch, tmp_path, corners):
+def test_the_kernels_give_the_networks_picture(request, monkeypatch, tmp_path, corners):
+    network = narrow_network(corners=corners)
+    pixels = network.probe(SIZE)
+    expected = network.answer(pixels)["tryon"]
+    stages = stage_graphs(optimised(traced(network)), "pytorch-cuda", half=True)
+    request.getfixturevalue("emulated_torch")  # Only now, or the module would use the kernels too.
     emulate, results = torch_cuda.launch, Counter()
 
     def launch(operation, first, second, result, option):
@@ -27,13 +32,10 @@ def test_the_kernels_give_the_networks_picture(emulated_torch, monkeypatch, tmp_
         emulate(operation, first, second, result, option)
 
     monkeypatch.setattr(torch_cuda, "launch", launch)
-    network = narrow_network(corners=corners)
-    pixels = network.probe(SIZE)
     tensors = {name: torch.tensor(array)[None] for name, array in pixels.items()}
-    for stage in stage_graphs(optimised(traced(network)), "pytorch-cuda", half=True):
+    for stage in stages:
         (tmp_path / stage.name).write_bytes(serialise(stage.model))
         tensors |= load_stage(tmp_path / stage.name, torch.device("cpu"), run_node)(tensors)
     assert results.total() == 25
     assert results["correlation", True] == 5  # Only channels-last maps reach the tensor cores.
-    monkeypatch.undo()
-    assert psnr(tensors["tryon"][0].numpy(), network.answer(pixels)["tryon"]) > 50
+    assert psnr(tensors["tryon"][0].numpy(), expected) > 50
