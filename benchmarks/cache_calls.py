@@ -19,7 +19,6 @@ import numpy as np
 from cuda.bindings import driver as cuda
 
 from metafit import EncodingCache, TryOn
-from metafit.bench.benchmark import Workload
 from metafit.bundle import Bundle
 from metafit.plugins.driver import open_device
 from metafit.runtime.gpu.backend import GpuBackend
@@ -58,7 +57,6 @@ def calls(model, batch):
 
     model.warm_up()
     in_order = {
-        "metafit-bench": Workload.of(model.session, batch, "none"),
         "new pair": cached(0, 0),
         "new garment, the same person": cached(0, 1),
         "new person, the same garment": cached(1, 1),

@@ -145,7 +145,7 @@ def test_build_probe_run_verify_and_benchmark(
     assert not printed.get("not_run")
     assert export.main(["triton", str(folder), f"-o{tmp_path / 'models'}"]) == 0
     assert 'name: "labels"' in (tmp_path / "models/parse/config.pbtxt").read_text()
-    with pytest.raises(BundleError, match="holds toy-parser, which dresses nobody"):
+    with pytest.raises(BundleError, match="holds toy-parser, which takes no garment"):
         TryOn.load(folder)
     if precision == "int8":
         report = json.loads((tmp_path / "bundle.report.json").read_text())

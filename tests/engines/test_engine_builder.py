@@ -114,10 +114,10 @@ def test_an_inlined_function_fails_the_build(builder, tmp_path):
 
 
 def test_an_engine_without_the_plugin_is_refused(tmp_path):
-    from metafit.engines.tensorrt.network import StageGraph
+    from metafit.engines.tensorrt.network import ParsedStage
 
     with pytest.raises(BuildError, match="lacks the Warp plugin"):
-        StageGraph(one_layer(tmp_path, "Warp")).check_engine(b"an engine with Correlation alone")
+        ParsedStage(one_layer(tmp_path, "Warp")).check_engine(b"an engine with Correlation alone")
 
 
 def test_batch_one_keeps_a_static_profile(builder, tmp_path, caplog):

@@ -8,7 +8,7 @@ import pytest
 from small_graphs import PLUGIN, built_layers, flow_level, save
 
 from metafit.engines.tensorrt.layout import avoid_copies
-from metafit.plugins.tensorrt.formats import Layout
+from metafit.plugins.tensorrt.formats import MemoryFormat
 
 
 @pytest.mark.parametrize(("dtype", "batch"), [("float16", 1), ("float16", "batch"), ("float", 1)])
@@ -61,15 +61,20 @@ def test_without_the_flags_it_has_two(builder, tmp_path, caplog, monkeypatch):
 def test_no_other_node_meets_a_changed_tensor(tmp_path, reader, private, padded):
     graph = ir.load(flow_level(tmp_path, reader)).graph
     warp, match = avoid_copies([graph.node("warp"), graph.node("match")]).values()
-    assert warp == Layout.HWC | private * Layout.private(2)
-    assert match == Layout.HWC | private * Layout.PRIVATE_FIRST | padded * Layout.PADDED_COSTS
+    assert warp == MemoryFormat.HWC | private * MemoryFormat.private(2)
+    assert (
+        match
+        == MemoryFormat.HWC
+        | private * MemoryFormat.PRIVATE_FIRST
+        | padded * MemoryFormat.PADDED_COSTS
+    )
 
 
 def test_nor_does_the_engines_caller(tmp_path):
     graph = ir.load(flow_level(tmp_path)).graph
     nodes = [graph.node("warp"), graph.node("match")]
     graph.outputs.extend(node.outputs[0] for node in nodes)
-    assert list(avoid_copies(nodes).values()) == [Layout.HWC] * 2
+    assert list(avoid_copies(nodes).values()) == [MemoryFormat.HWC] * 2
 
 
 def test_widened_convolutions_keep_the_numbers(tmp_path):

@@ -87,7 +87,6 @@ def test_a_call_through_the_cache_is_one_graph_and_one_wait(model):
     back = tensors["picture"].nbytes + tensors["checksum"].nbytes
     assert tensors["checksum"].nbytes < tensors["picture"].nbytes / 4
     expected = {
-        "metafit-bench": (3, sum(pixels.values())),
         "new pair": (5, new_person + new_garment),
         "new garment, the same person": (3, new_garment),
         "new person, the same garment": (3, new_person),

@@ -108,8 +108,8 @@ def test_each_photo_is_annotated_once_and_every_way_in_agrees(model, monkeypatch
 
 def test_a_small_figure_in_a_wide_photo_fills_the_frame(model):
     scene = Image.new("RGB", (900, 1100), (150, 150, 150))
-    scene.paste(person().resize((640, 1024)), (230, 50))
-    rows, columns = np.nonzero(annotations_of(model.trace(scene, person(1)).photo)[1])
+    scene.paste(person(features=True).resize((640, 1024)), (230, 50))
+    rows, columns = np.nonzero(annotations_of(model.before(model.prepare_person(scene)))[1])
     assert [rows.min(), rows.max(), columns.mean()] == pytest.approx([6, 505, 160], abs=12)
 
 
@@ -181,7 +181,7 @@ def test_the_annotators_files_give_the_same_pictures_and_resume_follows_them(mod
         (["labels"], "--person=people/me.png -opeople/me.png", "overwrite the input"),
         (["labels"], "--person=people -oa.png", "give a folder"),
         (["joints"], "--person=people/me.png -oa.png", "a .json file"),
-        (["joints"], "--person=people --garment=looks -oout", "dresses nobody"),
+        (["joints"], "--person=people --garment=looks -oout", "takes no garment"),
     ],
 )
 def test_what_cannot_be_done_is_said(model, shop, jobs, arguments, cause, capsys):

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from drawn_photos import encoded, scene, shirt
 
-from metafit.pipelines.answering import Answering
+from metafit.pipelines.photo_server import PhotoServer
 from metafit.pipelines.settings import Settings
 from metafit.runtime.bounded_cache import BoundedCache
 
@@ -40,7 +40,7 @@ def test_a_value_lapses_though_nothing_uses_the_cache():
 
 @pytest.mark.parametrize("seconds", [0, 0.3, 600])
 def test_triton_keeps_a_person_and_their_encoding_only_so_long(bundle, seconds):
-    answer = Answering(bundle, 0, Settings("pad"), seconds)
+    answer = PhotoServer(bundle, 0, Settings("pad"), seconds)
     with answer.model as model:
         answer({"person": encoded(scene()), "garment": encoded(shirt())})
         person, garment = map(model.bundle.network.encoding_bytes, ("person", "garment"))

@@ -134,9 +134,9 @@ def test_a_model_reuses_the_latest_encodings_with_no_wrapper(emptied):
     first = model(scene(0), shirt())
     model(scene(0), shirt((0, 90, 0)))
     assert counts(model).tolist() == [1, 3]
-    for seed in range(1, 2 + model.max_batch):
+    for seed in range(1, 3):
         model(scene(seed), shirt())
-    assert model.encodings.bytes <= model.encodings.max_bytes
+    assert len(model.encodings.values()) == 2
     before = counts(model)
     assert model(scene(0), shirt()) == first
     assert (counts(model) - before).tolist() == [1, 1]  # That person was dropped.
@@ -160,6 +160,8 @@ def test_the_cache_takes_all_that_the_model_takes(emptied):
     expected, cache = emptied.batch(pairs), EncodingCache(emptied)
     assert np.array_equal(cache.batch(iter(pairs)), expected)
     assert np.array_equal(cache.trace(*pairs[0]).picture, expected[0])
+    with pytest.raises(InputError, match="prepare_person"):
+        cache.encode(iter([scene()]))
 
 
 def test_a_bad_pair_fails_none_of_its_neighbours(build):

@@ -5,6 +5,8 @@ import io
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
+from itertools import islice
 from pathlib import Path
 
 from metafit.errors import InputError
@@ -56,7 +58,10 @@ def _read(path: Path, stack: ExitStack) -> bytes:
         if size > _LARGE_FILE:
             stack.enter_context(_one_large_file)
         with path.open("rb") as file:
-            if size <= _LARGEST_FILE and len(content := file.read(size)) < _LARGEST_FILE:
+            # A pipe has no size, and `read(n)` would reserve all of n.
+            step = _LARGE_FILE if is_stream(path) else size + 1
+            parts = islice(iter(partial(file.read, step), b""), _LARGEST_FILE // step + 1)
+            if size <= _LARGEST_FILE and len(content := b"".join(parts)) < _LARGEST_FILE:
                 return content
     except OSError as error:
         raise InputError(error.strerror or str(error)) from error

@@ -115,7 +115,7 @@ class _Steps:
                 opened = map(reader.open, paths, (f"{role} photo", "mask"))
                 files = list(map(stack.enter_context, opened))
                 return _Decoded(prepare(*files), [file.hash for file in files] + side_hashes)
-        except InputError as error:
+        except (InputError, AccuracyError) as error:
             return str(error)
 
     def _with_stages(self, person: Prepared[Any], garment: Prepared[Any]) -> list[Image.Image]:

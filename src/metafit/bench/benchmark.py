@@ -1,7 +1,8 @@
 """One bundle's latency, throughput and memory, on its probe."""
 
 import platform
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from random import randbytes
 from typing import Any, Self
 
 from metafit import __version__
@@ -35,12 +36,15 @@ class Workload:
         }
         if reuse != "none" and not encoded:
             raise InputError(f"--reuse {reuse}: {session.network.architecture} has no such encoder")
-        columns = []
-        for role, inputs in signature.photos.items():
-            tensors = {x.pixels: pixels[x.pixels] for x in inputs}
-            feeds = [Feed(tensors, reusable=False) for _ in range(batch)]
-            columns.append(session.encode(feeds[:1]) * batch if role in encoded else feeds)
-        return cls(session, list(map(list, zip(*columns, strict=True))))
+        item = [
+            Feed({x.pixels: pixels[x.pixels] for x in inputs})
+            for inputs in signature.photos.values()
+        ]
+        item = [
+            session.encode([feed])[0] if role in encoded else feed
+            for role, feed in zip(signature.photos, item, strict=True)
+        ]
+        return cls(session, [item] * batch)
 
     @property
     def items(self) -> list[Tensors]:
@@ -51,7 +55,8 @@ class Workload:
 
     def __call__(self) -> list[Any]:
         name, session = self.session.signature.delivered, self.session
-        return [session.require_finite(made)[name] for made in session.run(self.feeds, [name])]
+        new = [[replace(feed, salt=randbytes(8)) for feed in item] for item in self.feeds]
+        return [session.require_finite(made)[name] for made in session.run(new, [name])]
 
     def check(self) -> float:
         """Raise AccuracyError unless the timed call's results are right; return their score."""

@@ -30,7 +30,7 @@ def benchmark_steps(model: Model, files: Sequence[Path], runs: int | None) -> St
     if len(files) != len(roles):
         raise InputError(f"for this bundle, --photos takes {' '.join(roles).upper()}")
     photos = list(map(model.prepare, roles, files))
-    [made] = model.session.run([pipeline.feeds(photos)], pipeline.wanted(photos))
+    [finish] = model.start([photos])
 
     def prepare_anew(role: str, file: Path) -> None:
         model.forget(model.prepare(role, file))
@@ -40,7 +40,7 @@ def benchmark_steps(model: Model, files: Sequence[Path], runs: int | None) -> St
         steps[f"reading and framing the {role}"] = partial(prepare_anew, role, file)
     if pipeline.feeds(photos) is not photos:
         steps["combining the photos"] = partial(pipeline.feeds, photos)
-    steps["finishing the result"] = finish = partial(pipeline.finish, photos, made)
+    steps["finishing the result"] = finish
     facts: dict[str, str] = {"fit": model.settings.fit}
     if dresses(model.bundle):
         picture = Image.fromarray(finish())

@@ -116,11 +116,14 @@ def _compared_job(args: argparse.Namespace) -> str | None:
 
 def _from_photos(args: argparse.Namespace) -> "tuple[StepBenchmark, list[str]]":
     from metafit.bench.steps import NETWORK, benchmark_steps
+    from metafit.bundle import Bundle
     from metafit.pipelines.model import Model
+    from metafit.pipelines.table import dresses
+    from metafit.pipelines.tryon import TryOn
 
     if args.compare is not None or args.batch > 1 or args.reuse != "none":
         raise InputError("--photos times one new pair, and takes no --compare, --batch or --reuse")
-    with load_model(args, Model) as model:
+    with load_model(args, TryOn if dresses(Bundle.described(args.engine)) else Model) as model:
         result = benchmark_steps(model, args.photos, args.runs)
     table = [f"{'':<34}{'p50 ms':>10}{'p90 ms':>10}{'× network':>11}"]
     for name, latency in result.steps.items():

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from metafit.building.options import BuildOptions, check_floor
-from metafit.cli import figures
+from metafit.cli import tables
 from metafit.errors import InputError, MetafitError, UnknownTrainingError
 from metafit.extras import needs_extra
 from metafit.files import check_replaceable, to_json, write_atomically
@@ -19,7 +19,7 @@ def build(args: argparse.Namespace) -> int:
     with needs_extra("export"):
         from metafit.building.build import build_bundle
     with _suggesting_the_released(args):
-        figures.print_built(build_bundle(options))
+        tables.print_built(build_bundle(options))
     return 0
 
 
@@ -32,7 +32,7 @@ def onnx(args: argparse.Namespace) -> int:
         score, layers = export_onnx(
             options, portable=args.portable, dynamic_batch=args.dynamic_batch
         )
-    figures.print_fp32_layers(layers)
+    tables.print_fp32_layers(layers)
     shown = f"{score.value:.1f}{score.unit}"
     print(f"wrote {args.output}: {args.precision}, {shown} against PyTorch on the CPU")
     return 0
@@ -60,7 +60,7 @@ def verify(args: argparse.Namespace) -> int:
         elif args.json:
             write_atomically(Path(args.json), to_json(verdict))
     if args.json != "-":
-        figures.print_verdict(verdict)
+        tables.print_verdict(verdict)
     if not verdict.passed:
         raise MetafitError(verdict.error)
     return 0

@@ -33,10 +33,10 @@ class TritonPythonModel:
                 raise RuntimeError(self._absent) from error
             triton.Logger.log_warn(self._absent)  # To fail would stop the ensemble's server too.
             return
-        from metafit.pipelines.answering import Answering
+        from metafit.pipelines.photo_server import PhotoServer
         from metafit.pipelines.settings import Settings
 
-        self._answer = Answering(
+        self._answer = PhotoServer(
             Path(__file__).with_name("bundle"),
             int(args["model_instance_device_id"]),
             Settings(parameters["fit"], int(parameters["max_side"])),

@@ -17,6 +17,8 @@ from metafit.images.sources import ImageSource, blaming
 
 @dataclass(frozen=True, eq=False)
 class Placement:
+    """A photo's size, a frame's size, and the map from the one to the other."""
+
     photo: Size
     frame: Size
     to_frame: Affine

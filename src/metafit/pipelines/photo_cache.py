@@ -11,6 +11,8 @@ from metafit.runtime.bounded_cache import BoundedCache
 
 
 class PhotoCache(BoundedCache[Prepared[Any]]):
+    """Prepares photos with a model, and keeps the most recently used."""
+
     def __init__(self, model: Model, max_bytes: int, seconds: float = math.inf) -> None:
         """With a time limit, a photo's encoding is dropped along with the photo."""
         forget = model.forget if seconds < math.inf else lambda _: None

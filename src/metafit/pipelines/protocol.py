@@ -71,13 +71,13 @@ class Pipeline(Protocol[Record]):
     endings: ClassVar[tuple[str, ...]] = (".png",)
     """For a single photo: what each of its files adds to the photo's stem."""
     skeleton_ending: ClassVar[str | None] = None
-    """Of one more file, which is written only with `--skeleton`."""
+    """The ending of the extra file that `--skeleton` asks for, if there is one."""
     served_as: ClassVar[tuple[str, tuple[int, ...]]] = ("picture", (-1, -1, 3))
     """The name and the shape of the uint8 tensor that Triton answers with."""
     unchanged_roles: ClassVar[tuple[str, ...]] = ()
     """The photos that go in as they are if of the network's size, so device arrays stay there."""
     is_heavy: ClassVar[bool] = False
-    """Its network and its helpers each take seconds on a CPU."""
+    """Whether each network takes seconds on a CPU; then the helpers share the main precision."""
 
     signature: Signature
     corners: Corners

@@ -31,6 +31,7 @@ PIPELINES: dict[str, type[Pipeline[Any]]] = {
 
 
 def pipeline_for(bundle: Bundle) -> type[Pipeline[Any]]:
+    """Find the pipeline that runs a bundle, or raise BundleError."""
     if bundle.job not in PIPELINES:
         raise BundleError(f"metafit has no pipeline for {bundle.job}, the job of {bundle.folder}")
     return PIPELINES[bundle.job]

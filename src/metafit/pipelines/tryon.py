@@ -1,6 +1,6 @@
 """`TryOn`: a person's photo and a garment's in, a picture out."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import islice
 from os import PathLike
@@ -31,7 +31,7 @@ AnyPhoto = Photo | Prepared[Any]
 class TryOn(Model):
     """A loaded bundle that dresses a person in a garment. Make one with `TryOn.load`.
 
-    Threads may share it. It keeps the encodings of its latest call, so the same person in another
+    Threads may share it. It keeps the encodings of its latest pair, so the same person in another
     garment skips the person's encoder. Set `encodings.max_bytes` to keep more.
     """
 
@@ -62,8 +62,8 @@ class TryOn(Model):
     def check_kind(cls, bundle: Bundle) -> None:
         if not dresses(bundle):
             raise BundleError(
-                f"{bundle.folder} holds {bundle.network.architecture}, which dresses nobody; give "
-                "metafit-run just --person, or load it with JointFinder or BodyParser"
+                f"{bundle.folder} holds {bundle.network.architecture}, which takes no garment; "
+                "give metafit-run just --person, or load it with JointFinder or BodyParser"
             )
 
     def __call__(
@@ -139,9 +139,11 @@ class TryOn(Model):
         """Prepare a garment's photo and run its encoder. The result works with this model only."""
         return self.encode([self.prepare_garment(garment, mask, mode=mode)])[0]
 
-    def encode(self, photos: Sequence[Prepared[Any]]) -> list[Prepared[Any]]:
+    def encode(self, photos: Iterable[Prepared[Any]]) -> list[Prepared[Any]]:
         """Run the encoders of prepared photos, in batches."""
-        for photo in photos:
+        for photo in (photos := list(photos)):
+            if not isinstance(photo, Prepared):
+                raise InputError("encode takes photos from prepare_person or prepare_garment")
             self._check(photo, photo.role)
         return self.session.encode(photos)
 

@@ -86,7 +86,7 @@ class BoundedCache(Generic[Value]):
 
     @contextmanager
     def _changing(self) -> Iterator[None]:
-        with self._lock:
+        with self._lock, self._entries.timer:  # Time stands still, so nothing expires midway.
             yield
             while self._entries.currsize > self.max_bytes:
                 self._entries.popitem()

@@ -6,6 +6,8 @@ from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from metafit.runtime.backend import Tensors, on_gpu
 from metafit.runtime.bounded_cache import BoundedCache
 
@@ -17,8 +19,8 @@ class Feed:
     """Some of a network's input tensors, such as all that come from one photo."""
 
     tensors: Tensors = field(repr=False)
-    reusable: bool = field(default=True, kw_only=True)
-    """Whether its encoding may be looked up and kept."""
+    salt: bytes = field(default=b"", kw_only=True)
+    """Hashed with the tensors, so that a benchmark can make the same ones count as new."""
     encoding: "Encoding | None" = field(default=None, kw_only=True, repr=False)
     """Set by `Session.encode`. It is used in place of the tensors, whatever the cache holds."""
     _digest: bytes | None = field(default=None, init=False, repr=False)
@@ -26,11 +28,11 @@ class Feed:
     @property  # Up to Python 3.11, `cached_property` has one lock for all objects and threads.
     def key(self) -> Hashable:
         """A hash of the content. A device array is not read back for that, so it has none."""
-        if not self._digest and self.reusable and not any(map(on_gpu, self.tensors.values())):
-            digest = hashlib.sha256()
+        if not self._digest and not any(map(on_gpu, self.tensors.values())):
+            digest = hashlib.sha256(self.salt)
             for name, array in self.tensors.items():
                 digest.update(name.encode())
-                digest.update(array.tobytes())
+                digest.update(np.ascontiguousarray(array).data)
             self._digest = digest.digest()
         return self._digest or self
 

@@ -8,12 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from metafit.bundle.manifest import BundledNetwork
+from metafit.bundle.measures import Arrays
 from metafit.errors import InputError
 from metafit.machine import processor_name, wall_clock
 from metafit.runtime import forks
 from metafit.runtime.backend import CudaArray, Run, Tensors, on_gpu
 
-Arrays = Mapping[str, NDArray[Any]]
 StageRunner = Callable[[Arrays], Arrays]
 
 

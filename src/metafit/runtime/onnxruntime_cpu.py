@@ -7,8 +7,9 @@ import onnxruntime
 from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 
 from metafit.bundle import Bundle
+from metafit.bundle.measures import Arrays
 from metafit.machine import usable_cores
-from metafit.runtime.host import Arrays, HostBackend, StageRunner
+from metafit.runtime.host import HostBackend, StageRunner
 
 
 def open_backend(bundle: Bundle, threads: int | None) -> HostBackend:

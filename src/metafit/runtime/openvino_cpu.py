@@ -15,10 +15,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from metafit.bundle import MANIFEST_FILE, Bundle
+from metafit.bundle.measures import Arrays
 from metafit.disk_cache import cached_folder
 from metafit.machine import processor_name, release_free_memory, usable_cores
 from metafit.runtime import forks
-from metafit.runtime.host import Arrays, HostBackend
+from metafit.runtime.host import HostBackend
 
 # Importing OpenVINO sends a usage event, unless its telemetry package fails to import just then.
 _hidden = sys.modules.setdefault("openvino_telemetry", None) is None  # type: ignore[arg-type]

@@ -6,9 +6,10 @@ import numpy as np
 import torch
 
 from metafit.bundle import Bundle
+from metafit.bundle.measures import Arrays
 from metafit.graphs.walker import load_stage
 from metafit.machine import usable_cores
-from metafit.runtime.host import Arrays, HostBackend, StageRunner
+from metafit.runtime.host import HostBackend, StageRunner
 
 
 def open_backend(bundle: Bundle, threads: int | None) -> HostBackend:

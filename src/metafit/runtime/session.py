@@ -34,8 +34,8 @@ class Session:
             if cut.photo
         }
         item_bytes = sum(x.nbytes for stage in self._encoders.values() for x in stage.outputs)
-        self.encodings = Encodings(item_bytes * self.network.max_batch * backend.concurrency)
-        """It starts with room for the latest calls' encodings; raise `max_bytes` to keep more."""
+        self.encodings = Encodings(item_bytes * backend.concurrency)
+        """It starts with room for one item for each lane; raise `max_bytes` to keep more."""
         # The outputs that show a NaN. Bundles of format 1 have no checksum.
         self._watched = (
             [CHECKSUM] if CHECKSUM in self.network.tensors else scored_outputs(self.signature)
@@ -66,7 +66,7 @@ class Session:
 
     def __call__(self, inputs: Tensors, wanted: Sequence[str] = ()) -> Tensors:
         """Run one item, and return the `wanted` outputs, or else all of them."""
-        [made] = self.run([[Feed(inputs, reusable=False)]], wanted or self.signature.results)
+        [made] = self.run([[Feed(inputs)]], wanted or self.signature.results)
         return self.require_finite(made)
 
     def run(

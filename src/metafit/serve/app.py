@@ -55,6 +55,7 @@ def create_app(
     origins: Sequence[str] = (),
     log_requests: bool = False,
 ) -> FastAPI:
+    """Make the ASGI application that serves `model`, and the garments in `catalog`."""
     service = Service(model, catalog, limits or Limits())
 
     @asynccontextmanager

@@ -11,7 +11,7 @@ from metafit.pipelines.model import Item
 from metafit.pipelines.tryon import TryOn
 
 
-class Answer(NamedTuple):
+class TimedResult(NamedTuple):
     result: Any
     """A function that finishes the picture's pixels, or a trace."""
     seconds: float
@@ -20,7 +20,7 @@ class Answer(NamedTuple):
 class _Waiting(NamedTuple):
     photos: Item
     traced: bool
-    future: Future[Answer]
+    future: Future[TimedResult]
 
 
 class Batcher:
@@ -32,7 +32,7 @@ class Batcher:
         # The threads start with the first request, so a process forked before then gets its own.
         self._workers = ThreadPoolExecutor(model.concurrency, "metafit-batcher")
 
-    def submit(self, photos: Item, *, traced: bool = False) -> Future[Answer]:
+    def submit(self, photos: Item, *, traced: bool = False) -> Future[TimedResult]:
         self._waiting.put(request := _Waiting(photos, traced, Future()))
         self._workers.submit(self._take_a_batch)
         return request.future
@@ -65,4 +65,4 @@ class Batcher:
         seconds = time.perf_counter() - start
         self._on_batch(len(batch), seconds)
         for each, result in zip(batch, results, strict=True):
-            each.future.set_result(Answer(result, seconds))
+            each.future.set_result(TimedResult(result, seconds))

@@ -53,6 +53,8 @@ class Page:
 
 
 class Catalog:
+    """Reads garments by id, and checks in the background which of them work."""
+
     def __init__(self, folder: Path | None, models: Models, busy: Callable[[], object]) -> None:
         if folder and not folder.is_dir():
             raise InputError(f"--catalog {folder} is not a folder")

@@ -1,9 +1,9 @@
 """Shoppers' photos, kept in memory so that one upload serves many garments."""
 
 import secrets
-import weakref
 from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from metafit.pipelines.protocol import Prepared
 from metafit.pipelines.tryon import TryOn
@@ -15,22 +15,21 @@ from metafit.serve.refusals import Refusal
 class Person:
     file: bytes = field(repr=False)
     """Kept so that the photo can be prepared again after a reload."""
-    prepared: tuple[weakref.ref[TryOn], Prepared[Any]] | None = None
+    prepared: WeakKeyDictionary[TryOn, Prepared[Any]] = field(default_factory=WeakKeyDictionary)
 
     def photo(self, model: TryOn) -> Prepared[Any]:
-        prepared = self.prepared
-        if prepared is None or prepared[0]() is not model:
-            self.prepared = prepared = weakref.ref(model), model.prepare_person(self.file)
-        return prepared[1]
+        if model not in self.prepared:
+            self.prepared[model] = model.prepare_person(self.file)
+        return self.prepared[model]
 
     def forget(self) -> None:
-        """Drop the encoding, which contains the photo, from the model that made it."""
-        if self.prepared and (model := self.prepared[0]()):
-            model.forget(self.prepared[1])
+        """Drop the encoding, which contains the photo, from every model that made one."""
+        for model, photo in self.prepared.copy().items():
+            model.forget(photo)
 
     @property
     def nbytes(self) -> int:
-        return len(self.file) + (self.prepared[1].nbytes if self.prepared else 0)
+        return len(self.file) + sum(photo.nbytes for photo in self.prepared.values())
 
 
 class People(BoundedCache[Person]):

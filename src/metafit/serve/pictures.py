@@ -11,7 +11,7 @@ from metafit.serve.refusals import bad_field
 
 MEDIA_TYPES = {"png": "image/png", "jpeg": "image/jpeg", "webp": "image/webp"}
 
-_THUMBNAIL = (288, 384)
+_THUMBNAIL = (384, 288)
 
 
 def choose_format(named: str | None, accept: str) -> str:
@@ -37,6 +37,6 @@ def data_url(picture: Image.Image, image_format: str) -> str:
 
 def thumbnail(garment: bytes) -> bytes:
     with blaming("garment photo", garment):
-        picture = read_photo(garment, 3 * _THUMBNAIL[1] // 2).in_proportion()
-    picture.thumbnail(_THUMBNAIL)
+        picture = read_photo(garment, 3 * _THUMBNAIL[0] // 2).in_proportion()
+    picture.thumbnail(_THUMBNAIL[::-1])
     return encode(picture, "jpeg")

@@ -21,7 +21,7 @@ from metafit.pipelines.settings import Mode
 from metafit.pipelines.tryon import TryOn
 from metafit.runtime.bounded_cache import BoundedCache
 from metafit.runtime.encodings import DEFAULT_CACHE_BYTES
-from metafit.serve.batcher import Answer
+from metafit.serve.batcher import TimedResult
 from metafit.serve.catalog import Catalog, unusable
 from metafit.serve.metrics import Metrics
 from metafit.serve.models import Loaded, Models
@@ -49,12 +49,14 @@ class Limits:
 
 @dataclass(frozen=True)
 class Rendering:
-    answer: Answer
+    answer: TimedResult
     image_format: str
     model_name: str
 
 
 class Service:
+    """The server's state, and the steps of each kind of request."""
+
     def __init__(self, model: TryOn, catalog: Path | None, limits: Limits) -> None:
         self.limits, self.metrics, self._in_flight = limits, Metrics(), 0
         self.models = Models(model, limits.cache_bytes, self.metrics)
@@ -197,7 +199,7 @@ async def _require_client(request: Request) -> None:
         raise Refusal(_CLIENT_LEFT, "client_left", "the client left")
 
 
-async def _unless_left(request: Request, running: Future[Answer]) -> Answer:
+async def _unless_left(request: Request, running: Future[TimedResult]) -> TimedResult:
     """Wait for the answer, but drop the request if its client leaves before it starts."""
     answer = asyncio.wrap_future(running)
     leaving: asyncio.Future[Any] = asyncio.ensure_future(request.receive())

@@ -12,7 +12,7 @@ from polygraphy.logger import G_LOGGER
 
 from metafit.backends import Precision
 from metafit.disk_cache import CacheFile
-from metafit.engines.tensorrt.network import StageGraph, inputs
+from metafit.engines.tensorrt.network import ParsedStage, inputs
 from metafit.engines.tensorrt.strides import copy_strided_tensors
 from metafit.engines.tensorrt.target import GpuTarget, choose_target
 from metafit.errors import BuildError, InputError
@@ -50,7 +50,7 @@ class EngineBuilder:
     def build(self, onnx_file: Path) -> bytes:
         """Build a stage's engine. Each input's first axis is the batch, dynamic if over 1."""
         # Triton miscounts the bytes of an HWC8 input, so engines for other programs have none.
-        stage = StageGraph(onnx_file, linear_io=self._native_plugins is not None)
+        stage = ParsedStage(onnx_file, linear_io=self._native_plugins is not None)
         with self._on_device():
             engine, layers = self._build(stage)
             while copy_strided_tensors(stage.custom_nodes, layers):
@@ -58,7 +58,7 @@ class EngineBuilder:
         stage.check_engine(engine)
         return engine
 
-    def _build(self, stage: StageGraph) -> tuple[bytes, str]:
+    def _build(self, stage: ParsedStage) -> tuple[bytes, str]:
         builder = self._new_builder()
         with reporting(BuildError) as report, ExitStack() as stack:
             network, _parser = stage.parse(builder, report)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from metafit.plugins.tensorrt.formats import PADDED_COST_CHANNELS, Layout, fits_hwc8
+from metafit.plugins.tensorrt.formats import PADDED_COST_CHANNELS, MemoryFormat, fits_hwc8
 from metafit.plugins.tensors import DISPLACEMENTS
 
 
@@ -54,9 +54,9 @@ def _take_over(new: ir.Value, old: ir.Value) -> str:
     return str(new.name)
 
 
-def avoid_copies(nodes: Sequence[ir.Node]) -> dict[ir.Node, Layout]:
+def avoid_copies(nodes: Sequence[ir.Node]) -> dict[ir.Node, MemoryFormat]:
     """Choose each custom node's layout, and widen the convolutions that read padded costs."""
-    layouts = dict.fromkeys(nodes, Layout.HWC)
+    layouts = dict.fromkeys(nodes, MemoryFormat.HWC)
     for node in nodes:
         result = node.outputs[0]
         if result.is_graph_output():
@@ -65,11 +65,11 @@ def avoid_copies(nodes: Sequence[ir.Node]) -> dict[ir.Node, Layout]:
         if node.op_type in ("Warp", "ComposeFlowWarp") and all(
             reader in layouts for reader, _ in uses
         ):
-            layouts[node] |= Layout.private(len(node.inputs))
+            layouts[node] |= MemoryFormat.private(len(node.inputs))
             for reader, at in uses:
-                layouts[reader] |= Layout.private(at)
+                layouts[reader] |= MemoryFormat.private(at)
         elif node.op_type == "Correlation" and all(_can_widen(*use) for use in uses):
-            layouts[node] |= Layout.PADDED_COSTS
+            layouts[node] |= MemoryFormat.PADDED_COSTS
             result.shape = None
             for reader, _ in uses:
                 _widen(reader)

@@ -12,7 +12,7 @@ from metafit.plugins.tensorrt.ops import LAYOUT, NAMESPACE, OPS, VERSION
 from metafit.plugins.tensorrt.reports import Messages, logger, one_line
 
 
-class StageGraph:
+class ParsedStage:
     """A stage's ONNX graph, with the tensor layouts and attributes that its engine needs."""
 
     def __init__(self, file: Path, *, linear_io: bool = False) -> None:

@@ -21,6 +21,8 @@ _BACKDROP = 128
 
 
 class JointPipeline(Pipeline[Placement]):
+    """Pads a photo for OpenPose, and decodes its heatmaps into people."""
+
     endings, skeleton_ending = ("_keypoints.json",), "_skeleton.png"
     served_as = ("keypoints", (-1,))
 

@@ -31,6 +31,8 @@ _BACKDROP = 240
 
 
 class LabelPipeline(Pipeline[Placement]):
+    """Pads a photo for Graphonomy, and carries its labels back to the photo's size."""
+
     endings = (".png", "_color.png")
     served_as = ("labels", (-1, -1))
 

@@ -86,6 +86,8 @@ class Worn:
 
 
 class OutfitPipeline(Pipeline[Worn]):
+    """Annotates two people, and pastes one's clothes onto the other for the generator."""
+
     helper_jobs = ("joints", "labels")
     modes = ("full", "upper", "lower")
     stage_names = ("frame", "skeleton", "upper", "lower", "layout")

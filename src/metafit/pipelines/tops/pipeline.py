@@ -65,6 +65,8 @@ class Trace:
 
 
 class TopPipeline(Pipeline[Record]):
+    """Frames the person and the top, and lays the network's result back into the photo."""
+
     helper_jobs = ("detector", "landmarks")
     stage_names = ("frame", "mask", "warped_garment", "blend_mask", "flow")
     unchanged_roles = ("person",)

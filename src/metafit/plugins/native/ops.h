@@ -60,7 +60,7 @@ class Fields {
 
   bool doubles() const { return doubles_; }
 
-  // The flags of `Layout` in tensorrt/formats.py.
+  // The flags of `MemoryFormat` in tensorrt/formats.py.
   int32_t layout() const { return layout_; }
   bool pads_costs() const { return layout_ & 2; }
   bool is_private(int at) const { return layout_ & 4 << at; }

@@ -10,7 +10,7 @@ WIDE = 8
 PADDED_COST_CHANNELS = 56
 
 
-class Layout(IntFlag):
+class MemoryFormat(IntFlag):
     """A node's field `layout`. Each flag spares TensorRT-RTX a copy, and implies the first."""
 
     HWC = 1
@@ -21,21 +21,21 @@ class Layout(IntFlag):
     """`private(0)`. Higher bits stand for the other inputs, and then the outputs."""
 
     @staticmethod
-    def private(at: int) -> "Layout":
+    def private(at: int) -> "MemoryFormat":
         """Return the flag for a tensor that only plugins touch, which is HWC but declared LINEAR.
 
         Between two plugins, TensorRT-RTX copies a tensor of any other format.
         """
-        return Layout(Layout.PRIVATE_FIRST << at)
+        return MemoryFormat(MemoryFormat.PRIVATE_FIRST << at)
 
     @property
     def cost_channels(self) -> int:
-        return PADDED_COST_CHANNELS if Layout.PADDED_COSTS in self else DISPLACEMENTS
+        return PADDED_COST_CHANNELS if MemoryFormat.PADDED_COSTS in self else DISPLACEMENTS
 
 
-def accepted_formats(dtype: str, channels: int, layout: Layout, at: int) -> tuple[str, ...]:
+def accepted_formats(dtype: str, channels: int, layout: MemoryFormat, at: int) -> tuple[str, ...]:
     """List the formats to offer for tensor `at`: few, so that TensorRT picks no slow one."""
-    if Layout.private(at) in layout:
+    if MemoryFormat.private(at) in layout:
         return ("LINEAR",)
     if layout and (dtype == "float16" or channels >= WIDE):
         return ("HWC",)

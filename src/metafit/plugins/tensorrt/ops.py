@@ -25,7 +25,7 @@ ZERO_PADDING = Attribute("zero_padding", "int32", 0)
 ALIGN_CORNERS = Attribute("align_corners", "int32", 1)
 DOUBLES = Attribute("doubles", "int32", 0)
 LAYOUT = Attribute("layout", "int32", 0)
-"""The flags of `formats.Layout`, which the engine builder sets."""
+"""The flags of `formats.MemoryFormat`, which the engine builder sets."""
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import numpy as np
 from metafit.plugins.driver import current_device
 from metafit.plugins.launch import Launcher, launcher
 from metafit.plugins.tensorrt import library
-from metafit.plugins.tensorrt.formats import Layout, accepted_formats, pitch
+from metafit.plugins.tensorrt.formats import MemoryFormat, accepted_formats, pitch
 from metafit.plugins.tensorrt.ops import DOUBLES, LAYOUT, NAMESPACE, VERSION, Op
 from metafit.plugins.tensorrt.reports import reported
 from metafit.plugins.tensors import (
@@ -54,7 +54,7 @@ class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPl
         self._op = op
         self._values = values
         self._option = float(op.option(values))
-        self._layout = Layout(int(values[LAYOUT.name]))
+        self._layout = MemoryFormat(int(values[LAYOUT.name]))
         self._fields = fields(op, values)
         self._collection = trt.PluginFieldCollection(self._fields)
         self.timing_cache_id = f"{op.name} {self._layout:d}"  # Options do not affect speed.
@@ -141,9 +141,9 @@ class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPl
 
     def _tensor(self, at: int, description: Any, pointer: int) -> DeviceTensor:
         batch, channels, height, width = description.dims
-        private = Layout.private(at) in self._layout
+        private = MemoryFormat.private(at) in self._layout
         step = pitch("HWC" if private else description.format.name, channels)
-        if at == 2 and Layout.PADDED_COSTS in self._layout:
+        if at == 2 and MemoryFormat.PADDED_COSTS in self._layout:
             channels = DISPLACEMENTS  # To a kernel the rest is padding, which it zeroes.
         shape = (batch, channels, height, width)
         return DeviceTensor(pointer, shape, _DTYPES[description.type], step)

@@ -1,4 +1,4 @@
-"""Any bundle as a function from photos' files to one uint8 tensor, as Triton serves it."""
+"""Running a bundle on the bytes of photos' files, for Triton's Python back end."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,7 +15,7 @@ from metafit.runtime.encodings import DEFAULT_CACHE_BYTES
 _PHOTO_BYTES = 75_000_000  # for people, and again for garments
 
 
-class Answering:
+class PhotoServer:
     """Keeps recent garments for reuse, and people for no longer than `keep_seconds`."""
 
     def __init__(self, folder: Path, device: int, settings: Settings, keep_seconds: float) -> None:
