@@ -48,6 +48,7 @@ _CONVOLUTIONS = (use_winograd, transpose_upsampling)
 STAGE_REWRITES: dict[BackendName, tuple[Rewrite, ...]] = {
     "onnxruntime": _CONVOLUTIONS,
     "openvino": (*_CONVOLUTIONS, use_fourier, band_warps, cancel_transposes),
+    "pytorch": (transpose_upsampling,),
     "tensorrt": (fuse_composed_warps,),
     "tensorrt-rtx": (compose_coarsest_level, fuse_composed_warps, split_concatenations),
 }
