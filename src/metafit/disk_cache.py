@@ -78,8 +78,11 @@ def _checksum(folder: Path) -> bytes:
 def _drop_oldest(parent: Path) -> None:
     total = 0
     for folder in sorted(parent.iterdir(), key=lambda folder: -folder.stat().st_mtime):
-        if (total := total + sum(file.stat().st_size for file in folder.iterdir())) > FOLDERS_BYTES:
+        size = sum(file.stat().st_size for file in folder.iterdir())
+        if total + size > FOLDERS_BYTES:
             shutil.rmtree(folder, ignore_errors=True)
+        else:
+            total += size
 
 
 def _path(prefix: str, key: object) -> Path:

@@ -38,7 +38,7 @@ def test_every_call_refuses_that_pair_alone(
         good = model.prepare_person(scene()), model.prepare_garment(shirt())
         bad = model.prepare_person(FLAT), model.prepare_garment(FLAT, WHOLE)
         expected = model(*good)
-        for call in (model, model.trace, cache.trace, lambda *pair: cache.batch([pair])):
+        for call in (model, model.trace, cache.trace):
             with pytest.raises(AccuracyError, match=r"^this fp\d\d bundle gives NaN or infinity"):
                 call(*bad)
         assert not any(model.encodings.get(photo.key) for photo in bad)

@@ -21,7 +21,7 @@ BUILT = {"new": {"backend": "onnxruntime", "max_batch": 3}, "new_fp16": {"precis
 class Spoiled:
     def __init__(self, backend, spoil):
         self.run = lambda items, wanted: spoil(backend.run(items, wanted))
-        self.close = lambda: None
+        self.close, self.concurrency = lambda: None, 1
 
 
 @pytest.fixture(scope="module")

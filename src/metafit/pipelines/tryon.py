@@ -186,14 +186,22 @@ class TryOn(Model):
 
 
 class EncodingCache:
-    """Gives a model room for `max_bytes` of encodings; the least recently used are dropped.
-
-    Its `batch`, `trace` and `encode` are the model's own, which all use that room.
-    """
+    """Gives a model room for `max_bytes` of encodings; the least recently used are dropped."""
 
     def __init__(self, model: TryOn, max_bytes: int = DEFAULT_CACHE_BYTES) -> None:
-        model.encodings.max_bytes = max_bytes
-        self.batch, self.trace, self.encode = model.batch, model.trace, model.encode
+        self._model, model.encodings.max_bytes = model, max_bytes
+
+    def batch(self, pairs: Iterable[Any], *, on_device: bool = False) -> list[Any]:
+        """Dress many pairs, as `TryOn.batch` does."""
+        return self._model.batch(pairs, on_device=on_device)
+
+    def trace(self, person: AnyPhoto, garment: AnyPhoto, *args: Any, **options: Any) -> Any:
+        """Dress one pair and return its intermediate results, as `TryOn.trace` does."""
+        return self._model.trace(person, garment, *args, **options)
+
+    def encode(self, photos: Iterable[Prepared[Any]]) -> list[Prepared[Any]]:
+        """Run the encoders of prepared photos, as `TryOn.encode` does."""
+        return self._model.encode(photos)
 
 
 @contextmanager
