@@ -15,7 +15,7 @@ PUBLIC = {
         "Annotated": "photo joints labels sleeves",
         "JointFinder.load": "bundle backend device threads",
         "BodyParser.load": "bundle backend device threads",
-        "TryOn.load": "bundle backend device threads fit max_side mode annotations",
+        "TryOn.load": "bundle backend device threads fit max_side mode annotations old_clothes",
         "TryOn.__call__": "self person garment mask mode",
         "TryOn.batch": "self pairs on_device",
         "TryOn.trace": "self person garment mask mode",

@@ -53,6 +53,7 @@ def describe(
         stages=(),
         probe=PROBE_FILE,
         probe_floor=measure_of(signature.result).floors[precision],
+        old_clothes=checkpoint.old_clothes,
     )
 
 

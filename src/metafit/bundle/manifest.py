@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from metafit.backends import BackendName, Precision
-from metafit.bundle.signature import Corners, Signature
+from metafit.bundle.signature import Corners, OldClothes, Signature
 
 FORMAT_VERSION = 3
 
@@ -69,6 +69,9 @@ class BundledNetwork:
     def file_prefix(self) -> str:
         """What its files' names start with: nothing for a bundle's first network."""
         return self.probe.removesuffix(PROBE_FILE)
+
+    old_clothes: OldClothes = "remove"
+    """The default for this network: "keep" for one that paints skin badly."""
 
     @property
     def tensors(self) -> dict[str, TensorSpec]:

@@ -7,6 +7,8 @@ Size = tuple[int, int]
 """Height, then width."""
 Corners = Literal["aligned", "unaligned"]
 """Whether a flow's -1 and 1 are the centres of the outermost pixels, or their outer edges."""
+OldClothes = Literal["keep", "remove"]
+"""Whether a new top lies over what the person wears, or the network paints that away."""
 
 
 @dataclass(frozen=True)

@@ -100,6 +100,11 @@ def add_fit_option(parser: argparse.ArgumentParser) -> None:
         choices=["full", "upper", "lower"],
         help="PASTA-GAN++: which of the other person's clothes to put on (default: full)",
     )
+    parser.add_argument(
+        "--old-clothes",
+        choices=["keep", "remove"],
+        help="lay the top over them, or paint them away (default: keep with the built-in model)",
+    )
     parser.set_defaults(annotations=None)
 
 
@@ -127,7 +132,7 @@ def settings_of(args: argparse.Namespace, bundle: "Bundle") -> "Settings":
     from metafit.pipelines.table import pipeline_for
 
     pipeline = pipeline_for(bundle)
-    settings = Settings(args.fit, args.max_side, args.mode, args.annotations)
+    settings = Settings(args.fit, args.max_side, args.mode, args.annotations, args.old_clothes)
     pipeline.require_file_support(settings, bundle)
     return pipeline.settled(settings, bundle)
 

@@ -37,7 +37,17 @@ _EXAMPLES = """examples:
   metafit-run --engine pasta --person me.jpg --garment model.jpg --mode lower -o out.png
   metafit-run --engine openpose --person people/ -o keypoints/"""
 _CAUSES_SHOWN = 20
-_FOR_PAIRS = ("mask", "pairs", "mode", "annotations", "sheet", "save_stages", "format", "ray")
+_FOR_PAIRS = (
+    "mask",
+    "pairs",
+    "mode",
+    "old_clothes",
+    "annotations",
+    "sheet",
+    "save_stages",
+    "format",
+    "ray",
+)
 _SUFFIXES = {"png": ".png", "jpeg": ".jpg", "jpg": ".jpg", "webp": ".webp"}
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import get_args
 
 from metafit.bundle import Bundle
-from metafit.bundle.signature import Corners, Size
+from metafit.bundle.signature import Corners, OldClothes, Size
 from metafit.errors import CheckpointError, InputError, UnknownTrainingError
 from metafit.models.dmvton import DmVton
 from metafit.models.flowstyle import FlowStyle
@@ -47,6 +47,11 @@ class Checkpoint:
     """The hash of the weights' values, which saving them in another format does not change."""
     source: str
     training: Training
+
+    @property
+    def old_clothes(self) -> OldClothes:
+        """The built-in model cannot paint skin, so by default its tops lie over the old ones."""
+        return "keep" if self.source == str(BUILT_IN) else "remove"
 
 
 def load_checkpoint(

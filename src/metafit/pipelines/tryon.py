@@ -11,6 +11,7 @@ from PIL import Image
 
 from metafit.backends import BackendName
 from metafit.bundle import Bundle
+from metafit.bundle.signature import OldClothes
 from metafit.errors import AccuracyError, BundleError, InputError
 from metafit.images import Fit, ImageSource
 from metafit.images.decode import Pixels
@@ -47,15 +48,18 @@ class TryOn(Model):
         max_side: int = DEFAULT_MAX_SIDE,
         mode: Mode | None = None,
         annotations: str | PathLike[str] | None = None,
+        old_clothes: OldClothes | None = None,
     ) -> Self:
         """Open a bundle's folder, and check on this machine that it gives PyTorch's answers.
 
         `backend` defaults to the one that it was built for, and `device` is a GPU's index.
         `fit="auto"` finds the person and returns their own photo; "pad", "crop" and "stretch"
         return the network's small picture. No result is longer than `max_side` pixels. `mode` and
-        `annotations`, a folder of joints and labels, are for PASTA-GAN++.
+        `annotations`, a folder of joints and labels, are for PASTA-GAN++. `old_clothes="keep"` lays
+        the top over what the person wears, and "remove" paints that away; the bundle has a default.
         """
-        settings = Settings(fit, max_side, mode, None if annotations is None else Path(annotations))
+        folder = None if annotations is None else Path(annotations)
+        settings = Settings(fit, max_side, mode, folder, old_clothes)
         return cls.open(Bundle.open(bundle), settings, backend, device, threads)
 
     @classmethod

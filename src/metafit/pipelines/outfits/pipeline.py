@@ -97,6 +97,10 @@ class OutfitPipeline(Pipeline[Worn]):
     def settled(cls, settings: Settings, bundle: Bundle) -> Settings:
         if settings.annotations and not settings.annotations.is_dir():
             raise InputError(f"the annotations {settings.annotations} are not a folder")
+        if settings.old_clothes == "keep":
+            raise InputError(
+                "PASTA-GAN++ paints the whole person, so it cannot keep the old clothes"
+            )
         return replace(settings, mode=cls.checked_mode(settings.mode))
 
     @classmethod

@@ -1,7 +1,8 @@
 """Laying a result back into the person's own photo, at that photo's size.
 
 There are three layers. Lowest is the photo. Over it, enlarged, goes what the network had to paint
-anew, such as an arm where a sleeve was. On top is the garment's large photo, read through the flow.
+anew, such as an arm where a sleeve was, unless the old clothes are kept. On top is the garment's
+large photo, read through the flow.
 """
 
 import math
@@ -12,62 +13,72 @@ import numpy as np
 from numpy.typing import NDArray
 
 from metafit.bundle.measures import Arrays
-from metafit.bundle.signature import Corners
+from metafit.bundle.signature import Corners, OldClothes
 from metafit.images.decode import Pixels
-from metafit.pipelines.tops.filters import disc, extended
+from metafit.pipelines.tops.filters import colour_shares, disc, extended, largest, ramp
 from metafit.pipelines.tops.garment import Cloth
 from metafit.pipelines.tops.person import Scene
 from metafit.pipelines.tops.pose import Floats
+from metafit.pipelines.tops.tailoring import Mask, hemmed, let_out, without_holes
 
 NEEDED = ("picture", "flow", "warped_mask", "blend_mask")
 
 _UNCHANGED, _CHANGED = 14, 30  # levels of difference between the photo and the network's picture
 
 
-def composite(scene: Scene, cloth: Cloth, made: Arrays, corners: Corners) -> Pixels:
-    picture, places = made["picture"].astype(np.float32), _garment_places(made["flow"], corners)
-    on_mask = made["warped_mask"][0] > 0.5
+def composite(
+    scene: Scene, cloth: Cloth, made: Arrays, corners: Corners, old_clothes: OldClothes = "remove"
+) -> Pixels:
+    """Dress the person's photo from the network's outputs. With "keep", nothing is painted."""
+    picture, flow = made["picture"].astype(np.float32), _garment_places(made["flow"], corners)
+    places, on_mask = flow, made["warped_mask"][0] > 0.5
     inner = cv2.erode(on_mask.astype(np.uint8), disc(1.5)) > 0
     # The blend mask hides the cloth behind hair and hands. Its edge is the garment's own.
-    shown = extended(_ramp(made["blend_mask"][0], 0.3, 0.7), inner) * (1 - scene.face)
+    shown = extended(ramp(made["blend_mask"][0], 0.3, 0.7), inner)
+    if on_mask[-1].any() and scene.to_photo([0, len(places)])[1] < len(scene.photo):
+        places, on_mask = hemmed(cloth, places, on_mask)
+    if old_clothes == "keep":
+        shown = without_holes(scene, shown, on_mask)
+        places, on_mask, shown = let_out(scene, picture, places, on_mask, shown)
+    shown *= 1 - scene.face
     covered = on_mask & (shown > 0.5)
     shown *= cv2.dilate(on_mask.astype(np.uint8), disc(2))
-
-    plain = cv2.remap(cloth.framed, places, None, cv2.INTER_LINEAR, None, cv2.BORDER_REPLICATE)
-    shading = cv2.blur(extended(picture - plain, inner & (shown > 0.9)), (3, 3))
-    painted, repaint = _painted(scene, picture, covered)
+    painted, repaint = _painted(scene, picture, covered) if old_clothes == "remove" else (None, 0)
 
     result = scene.photo.copy()
     view = _View(scene, (shown + repaint) > 0)
     if view.is_empty:
         return result
-    part = result[view.in_photo]
-    part[...] = _blend(part, view.enlarged(_bytes(painted)), view.enlarged(_bytes(255 * repaint)))
-    warped = _warped_cloth(cloth, places, covered, view)
-    lit = cv2.addWeighted(
-        cv2.cvtColor(warped, cv2.COLOR_RGBA2RGB), 1, view.enlarged(_bytes(shading + 128)), 1, -128
-    )
+    part, warped = result[view.in_photo], _warped_cloth(cloth, places, covered, view)
+    colours = cv2.cvtColor(warped, cv2.COLOR_RGBA2RGB)
+    if painted is not None:
+        under, amount = view.enlarged(_bytes(painted)), view.enlarged(_bytes(255 * repaint))
+        part[...] = _blend(part, under, amount)
+        plain = cv2.remap(cloth.framed, flow, None, cv2.INTER_LINEAR, None, cv2.BORDER_REPLICATE)
+        shading = cv2.blur(extended(picture - plain, inner & (shown > 0.9)), (3, 3))
+        colours = cv2.addWeighted(colours, 1, view.enlarged(_bytes(shading + 128)), 1, -128)
     opacity = cv2.multiply(
         cv2.extractChannel(warped, 3), view.enlarged(_bytes(255 * shown)), scale=1 / 255
     )
-    part[...] = _blend(part, lit, opacity)
+    part[...] = _blend(part, colours, opacity)
     return result
 
 
-def _painted(scene: Scene, picture: Floats, covered: NDArray[np.bool_]) -> tuple[Floats, Floats]:
+def _painted(scene: Scene, picture: Floats, covered: Mask) -> tuple[Floats, Floats]:
     """Give the colours under and beside the garment, and how far they must replace the photo."""
     person = scene.framed.astype(np.float32)
     clear = cv2.dilate(covered.astype(np.uint8), disc(1.5)) == 0  # of the garment's blurred edge
     # A generator tints all that it touches. The tint shows where it was meant to change nothing.
-    meant_alike = clear & (_largest(person - picture) < _CHANGED) & (scene.figure == 0)
+    meant_alike = clear & (largest(person - picture) < _CHANGED) & (scene.figure == 0)
     tint = cv2.blur(extended((person - picture) * meant_alike[..., None], meant_alike), (9, 9))
     painted = extended(picture + tint, clear)
 
     # The network puts the new hem where the old one was, so what it changes below is an error.
     rows = covered.sum(1)
     hem = np.flatnonzero(rows >= 0.3 * rows.max())[-1] + len(rows) // 64
-    changeable = scene.figure * np.maximum(scene.arms, np.arange(len(rows))[:, np.newaxis] <= hem)
-    differs = _ramp(_largest(cv2.blur(painted - person, (3, 3))), _UNCHANGED, _CHANGED)
+    above_hem = np.arange(len(rows))[:, np.newaxis] <= hem
+    changeable = scene.figure * (above_hem | _sleeves(scene, covered, ~above_hem))
+    differs = ramp(largest(cv2.blur(painted - person, (3, 3))), _UNCHANGED, _CHANGED)
     changed = cv2.morphologyEx(differs * changeable, cv2.MORPH_CLOSE, disc(3))
     _, pieces = cv2.connectedComponents(((changed > 0.2) | ~clear).astype(np.uint8))
     beside_garment = np.isin(pieces, np.unique(pieces[covered]))
@@ -77,10 +88,21 @@ def _painted(scene: Scene, picture: Floats, covered: NDArray[np.bool_]) -> tuple
     return painted, repaint * inside_frame * (1 - scene.face)
 
 
+def _sleeves(scene: Scene, covered: Mask, below_hem: Mask) -> Mask:
+    """Mark the arms' bones, and whatever near them is coloured more like the top than the skirt."""
+    colours = np.asarray(cv2.blur(scene.framed, (5, 5)), np.uint8)
+    top = colour_shares(colours, covered)
+    bottom = colour_shares(colours, below_hem & (scene.figure > scene.arms))
+    like_top = cv2.blur((top > 2 * bottom).astype(np.float32), (5, 5)) > 0.5
+    return np.asarray(
+        ((scene.arms > 0) & like_top) | (cv2.erode(scene.arms, disc(len(top) / 24)) > 0)
+    )
+
+
 class _View:
     """The part of the frame that changes, as far as it lies in the photo."""
 
-    def __init__(self, scene: Scene, changes: NDArray[np.bool_]) -> None:
+    def __init__(self, scene: Scene, changes: Mask) -> None:
         self.zoom = scene.to_photo.zoom[1]
         x, y, across, down = cv2.boundingRect(cv2.dilate(changes.astype(np.uint8), disc(2)))
         self._in_frame = slice(y, y + down), slice(x, x + across)
@@ -103,7 +125,7 @@ def _garment_places(flow: Floats, corners: Corners) -> Floats:
     return np.asarray(shares * (sides - 1) if corners == "aligned" else shares * sides - 0.5)
 
 
-def _warped_cloth(cloth: Cloth, places: Floats, covered: NDArray[np.bool_], view: _View) -> Pixels:
+def _warped_cloth(cloth: Cloth, places: Floats, covered: Mask, view: _View) -> Pixels:
     """Warp the cloth from the two mipmap levels that suit the flow, so that prints stay sharp."""
     steps = (
         cv2.magnitude(*cv2.split(cv2.Sobel(places, -1, dx, 1 - dx, scale=1 / 8))) for dx in (0, 1)
@@ -118,7 +140,7 @@ def _warped_cloth(cloth: Cloth, places: Floats, covered: NDArray[np.bool_], view
         at = view.enlarged((places + 0.5) * factors - 0.5)
         return np.asarray(cv2.remap(level, at, None, cv2.INTER_LINEAR), np.uint8)
 
-    warped, squeezed = read(cloth.levels[finer]), _ramp(wanted - finer, 0.6, 1.3)
+    warped, squeezed = read(cloth.levels[finer]), ramp(wanted - finer, 0.6, 1.3)
     if finer + 1 < len(cloth.levels) and squeezed[covered].any():
         warped = _blend(
             warped, read(cloth.levels[finer + 1]), view.enlarged(_bytes(255 * squeezed))
@@ -133,14 +155,5 @@ def _blend(under: NDArray[Any], over: NDArray[Any], opacity: NDArray[Any]) -> Pi
     return np.asarray(cv2.add(kept, cv2.multiply(over, weight, scale=1 / 255)), np.uint8)
 
 
-def _ramp(values: NDArray[Any], low: float, high: float) -> Floats:
-    return np.asarray(((values - low) / (high - low)).clip(0, 1), np.float32)
-
-
-def _largest(difference: NDArray[Any]) -> Floats:
-    red, green, blue = cv2.split(np.abs(difference))
-    return np.asarray(np.maximum(np.maximum(red, green), blue), np.float32)
-
-
-def _bytes(values: NDArray[Any]) -> Pixels:
+def _bytes(values: Any) -> Pixels:
     return np.asarray(np.rint(values).clip(0, 255), np.uint8)

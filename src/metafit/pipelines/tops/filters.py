@@ -6,6 +6,7 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
+from metafit.images.decode import Pixels
 from metafit.pipelines.tops.pose import Floats
 
 
@@ -22,3 +23,19 @@ def extended(values: Floats, known: NDArray[np.bool_]) -> Floats:
 
 def disc(radius: float) -> NDArray[Any]:
     return cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (2 * max(1, round(radius)) + 1,) * 2)
+
+
+def ramp(values: NDArray[Any], low: float, high: float) -> Floats:
+    return np.asarray(((values - low) / (high - low)).clip(0, 1), np.float32)
+
+
+def largest(difference: NDArray[Any]) -> Floats:
+    red, green, blue = cv2.split(np.abs(difference))
+    return np.asarray(np.maximum(np.maximum(red, green), blue), np.float32)
+
+
+def colour_shares(picture: Pixels, region: NDArray[np.bool_]) -> Floats:
+    """Give for each pixel the share of `region` that has about the same colour."""
+    bins = (picture // 32).astype(np.intp) @ (64, 8, 1)
+    counts = np.bincount(bins[region], minlength=512)
+    return np.asarray(counts / max(1, counts.sum()), np.float32)[bins]

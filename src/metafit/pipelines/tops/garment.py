@@ -20,6 +20,8 @@ from metafit.pipelines.tops.person import USUAL_HEIGHT, USUAL_WIDTH
 
 _GARMENT_WIDTH, _GARMENT_HEIGHT, _GARMENT_TOP = 179, 225, 11
 _MOST_STRETCH = 2.2
+_SHOULDER_SPAN = 0.45  # of the body's width; the first row that spans this is the shoulders'
+_HIGHEST_COLLAR = 0.14  # of the length below the shoulders; the highest of 96 in VITON is 0.10
 _MOST_CLOTH_DETAIL = 6  # pixels for each of the network's, along a side
 
 
@@ -48,8 +50,28 @@ def garment_box(extent: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
     return np.array([(USUAL_WIDTH - zoom[0] * extent[0]) / 2, _GARMENT_TOP]), zoom
 
 
+def below_the_collar(mask: Pixels) -> Pixels:
+    """Cut off a hood or a hanger's hook, which would push the top down to the chest."""
+    left, top, width, height = cv2.boundingRect(solid := (mask >= 128).view(np.uint8))
+    if not height:
+        return mask
+    box = solid[top : top + height, left : left + width]
+    spans = box.any(1) * (width - box.argmax(1) - box[:, ::-1].argmax(1))
+    body = np.median(box[height // 2 :].sum(1))
+    shoulders = int(np.argmax(spans >= _SHOULDER_SPAN * body))
+    if shoulders <= _HIGHEST_COLLAR * (height - shoulders):
+        return mask
+    collar, cut = round(0.04 * (height - shoulders)), mask.copy()
+    cut[: top + shoulders - collar] = 0
+    neck = cut[: top + shoulders + 2 * collar, left + width // 3 : left + width - width // 3]
+    thinnest = np.ones((1, round(0.15 * body) | 1), np.uint8)
+    neck[...] = cv2.morphologyEx(neck, cv2.MORPH_OPEN, thinnest)
+    return cut
+
+
 def place_garment(photo: Pixels, mask: Pixels, size: Size) -> tuple[Pixels, Pixels, Cloth]:
     """Make the network's garment and mask, and the cloth. `mask` may be of any resolution."""
+    mask = below_the_collar(mask)
     left, top, across, down = cv2.boundingRect((mask >= 128).astype(np.uint8))
     if not across:
         raise InputError("nothing of the garment is left at this size", "no_garment")

@@ -79,7 +79,10 @@ class TopPipeline(Pipeline[Record]):
                 "picture; build it with them, or ask for the fit pad"
             )
             settings = replace(settings, fit="pad")
-        return super().settled(settings, bundle)
+        if settings.old_clothes == "keep" and settings.fit != "auto":
+            raise InputError("keeping the old clothes needs the fit auto, and the pose networks")
+        usual = bundle.network.old_clothes if settings.fit == "auto" else "remove"
+        return super().settled(replace(settings, old_clothes=settings.old_clothes or usual), bundle)
 
     @classmethod
     def helpers_used(cls, settings: Settings, bundle: Bundle) -> tuple[str, ...]:
@@ -113,7 +116,9 @@ class TopPipeline(Pipeline[Record]):
         scene, cloth = (photo.record for photo in photos)
         picture: Pixels = made["picture"]
         if isinstance(scene, Scene) and isinstance(cloth, Cloth):
-            return composite(scene, cloth, made, self.corners)
+            return composite(
+                scene, cloth, made, self.corners, self.settings.old_clothes or "remove"
+            )
         return picture
 
     def trace(self, photos: Sequence[Prepared[Record]], made: Tensors, picture: Pixels) -> Trace:

@@ -1,0 +1,67 @@
+"""Alterations to the network's warp, so that the new top has clean edges in the full photo.
+
+All arrays have the network's size. `places` says which pixel of the garment each one reads.
+"""
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+from metafit.pipelines.tops.filters import colour_shares, disc, largest, ramp
+from metafit.pipelines.tops.garment import Cloth
+from metafit.pipelines.tops.person import USUAL_HEIGHT, Scene
+from metafit.pipelines.tops.pose import Floats
+
+Mask = NDArray[np.bool_]
+
+_MOST_LET_OUT = 4  # pixels, in a frame of the usual height
+_SMALLEST_COVER = 0.003  # of the frame: about half a hand
+_OLD_TOPS_SHARE = 0.1  # A colour that fills so much of the belly is the old top's.
+
+
+def hemmed(cloth: Cloth, places: Floats, on_mask: Mask) -> tuple[Floats, Mask]:
+    """Shorten a top that runs out of the frame, so that it ends in its own hem."""
+    height, width = on_mask.shape
+    silhouette = cv2.resize(cloth.levels[-1][..., 3], (width, height))
+    hem = np.flatnonzero((silhouette > 127).any(1))[-1]
+    missing = hem + 3 - places[-1, on_mask[-1], 1].min()
+    shortened = places.copy()
+    shortened[..., 1] += missing * ramp(np.arange(height), height / 2, height)[:, np.newaxis] ** 2
+    return shortened, cv2.remap(silhouette, shortened, None, cv2.INTER_LINEAR) > 127
+
+
+def without_holes(scene: Scene, shown: Floats, on_mask: Mask) -> Floats:
+    """Show the cloth everywhere but behind hair and forearms that reach over it from outside.
+
+    The blend mask also opens where the network is in doubt, as over a low neckline.
+    """
+    hidden = on_mask & (shown < 0.5)
+    _, pieces = cv2.connectedComponents((hidden | ~on_mask).astype(np.uint8))
+    hidden &= np.isin(pieces, np.unique(pieces[~on_mask]))
+    lower_half = np.arange(len(hidden))[:, np.newaxis] > len(hidden) / 2
+    hidden &= colour_shares(scene.framed, on_mask & ~hidden & lower_half) < _OLD_TOPS_SHARE
+    hidden &= lower_half | ~scene.face.any(0)  # Hair falls beside the neck, and skin below it.
+    _, pieces, stats, _ = cv2.connectedComponentsWithStats(hidden.astype(np.uint8))
+    hidden &= (stats[:, cv2.CC_STAT_AREA] >= _SMALLEST_COVER * hidden.size)[pieces]
+    near = cv2.blur(cv2.dilate(hidden.astype(np.uint8), disc(2)).astype(np.float32), (3, 3))
+    return np.asarray(1 - near * (1 - ramp(shown, 0.2, 0.8)), np.float32)
+
+
+def let_out(
+    scene: Scene, picture: Floats, places: Floats, on_mask: Mask, shown: Floats
+) -> tuple[Floats, Mask, Floats]:
+    """Stretch the top's edge outwards over a rim of the old one, which the network painted away."""
+    reach = _MOST_LET_OUT * len(places) / USUAL_HEIGHT
+    cloth = on_mask.astype(np.float32)
+    band = cv2.dilate(cloth, disc(reach)) - cloth
+    rim = band * scene.figure * ramp(largest(picture - scene.framed), 20, 50)
+    soft, rim, band = (cv2.GaussianBlur(x, (0, 0), 1.5 * reach) for x in (cloth, rim, band))
+    # Across a straight edge, the blurred cloth's slope peaks at 1 / (sigma √2π).
+    step = reach * (1.5 * reach * np.sqrt(2 * np.pi)) * rim / (band + 1e-2)
+    inwards = np.gradient(soft)[::-1] * step + np.indices(on_mask.shape)[::-1]
+    x, y = inwards.astype(np.float32)
+    places, cloth, shown = (
+        np.asarray(cv2.remap(each, x, y, cv2.INTER_LINEAR, None, cv2.BORDER_REPLICATE), np.float32)
+        for each in (places, cloth, shown)
+    )
+    return places, cloth > 0.5, shown
