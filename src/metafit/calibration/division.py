@@ -68,7 +68,7 @@ def _unrelated(pairs: Sequence[Pair]) -> Iterator[Pair]:
 
 
 def _digest(pairs: Sequence[Pair]) -> str:
-    lines = (" ".join(sha256(path) for path in pair if path) for pair in pairs)
+    lines = (" ".join(sha256(path) for path in pair[:3] if path) for pair in pairs)
     return hashlib.sha256("\n".join(sorted(lines)).encode()).hexdigest()
 
 
