@@ -8,6 +8,7 @@ from PIL import Image, ImageCms
 
 from metafit.errors import InputError
 from metafit.images.decode import Decoded
+from metafit.images.spaces import converted, named_space
 
 
 def srgb(decoded: Decoded) -> Image.Image:
@@ -25,7 +26,9 @@ def srgb(decoded: Decoded) -> Image.Image:
         if not any(opacity.histogram()[16:]):
             raise InputError("it is wholly transparent, or nearly so")
         image = image.convert(image.mode[:-1])
-    if profile := decoded.image.info.get("icc_profile"):
+    if space := named_space(decoded.image):
+        image = converted(image, *space)
+    elif profile := decoded.image.info.get("icc_profile"):
         # Viewers, too, ignore a profile that is broken or is for another colour space.
         with suppress(ImageCms.PyCMSError):
             standard = ImageCms.createProfile("sRGB")

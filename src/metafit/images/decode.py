@@ -24,6 +24,7 @@ from metafit.bundle.signature import Size
 from metafit.errors import InputError
 from metafit.images.budget import budget, coefficient_bytes, reading_bytes
 from metafit.images.sources import Content, ImageSource, lock_of, opened
+from metafit.images.spaces import note_code_points
 from metafit.images.turns import TURNS, heif_orientation, turned, turned_size
 
 Pixels: TypeAlias = NDArray[np.uint8]
@@ -86,6 +87,8 @@ def _load(content: Content, detail: int, longest: bool, share: ExitStack) -> Dec
             share.enter_context(budget.share(needed + reading_bytes(image, detail)))
 
         applied = _orientation_applied_by_reader(image, file)
+        if isinstance(image, PngImageFile | AvifImageFile):
+            note_code_points(image)
         image.load()
         if image.format == "TIFF":  # an orientation that is only in its XMP shows no sooner
             size = image.height, image.width
