@@ -110,11 +110,12 @@ def test_pixels_labels_and_joints_are_placed_alike(fit):
 PIPELINE = OutfitPipeline(None, "aligned", Settings(), {})
 
 
-def prepared(role="person", mode="full", labelled=None, moved=None, **drawn):
+def prepared(role="person", mode="full", labelled=None, moved=None, stripe=0, **drawn):
     photo = person(**drawn)
     joints, labels = annotations_of(photo)
     for old, new in (labelled or {}).items():
         labels[labels == old] = new
+    labels[-10:] = stripe
     joints = moved(joints) if moved else joints
     return PIPELINE.prepare(role, Annotated(photo, joints, labels), None, mode)
 
@@ -135,12 +136,12 @@ DRESS = {5: 6, 9: 6}
         ({"moved": lambda joints: joints * (np.arange(18) != 8)[:, None]}, "torso_cut_off"),
         ({"moved": coinciding}, "torso_cut_off"),
         ({"moved": lambda joints: [np.ones((18, 1)) * [9, 9, 1] + joints] * 2}, "several_people"),
-        ({"moved": lambda joints: np.ones((25, 3))}, "bad_annotations"),
+        ({"moved": lambda joints: np.ones((17, 3))}, "bad_annotations"),
         ({"moved": lambda joints: joints * np.nan}, "bad_annotations"),
         ({"labelled": {5: 255}}, "bad_annotations"),
         ({"role": "garment", "mode": "upper", "top": False}, "not_in_photo"),
-        ({"role": "garment", "mode": "lower", "trousers": False}, "not_in_photo"),
-        ({"role": "garment", "mode": "full", "trousers": False}, "not_in_photo"),
+        ({"role": "garment", "mode": "lower", "labelled": {9: 16}}, "not_in_photo"),
+        ({"role": "garment", "mode": "full", "labelled": {9: 16}}, "not_in_photo"),
         ({"role": "garment", "mode": "lower", "labelled": DRESS}, "not_in_photo"),
     ],
 )
@@ -158,7 +159,7 @@ def test_a_pair_that_would_lack_the_garment_is_refused():
     with pytest.raises(InputError, match="the person wears a dress"):
         item(prepared(labelled=DRESS), prepared("garment", "lower"))
     with pytest.raises(InputError, match="none of the garment lands"):
-        item(prepared(), prepared("garment", "upper", moved=lambda j: j + np.array([0, 400, 0])))
+        item(prepared(), prepared("garment", "upper", labelled={5: 14}, stripe=5))
 
 
 def test_someone_in_the_background_is_left_out():
@@ -184,6 +185,7 @@ def test_another_size_is_framed_by_the_labels_box():
     assert (wearer.labels == annotations_of(wearer.photo)[1]).mean() > 0.99
     assert wearer.labels[round(wearer.joints[1, 1]), round(wearer.joints[1, 0]) - 96] == 13
     assert not wearer.joints[0, 1:].any()
+    large[430:780, 1280:1560] = 5  # under the joints' marks too
     with pytest.raises(InputError, match="from head to foot"):
         PIPELINE.prepare(
             "person", Annotated(np.array(scene)[:850], given.joints, large[:850]), None, "full"

@@ -22,8 +22,9 @@ from metafit.images.inputs import ReadPhoto
 from metafit.images.placement import Placement
 from metafit.pipelines.annotations.joints import find_joints
 from metafit.pipelines.annotations.labels import LABEL_COLOURS, find_labels
-from metafit.pipelines.annotations.skeletons import JOINTS, NECK, Joints
+from metafit.pipelines.annotations.skeletons import JOINTS, Joints
 from metafit.pipelines.faults import FAULTS
+from metafit.pipelines.outfits.agreement import require_agreement
 from metafit.pipelines.outfits.wearer import SIZE
 from metafit.pipelines.protocol import Helper
 from metafit.runtime.bounded_cache import BoundedCache
@@ -35,6 +36,8 @@ _LOWEST_HIPS = 340  # The samples have them at 213 to 243; this is a photo that 
 _MOST_ENLARGING = 1.25  # of labels; beyond it, the framed photo is annotated anew
 _REMEMBERED_BYTES = 25_000_000  # some 5 kB for each photo
 _LONGEST_JSON = 10**7
+_NECK_AND_SHOULDERS = [1, 2, 5]
+_OF_BODY_25 = [*range(8), *range(9, 19)]  # without the middle of the hips, and the feet
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +46,10 @@ class Annotated:
 
     photo: ImageSource
     joints: ArrayLike
-    """People × 18 × (x, y, confidence), as from `JointFinder`, or one person's 18 × 3."""
+    """People × 18 × (x, y, confidence), as from `JointFinder`, or one person's 18 × 3.
+
+    BODY_25's 25 joints will do too, and so will fractions of the photo's width and height.
+    """
     labels: ArrayLike
     """H × W numbers up to 19, as from `BodyParser`."""
     sleeves: ArrayLike | None = None
@@ -81,7 +87,8 @@ def read_annotations(folder: Path, photo: ImageSource, size: Size) -> Annotated:
     try:
         with keypoints.open("rb") as text:
             people = json.loads(text.read(_LONGEST_JSON))["people"]
-        joints = np.array([person["pose_keypoints_2d"] for person in people], np.float64)
+        key = "pose_keypoints" if people and "pose_keypoints" in people[0] else "pose_keypoints_2d"
+        joints = np.array([person[key] for person in people], np.float64)
         with PngImageFile(file := parsing) as picture:
             _require_size(picture.size[::-1], size)
             labels = np.atleast_3d(np.asarray(picture))[..., 0]  # a palette's indices, not colours
@@ -95,18 +102,17 @@ def read_annotations(folder: Path, photo: ImageSource, size: Size) -> Annotated:
 
 
 def given_figure(given: Annotated, size: Size, fit: Fit) -> Figure:
-    people, labels = np.asarray(given.joints, np.float64), np.asarray(given.labels)
-    if people.size and people.shape[-1:] != (3 * JOINTS,) and people.shape[-2:] != (JOINTS, 3):
-        raise InputError("a person must have COCO's 18 joints, not BODY_25's", "bad_annotations")
-    if not (np.abs(people) <= 2 * max(size)).all():
-        raise InputError("its joints lie far outside it; are they another's?", "bad_annotations")
+    """Check a photo's own annotations, and frame its person by them."""
+    people = _in_pixels(np.asarray(given.joints, np.float64), size)
+    labels = np.asarray(given.labels)
     _require_size(labels.shape, size)
     if not 0 <= labels.min() <= labels.max() < len(LABEL_COLOURS):
         raise InputError("its labels must be numbers up to 19, not colours", "bad_annotations")
     sleeves = None if given.sleeves is None else np.asarray(given.sleeves, bool).view(np.uint8)
     if sleeves is not None:
         _require_size(sleeves.shape, size)
-    alone = _alone(people.reshape(-1, JOINTS, 3), labels.astype(np.uint8))
+    alone = _alone(people, labels.astype(np.uint8))
+    require_agreement(*alone)
     figure = Figure(Placement.fitting(size, size), *alone, sleeves)
     if fit == "auto" and size != SIZE:
         return figure.moved(_framing(figure))
@@ -141,7 +147,7 @@ class FigureFinder:
     def _annotated(self, read: ReadPhoto, placement: Placement) -> Figure:
         framed = placement.picture(read.image, BACKDROP)
         people = find_joints(self._openpose, framed)
-        _require_one(people)  # before the slow network runs
+        _largest_first(people)  # refuses before the slow network runs
         return Figure(placement, *_alone(people, find_labels(self._graphonomy, framed)))
 
 
@@ -149,6 +155,22 @@ def content_key(read: ReadPhoto) -> bytes:
     return hashlib.sha256(
         repr((read.size, read.image.size)).encode() + read.image.tobytes()
     ).digest()
+
+
+def _in_pixels(given: NDArray[np.float64], size: Size) -> Joints:
+    """Convert joints in any of OpenPose's usual forms to people × 18 × 3, in a photo's pixels."""
+    if not given.size:
+        return np.zeros((0, JOINTS, 3))
+    numbers = np.prod(given.shape[-2 if given.shape[-1:] == (3,) else -1 :], dtype=int)
+    if numbers not in (3 * JOINTS, 3 * 25):
+        cause = "a person must have OpenPose's 18 or 25 joints, each an x, a y and a confidence"
+        raise InputError(f"{cause}, not {numbers} numbers", "bad_annotations")
+    people = given.reshape(-1, numbers // 3, 3)
+    people = people if numbers == 3 * JOINTS else people[:, _OF_BODY_25]
+    if not (np.abs(people) <= 2 * max(size)).all():
+        raise InputError("its joints lie far outside it; are they another's?", "bad_annotations")
+    in_fractions = people[..., :2].max() < 2
+    return people * (size[1], size[0], 1) if in_fractions else people
 
 
 def _framing(figure: Figure) -> Placement:
@@ -171,27 +193,27 @@ def _framing(figure: Figure) -> Placement:
 
 
 def _alone(people: Joints, labels: Pixels) -> tuple[Joints, Pixels]:
-    """Give the first person's joints, and the labels without anyone in the background."""
-    _require_one(people)
-    if len(others := _bystanders(people)):
+    """Give the main person's joints, and the labels without anyone in the background."""
+    main, *others = _largest_first(people)
+    if others:
         _, pieces = cv2.connectedComponents(labels)
         theirs = set().union(*(_pieces_under(other, pieces) for other in others))
-        if theirs & _pieces_under(people[0], pieces):
+        if theirs & _pieces_under(main, pieces):
             raise InputError(FAULTS["several_people"], "several_people")
         labels = labels * ~np.isin(pieces, list(theirs))
-    return people[0], labels
+    return main, labels
 
 
-def _require_one(people: Joints) -> None:
-    if not len(people) or not people[0, :, 2].any():
+def _largest_first(people: Joints) -> list[Joints]:
+    """List the people by size, or raise InputError unless the first clearly dominates."""
+    found = sorted((each for each in people if each[:, 2].any()), key=_reach, reverse=True)
+    if not found:
         raise _nobody()
-    if any(_reach(other) > 0.7 * _reach(people[0]) for other in _bystanders(people)):
+    # OpenPose can take someone's legs for a second person.
+    main, *others = [each for each in found if each[_NECK_AND_SHOULDERS, 2].any()] or found[:1]
+    if others and _reach(others[0]) > 0.7 * _reach(main):
         raise InputError(FAULTS["several_people"], "several_people")
-
-
-def _bystanders(people: Joints) -> Joints:
-    """List the others who have a neck. OpenPose can take someone's legs for a second person."""
-    return np.asarray(people[1:][people[1:, NECK, 2] != 0])
+    return [main, *others]
 
 
 def _reach(joints: Joints) -> float:
