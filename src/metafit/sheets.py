@@ -12,20 +12,28 @@ _GAP = 4
 _TITLE_HEIGHT = 22
 
 
-def sheet(rows: Sequence[Sequence[Picture]], titles: Sequence[str] = ()) -> Image.Image:
-    """Lay pictures out in a grid on white, with `titles` above the columns."""
-    grid = [[image_of(picture) for picture in row] for row in rows]
-    across = _GAP + max(picture.width for row in grid for picture in row)
-    down = _GAP + max(picture.height for row in grid for picture in row)
+def sheet(rows: Sequence[Sequence[Picture | str]], titles: Sequence[str] = ()) -> Image.Image:
+    """Lay pictures, or words in their place, out in a grid, with `titles` above the columns."""
+    sizes = [image_of(cell).size for row in rows for cell in row if not isinstance(cell, str)]
+    across, down = (_GAP + max(sides) for sides in zip((1, 1), *sizes, strict=True))
     top = _TITLE_HEIGHT if titles else _GAP
-    size = _GAP + across * max(map(len, grid)), top + down * len(grid)
+    size = _GAP + across * max(map(len, rows)), top + down * len(rows)
     page = Image.new("RGB", size, "white")
     draw, font = ImageDraw.Draw(page), ImageFont.load_default(14)
+
+    def write(text: str, column: int, y: float) -> None:
+        while font.getlength(text) > across - _GAP and len(text) > 1:
+            text = "…" + text[2:]  # Files' names tend to differ at the end.
+        draw.text(((column + 0.5) * across + _GAP / 2, y), text, "black", font, "mm")
+
     for column, title in enumerate(titles):
-        draw.text(((column + 0.5) * across + _GAP / 2, top / 2), title, "black", font, "mm")
-    for line, row in enumerate(grid):
-        for column, picture in enumerate(row):
-            page.paste(picture, (_GAP + column * across, top + line * down))
+        write(title, column, top / 2)
+    for line, row in enumerate(rows):
+        for column, cell in enumerate(row):
+            if isinstance(cell, str):
+                write(cell, column, top + (line + 0.5) * down)
+            else:
+                page.paste(image_of(cell), (_GAP + column * across, top + line * down))
     return page
 
 

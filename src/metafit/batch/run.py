@@ -1,10 +1,9 @@
 """A whole run, here or on a cluster: skip what is done, render the rest, list what failed."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, suppress
-from functools import cache, lru_cache, partial
-from itertools import chain, count, islice, takewhile
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,22 +14,16 @@ from metafit.batch.outputs import Outputs
 from metafit.batch.reading import PhotoReader
 from metafit.batch.render import Outcomes, render
 from metafit.batch.results import Results
-from metafit.batch.stamps import SHEET_MARK, encoded, set_aside
+from metafit.batch.sheet_pages import write_sheets
 from metafit.bundle import Bundle
 from metafit.datasets.pairs import Pair, Pairs
 from metafit.errors import InputError
-from metafit.files import check_replaceable, write_atomically
-from metafit.images import person_pixels
-from metafit.images.decode import Pixels
 from metafit.pipelines.settings import Settings
 from metafit.pipelines.tryon import TryOn
-from metafit.progress import counted, counting, printable, progress
+from metafit.progress import counted, counting, printable
 from metafit.runtime.encodings import DEFAULT_CACHE_BYTES
-from metafit.sheets import sheet
 
 log = logging.getLogger(__name__)
-
-_PAIRS_ON_A_SHEET = 24
 
 
 class Renderer(NamedTuple):
@@ -59,11 +52,13 @@ def local_renderer(model: TryOn) -> Renderer:
 def run_single(renderer: Renderer, pairs: Pairs, outputs: Outputs) -> None:
     """Render the one pair to the file that the user named, or raise InputError."""
     results = Results(outputs, PhotoReader(pairs.photos), renderer.bundle, renderer.settings)
-    [(task, outcome)] = renderer.render(map(Task, pairs), results, 0)
+    [(_, outcome)] = renderer.render(map(Task, pairs), results, 0)
     if isinstance(outcome, str):
         raise InputError(printable(outcome))
     if outputs.sheet:
-        _write_sheets([(task.pair, outcome)], 1, results, renderer)
+        write_sheets(
+            pairs, lambda _: outputs.output, results, renderer.bundle, renderer.settings.fit
+        )
 
 
 def run_batch(
@@ -90,6 +85,9 @@ def run_batch(
     def record(pair: Pair, picture: Path) -> None:
         if picture != outputs.picture(pair):
             suffixed[pair] = picture
+
+    def result_of(pair: Pair) -> Path | None:
+        return None if pair in errors else suffixed.get(pair) or outputs.picture(pair)
 
     def due(advance: Callable[[], object]) -> Iterator[Task]:
         for pair in plan.pairs:
@@ -120,32 +118,5 @@ def run_batch(
     failures = {pair: errors[pair] for pair in pairs if pair in errors} if errors else {}
     failure_list = list_failures(failures, pairs, results)
     if outputs.sheet:
-        done = (pair for pair in pairs if pair not in failures)
-        shown = ((pair, suffixed.get(pair) or outputs.picture(pair)) for pair in done)
-        _write_sheets(shown, len(pairs) - len(failures), results, renderer)
+        write_sheets(pairs, result_of, results, bundle, settings.fit)
     return Report(written, len(pairs) - written - len(failures), failures, failure_list)
-
-
-def _write_sheets(
-    pictures: Iterable[tuple[Pair, Path]], total: int, results: Results, renderer: Renderer
-) -> None:
-    """Draw the pages from the files, so that they show kept results and other machines' too."""
-    size, fit = renderer.bundle.network.signature.size, renderer.settings.fit
-
-    @lru_cache(4 * _PAIRS_ON_A_SHEET)
-    def framed(path: Path) -> Pixels:
-        return person_pixels(results.reader.piped.get(path) or path, size, fit)
-
-    first, across = Path(results.outputs.sheet or ""), 1 if total <= 4 else 3
-    pages = chain([first], (first.with_stem(f"{first.stem}-{number}") for number in count(2)))
-    remaining = progress(pictures, "drawing sheets", total)
-    while shown := list(islice(remaining, _PAIRS_ON_A_SHEET)):
-        cells = [framed(path) for pair, result in shown for path in (*pair[:2], result)]
-        rows = [cells[at : at + 3 * across] for at in range(0, len(cells), 3 * across)]
-        page = sheet(rows, ["person", "garment", "result"] * (len(rows[0]) // 3))
-        check_replaceable(path := next(pages), "sheet", SHEET_MARK)
-        write_atomically(path, encoded(page, path.suffix, "sheet"))
-    with suppress(InputError):  # A longer sheet's last pages would pass for this one's.
-        for left_over in takewhile(Path.is_file, pages):
-            check_replaceable(left_over, "sheet", SHEET_MARK)
-            set_aside(left_over)

@@ -107,7 +107,7 @@ def _parser() -> Parser:
         nargs="?",
         const=True,
         metavar="FILE",
-        help="also write person | garment | result side by side (default: beside the output)",
+        help="also write the photos and results side by side (default: beside the output)",
     )
     add(
         "--save-stages",
