@@ -2,10 +2,18 @@ import csv
 import io
 import random
 import re
+from pathlib import Path
 
 import pytest
 
-from metafit.datasets.pairs import Pair, crossed_pairs, dataroot_pairs, garments_with_masks
+from metafit.datasets.layouts import Layout, layouts_in
+from metafit.datasets.pairs import (
+    Pair,
+    crossed_pairs,
+    dataroot_pairs,
+    garments_with_masks,
+    listed_pairs,
+)
 from metafit.datasets.pairs_file import read_names
 from metafit.errors import InputError
 
@@ -14,7 +22,7 @@ from metafit.errors import InputError
 def read(tmp_path):
     def read(text):
         (tmp_path / "pairs").write_bytes(text.encode() if isinstance(text, str) else text)
-        return list(read_names(tmp_path / "pairs", lambda _: False))
+        return [row[:3] for row in read_names(tmp_path / "pairs", lambda _: False)]
 
     return read
 
@@ -270,3 +278,50 @@ def test_each_row_finds_its_kind_of_garment_unless_two_have_it(tmp_path):
     touch(tmp_path / "dresses/images", "a_0.jpg", "a_1.jpg")
     with pytest.raises(InputError, match=r"a_0\.jpg is in both"):
         dataroot_pairs(tmp_path, tmp_path / "test_pairs.txt")
+
+
+@pytest.mark.parametrize(
+    ("text", "modes"),
+    [
+        ("a.jpg b.jpg upper\na.jpg b.jpg lower # new\na.jpg b.jpg 1", ["upper", "lower", None]),
+        ("a.jpg,b.jpg,Lower body\na.jpg,b.jpg,dresses\na.jpg,b.jpg,", ["lower", "full", None]),
+        ("Cloth type;garment;person\nupper_body;b.jpg;a.jpg\nDress;b.jpg;a.jpg", ["upper", "full"]),
+        ("person,garment\na.jpg,b.jpg,lower", ["lower"]),
+        ("person,garment,price\na.jpg,b.jpg,lower", [None]),
+    ],
+)
+def test_a_rows_category_is_its_mode(tmp_path, text, modes):
+    (tmp_path / "pairs").write_text(text)
+    pairs = listed_pairs([Layout(tmp_path, tmp_path, tmp_path)], tmp_path / "pairs")
+    assert list(pairs) == [Pair(tmp_path / "a.jpg", tmp_path / "b.jpg", None, m) for m in modes]
+
+
+def test_dress_codes_folders_give_the_mode(tmp_path, monkeypatch):
+    for number, kind in enumerate(["upper_body", "lower_body", "dresses"]):
+        touch(tmp_path / kind / "images", f"{number}_0.jpg", f"{number}_1.jpg")
+    (file := tmp_path / "pairs").write_text("".join(f"{n}_0.jpg {n}_1.jpg {n}\n" for n in range(3)))
+    modes = [pair.mode for pair in listed_pairs(layouts_in(tmp_path, file), file)]
+    assert modes == ["upper", "lower", "full"]
+    monkeypatch.chdir(tmp_path / "dresses")
+    assert {pair.mode for pair in listed_pairs(layouts_in(Path(), file), file)} == {"full"}
+
+
+@pytest.mark.parametrize(
+    ("is_dataroot", "name", "header", "person", "said"),
+    [
+        (True, "any.txt", "", "b.png", "garment first;"),
+        (True, "test_pairs.txt", "person garment\n", "a.png", ""),
+        (False, "test_pairs.txt", "", "b.png", "garment first;"),
+        (False, "mine.txt", "", "a.png", "person first;"),
+        (False, "mine.txt", "garment person\n", "b.png", ""),
+    ],
+)
+def test_pasta_gans_lists_have_the_garment_first(
+    tmp_path, is_dataroot, name, header, person, said, caplog
+):
+    touch(tmp_path, "image/a.png", "image/b.png", "keypoints/a_keypoints.json", "parsing/a.png")
+    (file := tmp_path / name).write_text(f"{header}a.png b.png\n")
+    layouts = layouts_in(tmp_path, file) if is_dataroot else [Layout(*[tmp_path / "image"] * 3)]
+    [pair] = listed_pairs(layouts, file)
+    assert (pair.person.name, pair.mask, layouts[0].annotations) == (person, None, tmp_path)
+    assert said in caplog.text if said else not caplog.text

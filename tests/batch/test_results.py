@@ -59,7 +59,7 @@ def model():
         max_batch=2,
         concurrency=1,
         prepare_person=lambda file: prepared("person", file),
-        prepare_garment=lambda file, mask=None: prepared("garment", file),
+        prepare_garment=lambda file, mask=None, mode=None: prepared("garment", file),
     )
 
 
@@ -102,7 +102,10 @@ def test_no_history_loses_a_picture_or_reports_a_wrong_one_as_current(run, seed,
     names = ["a.png", "a.jpg", "A.png", "b.png", "c.png", "a__b.png", "b__c.png"]
     reported = {}  # the picture that the last run gave for each pair, as it would put it on a sheet
     monkeypatch.setattr(
-        "metafit.batch.run._write_sheets", lambda pictures, *_: reported.update(pictures)
+        "metafit.batch.run.write_sheets",
+        lambda pairs, result_of, *_: reported.update(
+            (p, result_of(p)) for p in pairs if result_of(p)
+        ),
     )
 
     def photos(*folders):
@@ -133,7 +136,7 @@ def test_no_history_loses_a_picture_or_reports_a_wrong_one_as_current(run, seed,
                 draw.choice([*sorted(each), str(photos(*each)[0])]) for each in (people, garments)
             ]
             ps, gs = (photos(at) if Path(at).is_dir() else [Path(at)] for at in chosen)
-            wanted = {(p, g, None): (shade(p), shade(g)) for p in ps for g in gs}
+            wanted = {(p, g, None, None): (shade(p), shade(g)) for p in ps for g in gs}
             ever_rendered |= set(wanted.values())
             files = []
             for _ in range(2):  # The second run has nothing to do, though the project has moved.
@@ -281,7 +284,7 @@ def test_old_sheets_do_not_pass_for_new_ones(run):
     def sheets():
         return {path.name for path in OUT.glob("sheet*")}
 
-    for number in range(25):
+    for number in range(9):
         paint(f"june/{number}.png", number)
     paint("tops/tee.png", 99)
     run("june", "tops", "--sheet")

@@ -19,6 +19,7 @@ from metafit.batch.outputs import Outputs
 from metafit.batch.run import local_renderer, run_batch
 from metafit.datasets.pairs import Pairs, crossed_pairs
 from metafit.errors import AccuracyError
+from metafit.images import garment_pixels, person_pixels
 from metafit.pipelines.tops.pipeline import TopPipeline
 
 ONE = ["--person", "test_img/p0.jpg", "--garment", "test_clothes/g0.jpg"]
@@ -57,6 +58,37 @@ def test_folders_and_a_pairs_file_give_the_models_own_pictures(run, model):
     assert len(set(wanted.values())) == 6
     assert run(*FOLDERS, "--pairs", "pairs.txt", "-o", "both") == 0
     assert pictures(OUT) == pictures(Path("listed")) == pictures(Path("both")) == wanted
+
+
+def test_a_row_that_is_no_top_fails_alone_even_with_a_mask(run, capsys):
+    Path("pairs.txt").write_text("p0.jpg g0.jpg upper\np1.jpg g0.jpg lower\np2.jpg g1.jpg dresses")
+    for pairs in ("pairs.txt", "out/metafit-failures.csv"):
+        assert run("--dataroot", ".", "--pairs", pairs, "-o", "out") == 1
+        assert list(pictures(OUT)) == ["p0__g0.png"]
+        assert capsys.readouterr().err.count("not_a_top") == 2
+
+
+def test_the_sheet_of_folders_is_a_grid_with_masks(run, monkeypatch):
+    monkeypatch.setattr("metafit.batch.sheet_pages._GRID_SIDE", 2)
+    Path("test_img/p1.jpg").write_bytes(b"")
+    assert run(*FOLDERS, "-o", "out", "--sheet") == 1
+    width, height = Image.open("out/p0__g0.png").size
+
+    def cell(page, row, column):
+        x, y = 4 + column * (width + 4), 22 + row * (height + 4)
+        return np.asarray(Image.open(OUT / page).crop((x, y, x + width, y + height)))
+
+    for number in range(2):
+        garment = f"test_clothes/g{number}.jpg", f"test_edge/g{number}.png"
+        photo, mask = garment_pixels(*garment, (height, width))
+        for page, person in (("sheet.png", "p0"), ("sheet-2.png", "p2")):
+            made = Image.open(f"out/{person}__g{number}.png")
+            for row, wanted in enumerate([photo, mask, np.asarray(made)]):
+                assert (cell(page, row, 1 + number) == wanted).all()
+            assert (
+                cell(page, 2, 0) == person_pixels(f"test_img/{person}.jpg", (height, width))
+            ).all()
+    assert 240 < cell("sheet.png", 3, 1).mean() < 255  # just the word "failed"
 
 
 def test_a_bad_photo_costs_only_its_own_pairs(run, capsys):

@@ -168,6 +168,23 @@ def test_the_annotators_files_give_the_same_pictures_and_resume_follows_them(mod
     assert Image.open("notes/parsing/two.png.stale").mode == "P"
 
 
+def test_the_authors_folder_is_a_dataroot_and_each_row_has_its_mode(model, shop):
+    for folder in ("image", "keypoints", "parsing"):
+        Path(folder).mkdir()
+    given = {}
+    for seed, name in enumerate(["me", "look", "other"]):
+        joints, labels = annotations_of(photo := person(seed))
+        photo.save(f"image/{name}.png"), Image.fromarray(labels).save(f"parsing/{name}.png")
+        people = {"people": [{"pose_keypoints_2d": joints.ravel().tolist()}]}
+        Path(f"keypoints/{name}_keypoints.json").write_text(json.dumps(people))
+        given[name] = Annotated(photo, joints, labels)
+    Path("pairs.txt").write_text("look.png me.png\nlook.png other.png lower\n")
+    assert run.main([only(model, "outfit"), "--dataroot=.", "--pairs=pairs.txt", "-oout"]) == 0
+    for name, mode in (("me", "full"), ("other", "lower")):
+        expected = model(given[name], given["look"], mode=mode)
+        assert np.array_equal(Image.open(f"out/{name}__look.png"), expected)
+
+
 @pytest.mark.parametrize(
     ("jobs", "arguments", "cause"),
     [

@@ -32,13 +32,15 @@ def list_failures(failures: Mapping[Pair, str], pairs: Pairs, results: Results) 
         return None
     table = io.StringIO()
     writer = csv.writer(table, lineterminator="\n")
-    writer.writerow([*Pair._fields, "error", "run"])
+    writer.writerow(["person", "garment", "mask", "error", "run", "mode"])
     for pair, error in failures.items():
         # Longest first, since one path may be a part of another.
         for path in sorted(outputs.inputs(pair), key=lambda path: -len(str(path))):
             error = error.replace(str(path), pairs.name(path))
-        cells = [*(pairs.name(photo) if photo else "" for photo in pair), error]
-        writer.writerow([*(_FORMULA.sub(r"\1'", printable(cell)) for cell in cells), run])
+        cells = [*(pairs.name(photo) if photo else "" for photo in pair[:3]), error]
+        writer.writerow(
+            [*(_FORMULA.sub(r"\1'", printable(cell)) for cell in cells), run, pair.mode]
+        )
     path = with_hash(plain, run) if plain.exists() else plain
     write_atomically(path, table.getvalue().encode())
     return path

@@ -40,7 +40,7 @@ class PlainNames:
 
     def __init__(self, pairs: Pairs) -> None:
         self._people, people = _numbered(pairs.people)
-        self._garments, garments = _numbered(garment for garment, _ in pairs.garments)
+        self._garments, garments = _numbered(garment[0] for garment in pairs.garments)
         self._counts = np.bincount(people), np.bincount(garments)
         self._listed = None
         if pairs.listed is not None:

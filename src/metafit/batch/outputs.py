@@ -35,7 +35,7 @@ class Outputs:
     def inputs(self, pair: Pair) -> list[Path]:
         """List the files that the pair's result is made from."""
         person, garment = self.side_files(pair.person), self.side_files(pair.garment)
-        return [pair.person, *person, *filter(None, pair[1:]), *garment]
+        return [pair.person, *person, *filter(None, pair[1:3]), *garment]
 
     def picture(self, pair: Pair) -> Path:
         """Return the path of the pair's result, unless that needs a suffix."""

@@ -20,6 +20,7 @@ from metafit.errors import AccuracyError, InputError
 from metafit.images.decode import Pixels
 from metafit.machine import usable_cores
 from metafit.pipelines.protocol import Prepared
+from metafit.pipelines.settings import Mode
 from metafit.pipelines.tryon import TryOn
 from metafit.runtime.bounded_cache import BoundedCache
 
@@ -79,8 +80,12 @@ class _Steps:
         self._recent_or_in_flight = WeakValueDictionary[tuple[object, ...], _Decoding]()
 
     def start(self, task: Task) -> _Started:
-        person, *garment = filter(None, task.pair)
-        return task, self._decoding("person", person), self._decoding("garment", *garment)
+        person, *garment = filter(None, task.pair[:3])
+        return (
+            task,
+            self._decoding("person", None, person),
+            self._decoding("garment", task.pair.mode, *garment),
+        )
 
     def draw(self, batch: Sequence[_Started]) -> list[Callable[[], Outcome]]:
         """Run the network, and return for each task a function that writes its result."""
@@ -100,14 +105,20 @@ class _Steps:
             finishers = [partial(_alone, finish) for finish in self._model.start(pairs)]
         return failed + list(map(partial, writers, finishers))
 
-    def _decoding(self, role: str, *paths: Path) -> _Decoding:
-        if (decoding := self._recent_or_in_flight.get((role, paths))) is None:
-            decoding = self._decoders.submit(self._decode, role, paths)
-            self._recent_or_in_flight[role, paths] = decoding
+    def _decoding(self, role: str, mode: Mode | None, *paths: Path) -> _Decoding:
+        if (decoding := self._recent_or_in_flight.get((role, mode, paths))) is None:
+            decoding = self._decoders.submit(self._decode, role, mode, paths)
+            self._recent_or_in_flight[role, mode, paths] = decoding
         return decoding
 
-    def _decode(self, role: str, paths: Sequence[Path]) -> _Decoded | str:
-        prepare = self._model.prepare_person if role == "person" else self._model.prepare_garment
+    def _decode(self, role: str, mode: Mode | None, paths: Sequence[Path]) -> _Decoded | str:
+        if mode and mode not in self._model.pipeline.modes:
+            kind = "trousers or a skirt" if mode == "lower" else "a dress or a whole outfit"
+            cause = f"it is listed as {kind}, and this bundle tries on only tops (not_a_top)"
+            return f"garment photo {paths[0]}: {cause}"
+        prepare: Callable[..., Prepared[Any]] = self._model.prepare_person
+        if role == "garment":
+            prepare = partial(self._model.prepare_garment, mode=mode)
         reader, outputs = self._results.reader, self._results.outputs
         side_hashes = list(map(reader.hash, outputs.side_files(paths[0])))
         try:

@@ -58,7 +58,8 @@ class Results:
 
     def _place(self, task: Task, hashes: Sequence[str]) -> tuple[Stamp, list[Path]]:
         # In another mode, a picture of the same photos shows other clothes.
-        subject, origin = digest(self._mode, *hashes), digest(*map(self.origin, task.pair[:2]))
+        subject = digest(task.pair.mode or self._mode, *hashes)
+        origin = digest(*map(self.origin, task.pair[:2]))
         picture = self.outputs.picture(task.pair)
         earlier = None if self.outputs.single else read_stamp(picture)
         is_taken = earlier and earlier.subject != subject and earlier.origin != origin

@@ -196,15 +196,23 @@ def _run(args: argparse.Namespace) -> int:
 
 
 def _pairs(args: argparse.Namespace) -> "Pairs":
+    from metafit.bundle import Bundle
     from metafit.datasets.layouts import Layout, layouts_in
     from metafit.datasets.pairs import crossed_pairs, listed_pairs
+    from metafit.pipelines.table import pipeline_for
 
     if args.dataroot:
-        return listed_pairs(layouts_in(args.dataroot, args.pairs), args.pairs)
+        layouts = layouts_in(args.dataroot, args.pairs)
+        if (
+            len(layouts) == 1
+            and "labels" in pipeline_for(Bundle.described(args.engine)).helper_jobs
+        ):
+            args.annotations = args.annotations or layouts[0].annotations
+        return listed_pairs(layouts, args.pairs)
     if not args.pairs:
         return crossed_pairs(args.person, args.garment, args.mask)
     layout = Layout(args.person, args.garment, args.mask or args.garment)
-    for option, folder in zip(("--person", "--garment", "--mask"), layout, strict=True):
+    for option, folder in zip(("--person", "--garment", "--mask"), layout[:3], strict=True):
         if not folder.is_dir():
             raise InputError(f"with --pairs, {option} takes a folder, which {folder} is not")
     return listed_pairs([layout], args.pairs)

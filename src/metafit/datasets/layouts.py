@@ -16,7 +16,9 @@ _FOLDERS = [  # of people, of garments, and those that may hold masks
     ),
     ("image", "cloth", ["cloth-mask", "cloth_mask", "cloth_mask-bytedance"]),  # VITON-HD, CP-, GP-
     ("images", "images", ["masks"]),  # Dress Code
+    ("image", "image", ["masks"]),  # PASTA-GAN++
 ]
+_CATEGORIES = ("upper_body", "lower_body", "dresses", "upper", "lower")  # Dress Code's, GP-VTON's
 
 
 class Layout(NamedTuple):
@@ -25,6 +27,21 @@ class Layout(NamedTuple):
     people: Path
     garments: Path
     masks: Path
+    is_dataroot: bool = False
+    """Whether it was recognised as a data set, and not named folder by folder."""
+
+    @property
+    def category(self) -> str:
+        """The kind of garment that the data set's folder is named for, or ""."""
+        name = self.garments.absolute().parent.name
+        return name if self.is_dataroot and name in _CATEGORIES else ""
+
+    @property
+    def annotations(self) -> Path | None:
+        """The folder with `keypoints/` and `parsing/`, if this is laid out as PASTA-GAN++'s is."""
+        root = Path(os.path.normpath(self.people / ".."))
+        has_both = (root / "keypoints").is_dir() and (root / "parsing").is_dir()
+        return root if has_both and self.people.samefile(self.garments) else None
 
 
 def layouts_in(dataroot: Path, pairs_file: Path) -> list[Layout]:
@@ -43,7 +60,8 @@ def layouts_in(dataroot: Path, pairs_file: Path) -> list[Layout]:
     if not found:
         raise InputError(
             f"{dataroot} is not a data set: expected test_img/ and test_clothes/, image/ and "
-            "cloth/, or images/; for other folders, give metafit-run --person and --garment"
+            "cloth/, image/ with keypoints/ and parsing/, or images/; for other folders, give "
+            "metafit-run --person and --garment"
         )
     splits = [split for split in _SPLITS if split in re.findall("[a-z]+", pairs_file.stem.lower())]
     if len(splits) == 1:
@@ -57,5 +75,7 @@ def layouts_directly_in(root: Path) -> list[Layout]:
     for people, garments, masks in _FOLDERS:
         if (root / people).is_dir() and (root / garments).is_dir():
             mask = next((name for name in masks if (root / name).is_dir()), masks[0])
-            found.setdefault(people, Layout(root / people, root / garments, root / mask))
+            layout = Layout(root / people, root / garments, root / mask, is_dataroot=True)
+            if garments != "image" or layout.annotations:
+                found.setdefault(people, layout)
     return list(found.values())

@@ -2,8 +2,10 @@
 
 import logging
 import os
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import product
 from pathlib import Path
 from typing import NamedTuple
@@ -15,12 +17,20 @@ from metafit.datasets.folders import Finder, folded, masked_stem, photos_in
 from metafit.datasets.layouts import Layout, layouts_in
 from metafit.datasets.pairs_file import read_names
 from metafit.errors import InputError
+from metafit.pipelines.settings import Mode
 from metafit.progress import counted, printable, progress
 
 log = logging.getLogger(__name__)
 
 MaskedGarment = tuple[Path, Path | None]
 """The paths of a garment's photo and of its mask, if it has one."""
+ListedGarment = tuple[Path, Path | None, Mode | None]
+
+_CATEGORIES: dict[Mode, str] = {
+    "upper": "upper|tops?",
+    "lower": "lower|bottoms?|trousers|pants|skirts?",
+    "full": "full|dress(es)?|overall|one.?pieces?",
+}
 
 
 class Pair(NamedTuple):
@@ -29,6 +39,8 @@ class Pair(NamedTuple):
     person: Path
     garment: Path
     mask: Path | None = None
+    mode: Mode | None = None
+    """What the pairs file or the data set says that the garment covers."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +48,7 @@ class Pairs:
     """A run's pairs. There may be millions, so each is made only when it is asked for."""
 
     people: Sequence[Path]
-    garments: Sequence[MaskedGarment]
+    garments: Sequence[MaskedGarment | ListedGarment]
     listed: NDArray[np.int32] | None = None
     """A row of two indices for each pair. Without it, every person has every garment."""
     folders: Sequence[Path] = ()
@@ -62,12 +74,13 @@ class Pairs:
     @property
     def photos(self) -> set[Path]:
         """Every person, garment and mask."""
-        return {*self.people, *(path for garment in self.garments for path in garment if path)}
+        return {*self.people, *(path for garment in self.garments for path in garment[:2] if path)}
 
 
 def dataroot_pairs(dataroot: Path, pairs_file: Path) -> list[Pair]:
     """List the distinct pairs in a data set's pairs file, in order. The photos are not opened."""
-    return list(listed_pairs(layouts_in(dataroot, pairs_file), pairs_file))
+    listed = listed_pairs(layouts_in(dataroot, pairs_file), pairs_file)
+    return list(dict.fromkeys(pair._replace(mode=None) for pair in listed))
 
 
 def listed_pairs(layouts: Sequence[Layout], pairs_file: Path) -> Pairs:
@@ -78,22 +91,32 @@ def listed_pairs(layouts: Sequence[Layout], pairs_file: Path) -> Pairs:
         return any(find.has_stem(folder, word) for layout in layouts for folder in layout[:2])
 
     people: dict[Path, int] = {}
-    garments: dict[MaskedGarment, int] = {}
+    garments: dict[ListedGarment, int] = {}
+    mode_of, categories = cache(_mode), {layout: layout.category for layout in layouts}
 
-    def indices(person: str, garment: str, mask: str) -> tuple[int, int]:
+    def indices(person: str, garment: str, mask: str, category: str) -> tuple[int, int]:
         home = layouts[0] if len(layouts) == 1 else _home(layouts, find, person, garment)
         worn = find.photo(home.garments, garment)
         edge = find.photo(home.masks, mask) if mask else find.mask(home.masks, home.garments, worn)
+        mode = mode_of(category) or mode_of(categories[home])
         return (
             people.setdefault(find.photo(home.people, person), len(people)),
-            garments.setdefault((worn, edge), len(garments)),
+            garments.setdefault((worn, edge, mode), len(garments)),
         )
 
-    rows = progress(read_names(pairs_file, is_stem), "finding the photos")
+    is_authors_list = layouts[0].is_dataroot or pairs_file.name == "test_pairs.txt"
+    garment_first = is_authors_list if layouts[0].annotations else None
+    rows = progress(read_names(pairs_file, is_stem, garment_first), "finding the photos")
     listed = np.fromiter((at for names in rows for at in indices(*names)), np.int32).reshape(-1, 2)
     _, firsts = np.unique(listed.view(np.int64), return_index=True)
-    folders = [folder for layout in layouts for folder in layout]
+    folders = [folder for layout in layouts for folder in layout[:3]]
     return Pairs(list(people), list(garments), listed[np.sort(firsts)], folders)
+
+
+def _mode(category: str) -> Mode | None:
+    """Read a category such as `lower_body` or `Dresses`. Other words, and numbers, say nothing."""
+    word = re.sub(r"[ _-]?body$", "", category.lower())
+    return next((mode for mode, words in _CATEGORIES.items() if re.fullmatch(words, word)), None)
 
 
 def _home(layouts: Sequence[Layout], find: Finder, person: str, garment: str) -> Layout:

@@ -19,6 +19,11 @@ _PHOTO = re.compile(rf"(?:{'|'.join(map(re.escape, PHOTO_SUFFIXES))})\b", re.IGN
 _SHEET_ERROR = re.compile(r"#(N/A|[A-Z/0]+[!?])([\s,;|]|$)")
 _PERSON, _GARMENT = "person|people|model|human", "garment|cloth(?:es|ing)?|t?shirt|product"
 _PICTURE = "(?:(?:file|path|photo|picture|image|img|shot)s?(?:name)?)"
+_CATEGORY = re.compile(rf"(?:(?:{_GARMENT})[ _-]?)?(?:category|mode|type|kind)", re.IGNORECASE)
+_ORDER = (
+    "reading %s with the %s first; PASTA-GAN++'s own lists have the garment first. "
+    "A first line `garment person` or `person garment` settles the order"
+)
 _HEADINGS = [  # of each column, the likeliest first
     [role, f"{_PICTURE}+(?:{word})|(?:{word}){_PICTURE}+", f"(?:{word})(?:s|name|id)?", *other]
     for role, word, *other in (
@@ -29,12 +34,16 @@ _HEADINGS = [  # of each column, the likeliest first
 ]
 
 
-def read_names(path: Path, is_stem: Callable[[str], bool]) -> Iterator[tuple[str, ...]]:
-    """Yield each row's person, garment and mask, which may be empty.
+def read_names(
+    path: Path, is_stem: Callable[[str], bool], garment_first: bool | None = None
+) -> Iterator[tuple[str, ...]]:
+    """Yield each row's person, garment, mask and category. The last two may be empty.
 
     `is_stem` says whether a word is a photo's stem: such a first row is a mistake, not a title.
+    `garment_first` is given where the order is in doubt. A header overrules it.
     """
-    columns, header, started = [0, 1], list[str](), False
+    columns = assumed = [1, 0] if garment_first else [0, 1]
+    header, started = list[str](), False
     expected = "two file names, quoted if need be; more columns need a header like `person,garment`"
     for number, line, cells in _rows(path):
         at_top = not started and not header
@@ -50,6 +59,8 @@ def read_names(path: Path, is_stem: Callable[[str], bool]) -> Iterator[tuple[str
             if re.match(r"#+[^#\s]", line) and _names(cells, columns, header):
                 log.warning("%s, line %d is a comment; quote a name with a #", path, number)
         elif names := _names(cells, columns, header):
+            if not started and columns is assumed and garment_first is not None:
+                log.warning(_ORDER, path, "garment" if garment_first else "person")
             started = True
             yield names
         elif at_top and (found := _columns(cells)):
@@ -126,7 +137,8 @@ def _names(cells: list[str], columns: list[int], header: list[str]) -> tuple[str
     extra = [cell for cell in row[len(header) or 2 :] if cell]  # data sets add a category
     fits = len(extra) < 2 and not any(map(_PHOTO.search, extra))
     if fits and all(map(_FILE_NAME.fullmatch, (*names[:2], names[2] or names[0]))):
-        return tuple(names)
+        marks = [cell for at, cell in zip(header, row, strict=False) if _CATEGORY.fullmatch(at)]
+        return *names, [*marks, *extra, ""][0]
     # Perhaps it ends in a comment. No cell holds a NUL.
     before, *remark = re.split(r"[\0 ]#(?:[\0 ]|$)", "\0".join(cells), maxsplit=1)
     return _names(before.strip().split("\0"), columns, header) if remark else None
