@@ -141,6 +141,7 @@ def pipeline_config(bundle: Bundle, *, beside_ensemble: bool) -> str:
         "ensemble": bundle.job if beside_ensemble else "",
         "fit": usual.fit,
         "max_side": str(usual.max_side),
+        "old_clothes": "",
         "keep_seconds": str(_KEEP_SECONDS),
     }
     kind = _Enum("KIND_GPU" if BACKENDS[bundle.manifest.backend].on_gpu else "KIND_CPU")

@@ -36,10 +36,11 @@ class TritonPythonModel:
         from metafit.pipelines.photo_server import PhotoServer
         from metafit.pipelines.settings import Settings
 
+        old_clothes = parameters["old_clothes"] or None
         self._answer = PhotoServer(
             Path(__file__).with_name("bundle"),
             int(args["model_instance_device_id"]),
-            Settings(parameters["fit"], int(parameters["max_side"])),
+            Settings(parameters["fit"], int(parameters["max_side"]), old_clothes=old_clothes),
             float(parameters["keep_seconds"]),
         )
 
