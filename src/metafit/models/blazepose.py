@@ -1,4 +1,4 @@
-"""Google's BlazePose, which finds a person and their joints, and the fetching of its two files."""
+"""Google's networks that find people and their joints, and the fetching of their files."""
 
 import hashlib
 import logging
@@ -97,7 +97,23 @@ class PoseLandmarks(_PoseNetwork):
         return {"joints": joints, "presence": presence, "body": torch.sigmoid(body)}
 
 
-POSE_NETWORKS = (PoseDetector, PoseLandmarks)
+class Segmenter(_PoseNetwork):
+    """Gives each pixel's chance of being on a person. It needs no face, and marks clothes too."""
+
+    architecture, job, side = "selfie-segmenter", "segmenter", 256
+    member = "mediapipe/modules/selfie_segmentation/selfie_segmentation.tflite"
+    sha256 = "9ee168ec7c8f2a16c56fe8e1cfbc514974cbbb7e434051b455635f1bd1462f5c"
+
+    @classmethod
+    def signature(cls, size: Size) -> Signature:
+        square = Input("square", "square", size, divisor=255, offset=0)
+        return Signature((square,), (Output("body", "heatmap"),), (Cut("whole"),))
+
+    def forward(self, square: Tensor) -> dict[str, Tensor]:
+        return {"body": self.network(square)[0]}
+
+
+POSE_NETWORKS = (PoseDetector, PoseLandmarks, Segmenter)
 _MEMBERS = (_LICENCE, *(kind.member for kind in POSE_NETWORKS))
 
 

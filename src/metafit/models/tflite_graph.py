@@ -39,7 +39,8 @@ class TfliteGraph(nn.Module):
         self.layers = nn.ModuleList()
         self._wiring: list[tuple[list[int], int]] = []
         for operator in map(graph.Operators, range(graph.OperatorsLength())):
-            kind = tflite.opcode2name(model.OperatorCodes(operator.OpcodeIndex()).BuiltinCode())
+            code = model.OperatorCodes(operator.OpcodeIndex())
+            kind = (code.CustomCode() or b"").decode() or tflite.opcode2name(code.BuiltinCode())
             operands, result = operator.InputsAsNumpy().tolist(), operator.Outputs(0)
             if kind in ("DEQUANTIZE", "DENSIFY"):  # `_stored` has done that
                 constants[result] = constants[operands[0]]
@@ -81,6 +82,8 @@ def _layer(
             )
         case "ADD":
             return _Step(torch.add, _activation(options(tflite.AddOptions)))
+        case "MUL":
+            return _Step(torch.mul, _activation(options(tflite.MulOptions)))
         case "PAD":
             _, rows, columns, channels = given[0].tolist()
             return _Step(partial(functional.pad, pad=(*columns, *rows, *channels)))
@@ -89,6 +92,8 @@ def _layer(
             return nn.MaxPool2d(
                 (pool.FilterHeight(), pool.FilterWidth()), (pool.StrideH(), pool.StrideW())
             )
+        case "AVERAGE_POOL_2D" if result[1:3] == [1, 1]:
+            return nn.AdaptiveAvgPool2d(1)
         case "RESIZE_BILINEAR" if options(tflite.ResizeBilinearOptions).HalfPixelCenters():
             return nn.Upsample(scale_factor=result[1] / source[1], mode="bilinear")
         case "DEPTH_TO_SPACE":
@@ -100,8 +105,13 @@ def _layer(
         case "CONCATENATION" if len(result) != 4:
             axis = options(tflite.ConcatenationOptions).Axis()
             return _Step(lambda *parts: torch.cat(parts, axis))
-        case "LOGISTIC":
-            return nn.Sigmoid()
+        case "LOGISTIC" | "RELU" | "HARD_SWISH":
+            return {"LOGISTIC": nn.Sigmoid, "RELU": nn.ReLU, "HARD_SWISH": nn.Hardswish}[kind]()
+        case "Convolution2DTransposeBias" if result[1] == source[1] * given[0].shape[1]:
+            weight, bias = torch.tensor(given[0].transpose(3, 0, 1, 2)), torch.tensor(given[1])
+            transposed = nn.ConvTranspose2d(source[3], result[3], weight.shape[2], weight.shape[2])
+            transposed.load_state_dict({"weight": weight, "bias": bias})
+            return transposed
     raise CheckpointError(f"metafit cannot convert this TensorFlow Lite op: {kind}")
 
 
