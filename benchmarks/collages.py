@@ -12,14 +12,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageOps
+from PIL import Image, ImageChops, ImageDraw, ImageOps
 
 from metafit import TryOn
 from metafit.errors import InputError
 
 HEIGHT, FACE = 900, 13
 CLEAR = ("alone", "far away", "printed face", "small poster", "beside a top")
-DOUBTFUL = ("large poster", "pair", "far pair")
+DOUBTFUL = ("large poster", "pair", "far pair", "close pair")
 
 
 class Person(NamedTuple):
@@ -100,6 +100,8 @@ def collage(kind, how, people, tops, rng):
         beside = at_height(Image.open(tops[rng.integers(len(tops))]), size * rng.uniform(0.3, 0.45))
 
     margins = rng.integers(0, 350 if far else 120, 3) * [1, 0.3, 1]
+    if kind == "close pair":
+        margins[1] = -0.45 * min(customer.width, beside.width)
     width = round(customer.width + beside.width + margins.sum())
     photo = Image.new("RGB", (width, HEIGHT), customer.getpixel((1, 1)))
     lefts = [margins[0], margins[:2].sum() + customer.width]
@@ -107,7 +109,9 @@ def collage(kind, how, people, tops, rng):
         lefts = [margins[:2].sum() + beside.width, margins[0]]
     left, top = round(lefts[0]), HEIGHT - customer.height
     photo.paste(customer, (left, top))
-    photo.paste(beside, (round(lefts[1]), round(hung * (HEIGHT - beside.height))))
+    layer = Image.new("RGB", photo.size, "white") if kind == "close pair" else photo
+    layer.paste(beside, (round(lefts[1]), round(hung * (HEIGHT - beside.height))))
+    photo = ImageChops.darker(photo, layer)
     box = left, top, left + customer.width, HEIGHT
     return Collage(kind, how, photo, None if kind.endswith("pair") else box)
 
@@ -136,7 +140,7 @@ def main():
     parser.add_argument("bundle", type=Path)
     parser.add_argument("data", type=Path)
     parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument("--count", type=int, default=240)
+    parser.add_argument("--count", type=int, default=270)
     args = parser.parse_args()
     counts = {kind: Counter() for kind in CLEAR + DOUBTFUL}
     with TryOn.load(args.bundle, threads=1) as model:

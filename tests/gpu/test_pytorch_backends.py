@@ -159,7 +159,7 @@ def test_every_architecture_builds_and_runs(kind, fake, monkeypatch, checkpoint_
         options = ["--backend=pytorch", "--max-batch=2", f"-o{tmp_path / 'bundle'}"]
         assert export.main(["build", *arguments, *options]) == 0
     whole = Bundle.open(tmp_path / "bundle")
-    assert len(whole.manifest.networks) == (1 if kind in ("dmvton", "flowstyle") else 3)
+    assert len(whole.manifest.networks) == {"built-in, with pose": 4, "outfits": 3}.get(kind, 1)
     for bundle in map(whole.for_job, whole.manifest.networks):
         fake_pytorch.capture_on_meta(bundle, bundle.network.max_batch, monkeypatch)
         with monkeypatch.context() as patch:

@@ -7,36 +7,16 @@ import numpy as np
 import pytest
 from drawn_photos import scene, shirt, shirt_mask
 from PIL import Image
+from stand_in_search import NETWORKS, SIZE, StandInSearch, body
 
 from metafit import EncodingCache, TryOn
 from metafit.errors import InputError
-from metafit.images.affine import Affine
 from metafit.pipelines.faults import FAULTS
+from metafit.pipelines.tops import pipeline
 from metafit.pipelines.tops.composite import composite
+from metafit.pipelines.tops.customer import fault_of
 from metafit.pipelines.tops.garment import place_garment
-from metafit.pipelines.tops.person import fault_of, find_person, frame_person
-from metafit.pipelines.tops.pose import Body, Joint, PoseFinder
-
-SIZE = (256, 192)
-USUAL = {
-    Joint.NOSE: (96, 38, 96, 38),
-    Joint.LEFT_EAR: (112, 34, 80, 34),
-    Joint.LEFT_MOUTH: (102, 50, 90, 50),
-    Joint.LEFT_SHOULDER: (136, 85, 56, 85),
-    Joint.LEFT_ELBOW: (150, 145, 42, 145),
-    Joint.LEFT_WRIST: (155, 200, 37, 200),
-    Joint.LEFT_HIP: (118, 204, 72, 204),
-}
-
-
-def body(scale=1.0, corner=(0, 0), **moved):
-    """As the networks were trained, in a frame of this scale and corner."""
-    joints, mask = np.zeros((39, 2), np.float32), np.zeros(SIZE, np.float32)
-    for joint, places in USUAL.items():
-        joints[joint : joint + 2] = np.reshape(moved.get(joint.name, places), (2, 2))
-    mask[10:, 35:157] = 1
-    to_photo = Affine.scaling(scale, corner)
-    return Body(joints * scale + np.float32(corner), np.ones(39), 0.9, mask, to_photo)
+from metafit.pipelines.tops.person import frame_person
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -50,41 +30,20 @@ def test_the_frame_is_found_at_any_scale_and_place(seed):
 
 
 @pytest.mark.parametrize(
-    ("bodies", "words"),
+    ("pose", "words"),
     [
-        ([body(), body(0.9, (300, 0))], "more than one person"),
-        ([body(), body(0.4, (300, 0))], None),
-        ([body(corner=(0, -60))], None),  # cut off at the chin
-        ([body(corner=(0, -110))], "not all in it"),
-        ([body(corner=(0, 250))], "not all in it"),
-        ([body(LEFT_HIP=(210, 150, 170, 170))], "bent over"),
-        ([body(LEFT_SHOULDER=(106, 85, 86, 85))], "from the side"),
-        ([body(LEFT_SHOULDER=(56, 85, 136, 85))], "from behind"),
-        ([body(0.1)], "too small"),
+        (body(corner=(0, -60)), None),  # cut off at the chin
+        (body(corner=(0, -110)), "not all in it"),
+        (body(corner=(0, 250)), "not all in it"),
+        (body(LEFT_HIP=(210, 150, 170, 170)), "bent over"),
+        (body(LEFT_SHOULDER=(106, 85, 86, 85)), "from the side"),
+        (body(LEFT_SHOULDER=(56, 85, 136, 85)), "from behind"),
+        (body(0.1), "too small"),
     ],
 )
-def test_what_cannot_work_is_named(bodies, words):
-    fault = fault_of(bodies, (400, 600))
+def test_what_cannot_work_is_named(pose, words):
+    fault = fault_of(pose, (400, 600))
     assert fault is None if words is None else words in FAULTS[fault]
-
-
-@pytest.mark.parametrize(
-    ("columns", "colour", "found"),
-    [
-        ((80, 112), (225, 175, 150), True),
-        ((80, 112), (90, 58, 42), True),
-        ((80, 112), (70, 90, 160), False),  # a collar
-        ((93, 99), (225, 175, 150), False),  # a wooden hanger
-        ((10, 42), (225, 175, 150), False),  # a raised arm
-        ((0, 192), (225, 175, 150), False),  # a wall
-    ],
-)
-def test_a_body_without_a_face_needs_a_neck_that_fits_it(columns, colour, found, monkeypatch):
-    headless, photo = body(corner=(0, -60)), np.full((196, 192, 3), 240, np.uint8)
-    photo[:20, slice(*columns)] = colour
-    monkeypatch.setattr(PoseFinder, "_search", lambda *_: [])
-    monkeypatch.setattr(PoseFinder, "_body", lambda *_: headless)
-    assert find_person(photo, PoseFinder(None, None)) is (headless if found else None)
 
 
 def test_spread_sleeves_are_stretched_to_the_usual_box():
@@ -141,25 +100,19 @@ def test_stripes_too_fine_for_the_network_are_in_the_result():
     assert np.abs(np.int16(aligned) - unaligned).max() <= 8
 
 
-class Finder:
-    def __init__(self, *bodies):
-        self.bodies, self.looks = list(bodies), 0
-
-    def find(self, photo):
-        self.looks += 1
-        return self.bodies if photo.shape[0] > photo.shape[1] * 1.4 else []
-
-    def look_again(self, photo):
-        return []
-
-    below_necks = look_again
-
-
 @pytest.fixture
-def model(bundle):
-    """It finds a person in any tall photo."""
+def model(bundle, monkeypatch):
+    """It finds a person in any tall photo, and in any of the network's size but a blank one."""
+
+    def search(_, photo):
+        height, width, _ = photo.shape
+        if (height, width) == model.size:
+            return StandInSearch(photo, [body(height / 256)] if np.ptp(photo) else [])
+        return StandInSearch(photo, [body(1.5, (50, 40))] if height > 1.4 * width else [])
+
+    monkeypatch.setattr(pipeline, "Search", search)
     with TryOn.load(bundle) as model:
-        model.pipeline.finder = Finder(body(1.5, (50, 40)))
+        model.pipeline.finder = NETWORKS
         yield model
 
 
@@ -183,8 +136,9 @@ def test_every_way_in_gives_the_photo_back_at_its_size(model):
 def test_a_photo_of_the_networks_size_goes_in_unchanged(model):
     photo = scene(0, model.size[::-1])
     assert np.array_equal(model.prepare_person(photo).tensors["person_pixels"], photo)
-    assert model.pipeline.finder.looks == 0
     assert model(photo, shirt(), shirt_mask()).size == photo.size
+    with pytest.raises(InputError, match="nobody was found"):
+        model.prepare_person(Image.new("RGB", photo.size, "white"))
 
 
 def test_swapped_photos_are_refused(model):
@@ -194,3 +148,17 @@ def test_swapped_photos_are_refused(model):
     worn.paste(shirt())
     with pytest.raises(InputError, match=r"garment photo: it shows a person"):
         model.prepare_garment(worn)
+
+
+def test_a_wearer_is_named_at_any_size_and_on_any_backdrop(model):
+    for size in (model.size[::-1], (400, 600)):
+        busy = np.random.default_rng(0).integers(0, 256, (*size[::-1], 3), np.uint8)
+        with pytest.raises(InputError, match="garment photo: it shows a person") as refusal:
+            model.prepare_garment(busy)
+        assert refusal.value.code == "garment_is_worn"
+
+
+def test_an_unchanged_photo_is_no_result(model, monkeypatch):
+    monkeypatch.setattr(pipeline, "composite", lambda scene, *_: scene.photo.copy())
+    with pytest.raises(InputError, match="did not land on the person"):
+        model(scene(0, (400, 600)), shirt(), shirt_mask())

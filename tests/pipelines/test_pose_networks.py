@@ -3,7 +3,8 @@
 import importlib.util
 import json
 import zipfile
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -15,7 +16,9 @@ from metafit.bundle import Bundle
 from metafit.cli.export import main
 from metafit.errors import CheckpointError, InputError
 from metafit.models import blazepose
-from metafit.pipelines.tops.person import find_person
+from metafit.pipelines.settings import Settings
+from metafit.pipelines.tops.customer import find_customer
+from metafit.pipelines.tops.pose import Search
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick_traces")]
 
@@ -98,9 +101,8 @@ def test_their_engines_build(files, checkpoint_of, tmp_path, monkeypatch):
 def test_shoulders_and_hips_are_near_mediapipes(model, reference_data):
     errors = []
     for name, joints in json.loads((reference_data / "pose/expected.json").read_text()).items():
-        [body] = model.pipeline.finder.find(
-            np.asarray(Image.open(reference_data / "viton/test_img" / name))
-        )
+        photo = np.asarray(Image.open(reference_data / "viton/test_img" / name))
+        [body] = Search(model.pipeline.finder, photo).by_faces()
         apart = body.joints[[11, 12, 23, 24]] - np.array(joints)[[11, 12, 23, 24], :2]
         errors += [*np.hypot(*apart.T) / body.torso]
     assert np.median(errors) < 0.03
@@ -141,7 +143,7 @@ def test_real_people_come_back_as_they_were_but_for_the_top(shown, model, refere
 
 def test_real_photos_the_wrong_way_round_are_refused(model, reference_data):
     for photo in people(reference_data):
-        with pytest.raises(InputError):
+        with pytest.raises(InputError, match="it shows a person"):
             model.prepare_garment(photo)
     for file in reference_data.glob("photos/garments/*"):
         with pytest.raises(InputError, match="person photo"):
@@ -167,15 +169,57 @@ def test_people_cut_off_at_the_chin_are_found_and_are_no_garments(model, referen
         labels = Image.open(reference_data / f"viton/test_parse/{file.stem}.png")
         photo = np.asarray(enlarged(Image.open(file).convert("RGB")))
         cut, _ = cut_at_the_chin(photo, np.asarray(enlarged(labels)))
-        faceless += not finder.find(cut) + finder.look_again(cut)
+        faceless += not Search(finder, cut).by_faces()
         with suppress(InputError):
             as_garments.append(model.prepare_garment(cut))
         with suppress(InputError):
-            [whole] = finder.find(photo)
-            if body := find_person(cut, finder):
+            [whole] = Search(finder, photo).by_faces()
+            if body := find_customer(Search(finder, cut)):
                 apart = body.joints + np.array([0, len(photo) - len(cut)]) - whole.joints
                 errors.append(np.abs(apart[[11, 12, 23, 24]]).mean() / whole.torso)
-    assert faceless >= 4  # so many need the neck
+    assert faceless >= 4  # so many need the segmenter
     assert len(errors) >= 22
-    assert len(as_garments) <= 1  # 2 of all 96 pass, and 27 without the neck
+    assert len(as_garments) <= 1
     assert np.percentile(errors, 90) < 0.1
+
+
+@pytest.fixture(scope="module")
+def stored(model):
+    """The same bundle as it was built before the segmenter was added."""
+    networks = {job: n for job, n in model.bundle.manifest.networks.items() if job != "segmenter"}
+    manifest = replace(model.bundle.manifest, networks=networks)
+    with TryOn.open(replace(model.bundle, manifest=manifest), Settings()) as stored:
+        yield stored
+
+
+def test_a_bundle_without_the_segmenter_frames_people_alike(model, stored, reference_data):
+    assert (stored.settings.fit, stored.pipeline.finder.segmenter) == ("auto", None)
+    for photo in people(reference_data):
+        assert np.array_equal(*(m.prepare_person(photo).record.framed for m in (model, stored)))
+
+
+def test_the_customer_is_dressed_or_nobody(model, reference_data):
+    cases = reference_data / "cases"
+    for name in ("selfie_and_poster", "chin_cut_and_poster"):  # The poster is on the right.
+        scene = model.prepare_person(cases / f"people/{name}.jpg").record
+        assert scene.to_photo([96, 128])[0] < scene.photo.shape[1] / 2
+    for name in ("large_poster", "two_people", "from_behind", "handbag"):
+        with pytest.raises(InputError):
+            model.prepare_person(cases / f"people/{name}.jpg")
+    model.prepare_garment(cases / "garments/printed_face.jpg")
+
+
+def test_the_wrong_one_is_never_dressed_in_collages(model, reference_data):
+    from benchmarks.collages import CLEAR, collages, verdict
+
+    verdicts = [(each.kind, verdict(model, each)) for each in collages(reference_data, 1, 27)]
+    assert "wrong" not in {what for _, what in verdicts}
+    assert np.mean([what == "served" for kind, what in verdicts if kind in CLEAR]) >= 0.85
+
+
+def test_at_the_networks_size_people_pass_and_garments_do_not(model, reference_data):
+    for folder in ("test_img", "test_clothes"):
+        for file in sorted(reference_data.glob(f"viton/{folder}/*"))[:6]:
+            refusal = pytest.raises(InputError, match="nobody")
+            with nullcontext() if folder == "test_img" else refusal:
+                assert model.prepare_person(file).record is None

@@ -3,6 +3,9 @@
 _STAND = "stand upright and face the camera"
 FAULTS = {
     "several_people": "it shows more than one person; take a photo of yourself alone",
+    "person_unclear": (
+        "it is unclear whom to dress; stand alone, clear of other people, posters and clothes"
+    ),
     "torso_cut_off": (
         "the upper body is not all in it; step back, to show both shoulders and the hips"
     ),

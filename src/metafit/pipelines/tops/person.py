@@ -1,23 +1,20 @@
-"""Choosing the person in a photo, and framing them as the networks saw people in training.
+"""Framing a person as the networks saw people in training.
 
 The usual places are medians over VITON, in a frame of 256 × 192.
 """
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import cv2
 import numpy as np
 
 from metafit.bundle.signature import Size
-from metafit.errors import InputError
 from metafit.images.affine import Affine
 from metafit.images.decode import Pixels
 from metafit.images.resizing import resized
-from metafit.pipelines.faults import FAULTS
 from metafit.pipelines.tops.filters import disc
-from metafit.pipelines.tops.pose import Body, Floats, Joint, PoseFinder, distinct
+from metafit.pipelines.tops.pose import Body, Floats, Joint
 
 USUAL_HEIGHT, USUAL_WIDTH = 256, 192
 _USUAL_SHOULDERS, _USUAL_HIPS = np.array([96, 85]), np.array([95, 204])
@@ -40,53 +37,6 @@ class Scene:
     @property
     def nbytes(self) -> int:
         return self.photo.nbytes + 3 * self.face.nbytes
-
-
-def find_person(photo: Pixels, finder: PoseFinder) -> Body | None:
-    """Find the person to dress, or raise an InputError that tells a shopper what to do."""
-    size, bodies = photo.shape[:2], finder.find(photo)
-    if bodies and not fault_of(bodies, size):
-        return bodies[0]
-    # Without a face, one look can get the pose wrong, or miss the person. With one, it is trusted.
-    further = finder.look_again(photo) + finder.below_necks(photo)
-    headless = [body for body in further if body.is_headless]
-    for body in sorted(headless, key=lambda body: -body.score):
-        others = [b for b in distinct(bodies + further) if _gap(b, body) > body.shoulder_width]
-        if not fault_of([body, *others], size):
-            return body
-    if not (bodies := bodies or distinct(further)):
-        return None
-    if fault := fault_of(bodies, size):
-        raise InputError(FAULTS[fault], fault)
-    return bodies[0]
-
-
-def _gap(one: Body, other: Body) -> float:
-    """Measure the sideways distance between two chests."""
-    return float(abs(one.between(Joint.LEFT_SHOULDER) - other.between(Joint.LEFT_SHOULDER))[0])
-
-
-def fault_of(bodies: Sequence[Body], photo_size: Size) -> str | None:
-    """Name the first body's fault in `FAULTS`, if it has one. The others come largest first."""
-    body, *others = bodies
-    height, width = photo_size
-    shoulders, hips = body.between(Joint.LEFT_SHOULDER), body.between(Joint.LEFT_HIP)
-    (left_x, _), (right_x, _) = body.both(Joint.LEFT_SHOULDER)
-    waist, slack = shoulders + 0.6 * (hips - shoulders), 0.05 * body.torso
-    needed = np.array([*body.both(Joint.LEFT_SHOULDER), waist])
-    if others and others[0].torso > 0.7 * body.torso:
-        return "several_people"
-    if (needed < -slack).any() or (needed > np.array([width, height]) + slack).any():
-        return "torso_cut_off"
-    if (hips - shoulders)[1] < body.torso * math.cos(math.radians(25)):
-        return "not_upright"
-    if body.shoulder_width < 0.4 * body.torso:
-        return "side_view"
-    if left_x < right_x:
-        return "back_view"
-    if body.torso < 24:
-        return "person_too_small"
-    return None
 
 
 def frame_person(photo: Pixels, body: Body, size: Size) -> Scene:

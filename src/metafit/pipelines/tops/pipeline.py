@@ -21,9 +21,10 @@ from metafit.images.sources import blaming
 from metafit.pipelines.protocol import Pipeline, Prepared
 from metafit.pipelines.settings import Mode, Settings
 from metafit.pipelines.tops.composite import NEEDED, composite
+from metafit.pipelines.tops.customer import find_customer, refuse_wearer, shows_anyone
 from metafit.pipelines.tops.garment import Cloth, cloth_of, place_garment
-from metafit.pipelines.tops.person import Scene, find_person, frame_person
-from metafit.pipelines.tops.pose import Floats, PoseFinder
+from metafit.pipelines.tops.person import Scene, frame_person
+from metafit.pipelines.tops.pose import Floats, PoseNetworks, Search
 from metafit.runtime.backend import Tensors
 from metafit.runtime.encodings import Feed
 from metafit.sheets import flow_picture, image_of, tensor_picture
@@ -67,7 +68,7 @@ class Trace:
 class TopPipeline(Pipeline[Record]):
     """Frames the person and the top, and lays the network's result back into the photo."""
 
-    helper_jobs = ("detector", "landmarks")
+    helper_jobs = PoseNetworks._fields
     stage_names = ("frame", "mask", "warped_garment", "blend_mask", "flow")
     unchanged_roles = ("person",)
 
@@ -89,9 +90,9 @@ class TopPipeline(Pipeline[Record]):
         return super().helpers_used(settings, bundle) if settings.fit == "auto" else ()
 
     @cached_property
-    def finder(self) -> PoseFinder | None:
-        runs = [self.helpers[job].run for job in self.helper_jobs if job in self.helpers]
-        return PoseFinder(*runs) if runs else None
+    def finder(self) -> PoseNetworks | None:
+        runs = {job: helper.run for job, helper in self.helpers.items()}
+        return PoseNetworks(**runs) if runs else None
 
     def prepare(
         self, role: str, source: ImageSource, mask: ImageSource | None, mode: Mode
@@ -116,9 +117,10 @@ class TopPipeline(Pipeline[Record]):
         scene, cloth = (photo.record for photo in photos)
         picture: Pixels = made["picture"]
         if isinstance(scene, Scene) and isinstance(cloth, Cloth):
-            return composite(
-                scene, cloth, made, self.corners, self.settings.old_clothes or "remove"
-            )
+            old_clothes = self.settings.old_clothes or "remove"
+            picture = composite(scene, cloth, made, self.corners, old_clothes)
+            if np.array_equal(picture[::4, ::4], scene.photo[::4, ::4]):
+                raise InputError("the garment did not land on the person", "garment_not_placed")
         return picture
 
     def trace(self, photos: Sequence[Prepared[Record]], made: Tensors, picture: Pixels) -> Trace:
@@ -133,16 +135,16 @@ class TopPipeline(Pipeline[Record]):
     def before(self, person: Prepared[Record]) -> Pixels:
         return person.record.photo if isinstance(person.record, Scene) else super().before(person)
 
-    def _person(self, finder: PoseFinder, source: ImageSource) -> Prepared[Record]:
+    def _person(self, finder: PoseNetworks, source: ImageSource) -> Prepared[Record]:
         [x], side = (
             self.signature.photos["person"],
             max(self.settings.max_side, _LEAST_WORKING_SIDE),
         )
         read = read_photo(source, round(_NEARLY * side))
-        if read.size == x.size:
-            return Prepared({x.pixels: np.array(read.image)}, "person", None)
         photo = within(np.asarray(read.image), side, read.size)
-        if (body := find_person(photo, finder)) is None:
+        if read.size == x.size and shows_anyone(Search(finder, photo)):
+            return Prepared({x.pixels: photo.copy()}, "person", None)
+        if read.size == x.size or (body := find_customer(Search(finder, photo))) is None:
             try:
                 find_silhouette(read.image, read.size)
                 advice = "it looks like a product's photo, so are the two photos swapped?"
@@ -153,21 +155,24 @@ class TopPipeline(Pipeline[Record]):
         return Prepared({x.pixels: scene.framed}, "person", scene)
 
     def _garment(
-        self, finder: PoseFinder, source: ImageSource, mask: ImageSource | None
+        self, finder: PoseNetworks, source: ImageSource, mask: ImageSource | None
     ) -> Prepared[Record]:
         inputs, size = self.signature.photos["garment"], self.signature.size
-        read, grey = read_garment(source, mask, _GARMENT_SIDE, longest=True)
+        try:
+            read, grey = read_garment(source, mask, _GARMENT_SIDE, longest=True)
+        except InputError as error:
+            if mask is None and error.code in ("no_garment", "not_a_top"):
+                with blaming("garment photo", source):
+                    photo = np.asarray(read_photo(source, _GARMENT_SIDE).in_proportion())
+                    refuse_wearer(Search(finder, photo))
+            raise
         with blaming("garment photo", source):
             photo = np.asarray(read.in_proportion())
+            if mask is None:
+                refuse_wearer(Search(finder, photo))
             if read.size == size:
                 garment, silhouette = photo.copy(), Framing.of(size, size, "pad").mask(grey)
                 cloth = cloth_of(garment, silhouette[..., 0], garment, silhouette[..., 0])
-            elif mask is None and (finder.find(photo) or finder.below_necks(photo)):
-                raise InputError(
-                    "it shows a person; give a photo of the garment alone, or its mask. "
-                    "Are the two photos swapped?",
-                    "garment_is_worn",
-                )
             else:
                 garment, silhouette, cloth = place_garment(photo, np.asarray(grey), size)
         pixels = {x.pixels: silhouette if x.kind == "mask" else garment for x in inputs}

@@ -1,31 +1,33 @@
-"""Finding the people in a photo, with BlazePose's detector and its landmark network."""
+"""Looking for people in a photo, with BlazePose's two networks and a segmenter."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from enum import IntEnum
 from itertools import product
 from typing import NamedTuple
 
 import cv2
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from metafit.bundle.measures import Arrays
 from metafit.images.affine import Affine
 from metafit.images.decode import Pixels
-from metafit.images.shapes import like_skin
 
 Floats = NDArray[np.float32]
+Point = NDArray[np.floating]
+Region = NDArray[np.bool_]
+"""A part of the photo, which is squeezed to the size `GRID`."""
 RunNetwork = Callable[[Arrays], Arrays]
 
+GRID = (256, 256)
 _DETECTOR_SIDE, _LANDMARKS_SIDE = 224, 256
 _SURE = 0.5
 _ALIVE = 0.72
 """Among 110 photos of each, people scored 0.75 or more, and garments alone 0.68 or less."""
+_PLAIN_FACE = 0.85  # A roll neck laid flat has scored 0.8.
 _MOST_PEOPLE = 3
-_TORSO_SHARES = (0.65, 0.45, 0.3)
-"""First guesses at a torso's length, as shares of the photo's height."""
 _CROP_IN_TORSOS = 2.1
 
 
@@ -42,11 +44,13 @@ class Body:
     """One person's pose. Places are x and y in the photo's pixels, from its outer corner."""
 
     joints: Floats
-    seen: Floats
-    """How visible each joint is, from 0 to 1."""
-    score: float
+    face: float
+    """How sure the detector is of the face, from 0 to 1; 0 if the pose was found without one."""
+    presence: float
     mask: Floats
     mask_to_photo: Affine
+    region: Region
+    """Where the mask lies."""
 
     def both(self, left: Joint) -> Floats:
         return self.joints[left : left + 2]
@@ -67,96 +71,93 @@ class Body:
         """Whether the top of the photo cuts off the eyes, or more."""
         return bool(self.joints[Joint.NOSE, 1] < 0.15 * self.torso)
 
+    @property
+    def shows_face(self) -> bool:
+        return self.face > _PLAIN_FACE and not self.is_headless
 
-@dataclass(frozen=True)
-class PoseFinder:
+
+class PoseNetworks(NamedTuple):
     detector: RunNetwork
     landmarks: RunNetwork
+    segmenter: RunNetwork | None = None
+    """Bundles built before it was added have none."""
 
-    def find(self, photo: Pixels) -> list[Body]:
-        """Find the people in one look at the whole photo, the largest first."""
-        height, width, _ = photo.shape
-        centre = np.array([width, height]) / 2
-        return distinct(self._search(_Pyramid(photo), centre, max(width, height)))
 
-    def look_again(self, photo: Pixels) -> list[Body]:
-        """Search wider and closer views. One person may be found several times."""
-        levels, windows = _Pyramid(photo), _windows(*photo.shape[1::-1])
-        return [body for window in windows for body in self._search(levels, *window)]
+class Search:
+    """The ways to look for people in one photo.
 
-    def below_necks(self, photo: Pixels) -> list[Body]:
-        """Find people cut off at the chin, whom the detector misses, since it looks for faces.
+    A view is a map from a square of side 1 to a part of the photo.
+    """
 
-        The landmark network takes a shirt for a person too, so a neck must fit what it finds.
-        """
-        levels = _Pyramid(photo)
-        return [
-            body
-            for neck, share in product(_necks(photo), _TORSO_SHARES)
-            for body in self._followed(levels, neck.centre, share * len(photo))
-            if body.score > _SURE and neck.belongs_to(body)
-        ]
+    def __init__(self, networks: PoseNetworks, photo: Pixels) -> None:
+        self.networks, self.size = networks, (photo.shape[0], photo.shape[1])
+        self.grid_to_photo = Affine.scaling(np.divide(self.size[::-1], GRID))
+        self._levels = [photo]  # and its halvings, so that no square is sampled too sparsely
 
-    def _followed(self, levels: "_Pyramid", x: float, torso: float) -> Iterator[Body]:
-        """Refine a guess at a torso under the top edge, framing each look by the last answer."""
-        hips, shoulders = np.array([x, 1.2 * torso]), np.array([x, 0.2 * torso])
-        for look in range(3):
-            body = self._body(levels, hips, _CROP_IN_TORSOS * (shoulders - hips))
-            hips, shoulders = body.between(Joint.LEFT_HIP), body.between(Joint.LEFT_SHOULDER)
-            if look:  # The first mostly echoes the guess.
-                yield body
+    def hide(self, corners: ArrayLike) -> None:
+        """Black out a box for all later looks. The caller's photo is left alone."""
+        self._levels, (one, other) = [self._levels[0].copy()], np.asarray(corners, int).tolist()
+        cv2.rectangle(self._levels[0], one, other, (0, 0, 0), cv2.FILLED)
 
-    def _search(self, levels: "_Pyramid", centre: NDArray[np.float64], side: float) -> list[Body]:
-        square, to_photo = levels.square(centre, np.array([0, -side / 2]), _DETECTOR_SIDE)
-        made = self.detector({"square_pixels": square})
+    def close_views(self) -> list[Affine]:
+        """Cover the photo with overlapping squares, half as long as it is."""
+        side = max(self.size) / 2
+        tops, lefts = (
+            np.linspace(0, length - side, math.ceil(2 * length / side - 1))
+            if length > side
+            else [(length - side) / 2]
+            for length in self.size
+        )
+        return [Affine.scaling(side, corner) for corner in product(lefts, tops)]
+
+    def marked(self, view: Affine | None = None) -> Region:
+        """Mark all that may be a person. The landmark network stands in for a missing segmenter."""
+        view = view or Affine.scaling(self.size[::-1])
+        to_photo = Affine.scaling(1 / _LANDMARKS_SIDE).then(view)
+        run = self.networks.segmenter or self.networks.landmarks
+        [chances] = run({"square_pixels": self._sampled(to_photo, _LANDMARKS_SIDE)})["body"]
+        return self._on_grid(chances, to_photo)
+
+    def by_faces(self, view: Affine | None = None) -> list[Body]:
+        """Find the pose below each face in a view, by default of the whole photo."""
+        side = max(self.size)
+        view = view or Affine.scaling(side, np.subtract(self.size[::-1], side) / 2)
+        to_photo = Affine(view.axes / _DETECTOR_SIDE, view.shift)
+        made = self.networks.detector({"square_pixels": self._sampled(to_photo, _DETECTOR_SIDE)})
         bodies = []
         for score, places in _merged(made["scores"], made["places"]):
             hips, above = to_photo(places[4:8].reshape(2, 2) * _DETECTOR_SIDE).astype(np.float32)
-            body = self._body(levels, hips, 1.25 * (above - hips))
-            if body.score > _SURE and body.torso >= 1:
-                bodies.append(replace(body, score=score))
-        return bodies
+            bodies.append(self._body(hips, 1.25 * (above - hips), score))
+        return [body for body in bodies if body.presence > _SURE and body.torso >= 1]
 
-    def _body(
-        self, levels: "_Pyramid", hips: NDArray[np.floating], up: NDArray[np.floating]
-    ) -> Body:
-        """Run the landmark network on one square. The body's score is that network's own."""
-        square, to_photo = levels.square(hips, up, _LANDMARKS_SIDE)
-        found = self.landmarks({"square_pixels": square})
+    def by_torso(self, shoulders: Point, hips: Point) -> Iterator[Body]:
+        """Refine a guess at a torso in three looks, each framed by the last answer."""
+        for _ in range(3):
+            body = self._body(hips, _CROP_IN_TORSOS * (shoulders - hips), face=0)
+            if body.torso < 1:
+                return
+            yield body
+            shoulders, hips = body.between(Joint.LEFT_SHOULDER), body.between(Joint.LEFT_HIP)
+
+    def _body(self, hips: Point, up: Point, face: float) -> Body:
+        """Run the landmark network on the square whose top is `up` from its centre, the hips."""
+        axes = np.array([[-up[1], -up[0]], [up[0], -up[1]]], np.float64) * 2 / _LANDMARKS_SIDE
+        to_photo = Affine(axes, hips - axes.sum(1) * _LANDMARKS_SIDE / 2)
+        found = self.networks.landmarks({"square_pixels": self._sampled(to_photo, _LANDMARKS_SIDE)})
         joints = to_photo(found["joints"][:, :2] * _LANDMARKS_SIDE).astype(np.float32)
-        seen, [score], [mask] = found["joints"][:, 3], found["presence"], found["body"]
-        return Body(joints, seen, float(score), mask, to_photo)
+        [presence], [mask] = found["presence"], found["body"]
+        return Body(joints, face, float(presence), mask, to_photo, self._on_grid(mask, to_photo))
 
+    def _on_grid(self, chances: Floats, to_photo: Affine) -> Region:
+        return self.grid_to_photo.then(to_photo.inverse()).sample(chances, GRID) > _SURE
 
-def distinct(bodies: Iterable[Body]) -> list[Body]:
-    """Keep the surest detection of each person, and sort them by size, the largest first."""
-    kept: list[Body] = []
-    for body in sorted(bodies, key=lambda body: -body.score):
-        chest = body.between(Joint.LEFT_SHOULDER)
-        if all(math.dist(chest, b.between(Joint.LEFT_SHOULDER)) > 0.35 * b.torso for b in kept):
-            kept.append(body)
-    return sorted(kept, key=lambda body: -body.torso)
-
-
-class _Pyramid:
-    """A photo and its halvings, so that no square of it is sampled too sparsely."""
-
-    def __init__(self, photo: Pixels) -> None:
-        self._levels = [photo]
-
-    def square(
-        self, centre: NDArray[np.floating], up: NDArray[np.floating], side: int
-    ) -> tuple[Pixels, Affine]:
-        """Cut a square whose top is `up` from its centre. Return it and its map to the photo."""
-        axes = np.array([[-up[1], -up[0]], [up[0], -up[1]]], np.float64) * 2 / side
-        to_photo = Affine(axes, centre - axes.sum(1) * side / 2)
-        level = int(math.log2(max(1, 1.2 * to_photo.zoom[0])))
+    def _sampled(self, to_photo: Affine, side: int) -> Pixels:
+        level = int(math.log2(max(1, 1.2 * to_photo.zoom.min())))
         while len(self._levels) <= level and min(self._levels[-1].shape[:2]) > 1:
             half = cv2.resize(self._levels[-1], None, fx=0.5, fy=0.5, interpolation=cv2.INTER_AREA)
             self._levels.append(np.asarray(half, np.uint8))
         level = min(level, len(self._levels) - 1)
-        to_level = to_photo.then(Affine.scaling(0.5**level))
-        return to_level.sample(self._levels[level], (side, side)), to_photo
+        return to_photo.then(Affine.scaling(0.5**level)).sample(self._levels[level], (side, side))
 
 
 def _merged(scores: Floats, places: Floats) -> Iterator[tuple[float, Floats]]:
@@ -172,41 +173,3 @@ def _merged(scores: Floats, places: Floats) -> Iterator[tuple[float, Floats]]:
         same = shared >= 0.3 * (areas + areas[best] - shared)
         yield float(scores[best]), np.average(places[same], 0, scores[same])
         places, scores = places[~same], scores[~same]
-
-
-def _windows(width: int, height: int) -> Iterator[tuple[NDArray[np.float64], float]]:
-    """Yield each view's centre and side: first with room above the photo, then closer ones."""
-    for room in (0.1, 0.25, 0.5):
-        yield np.array([width, (1 - room) * height]) / 2, max(width, (1 + room) * height)
-    side = max(width, height) / 2
-    xs, ys = (
-        np.linspace(side / 2, length - side / 2, math.ceil(2 * length / side - 1))
-        if length > side
-        else [length / 2]
-        for length in (width, height)
-    )
-    yield from ((np.array([x, y]), side) for x in xs for y in ys)
-
-
-class _Neck(NamedTuple):
-    """A stretch of skin along a photo's top edge. It may take in hair."""
-
-    centre: float
-    width: float
-
-    def belongs_to(self, body: Body) -> bool:
-        (x, y), span = body.between(Joint.LEFT_SHOULDER).tolist(), body.shoulder_width
-        # Shoulders that lie further down are those of a small body, imagined on the chest.
-        attached = abs(x - self.centre) < 0.3 * span and y < 0.45 * body.torso
-        return body.is_headless and attached and 0.15 * span < self.width < 1.2 * span
-
-
-def _necks(photo: Pixels) -> list[_Neck]:
-    height = len(photo)
-    skin = like_skin(photo[: 1 + height // 100].mean(0, np.float32)).astype(np.uint8)[np.newaxis]
-    # A lock of hair or a shadow may cross a neck.
-    joined = cv2.morphologyEx(skin, cv2.MORPH_CLOSE, np.ones((1, height // 50 | 1), np.uint8))
-    runs = np.flatnonzero(np.diff(joined[0], prepend=0, append=0)).reshape(-1, 2).tolist()
-    necks = [_Neck((start + stop) / 2, stop - start) for start, stop in runs]
-    wide = (neck for neck in necks if neck.width > 0.03 * height)
-    return sorted(wide, key=lambda neck: -neck.width)[:_MOST_PEOPLE]
