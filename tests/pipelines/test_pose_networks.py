@@ -53,9 +53,10 @@ def test_they_compute_what_their_own_interpreter_does(files):
     for network in blazepose.load_pose_networks():
         [square] = network.inputs(network.probe((network.side,) * 2)).values()
         # Its fast kernels differ from these by a thousandth of the body mask's largest logit.
-        plain = OpResolverType.BUILTIN_REF
+        # Only they have the segmenter's transposed convolution.
+        kernels = OpResolverType.AUTO if network.job == "segmenter" else OpResolverType.BUILTIN_REF
         theirs = Interpreter(
-            model_content=files[network.member], experimental_op_resolver_type=plain
+            model_content=files[network.member], experimental_op_resolver_type=kernels
         )
         theirs.allocate_tensors()
         theirs.set_tensor(

@@ -105,12 +105,14 @@ def _layer(
         case "CONCATENATION" if len(result) != 4:
             axis = options(tflite.ConcatenationOptions).Axis()
             return _Step(lambda *parts: torch.cat(parts, axis))
-        case "LOGISTIC" | "RELU" | "HARD_SWISH":
-            return {"LOGISTIC": nn.Sigmoid, "RELU": nn.ReLU, "HARD_SWISH": nn.Hardswish}[kind]()
+        case "LOGISTIC":
+            return nn.Sigmoid()
+        case "RELU" | "HARD_SWISH":
+            return nn.ReLU() if kind == "RELU" else nn.Hardswish()
         case "Convolution2DTransposeBias" if result[1] == source[1] * given[0].shape[1]:
-            weight, bias = torch.tensor(given[0].transpose(3, 0, 1, 2)), torch.tensor(given[1])
+            weight, bias = given[0].transpose(3, 0, 1, 2), given[1]
             transposed = nn.ConvTranspose2d(source[3], result[3], weight.shape[2], weight.shape[2])
-            transposed.load_state_dict({"weight": weight, "bias": bias})
+            transposed.load_state_dict({"weight": torch.tensor(weight), "bias": torch.tensor(bias)})
             return transposed
     raise CheckpointError(f"metafit cannot convert this TensorFlow Lite op: {kind}")
 

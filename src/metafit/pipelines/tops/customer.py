@@ -52,7 +52,7 @@ def find_customer(search: Search) -> Body | None:
 
 def shows_anyone(search: Search) -> bool:
     """Tell whether a photo that is framed already has a person in it."""
-    marked = search.marked()
+    marked = search.marked() if search.networks.segmenter else np.zeros(GRID, bool)
     # From a head to the lower edge, as in training. A garment has a margin there.
     fills_frame = marked[: GRID[0] // 4].any() and marked[-1].mean() > 0.15
     return bool(fills_frame or _everyone(search)[0])
@@ -203,7 +203,7 @@ def _rows(region: Region) -> range:
 
 
 def _share(part: Region, whole: Region) -> float:
-    return np.count_nonzero(part & whole) / max(1, np.count_nonzero(whole))
+    return float(np.count_nonzero(part & whole) / (np.count_nonzero(whole) or 1))
 
 
 def _largest_piece(region: Region) -> Region:
