@@ -111,7 +111,7 @@ class Pipeline(Protocol[Record]):
     @classmethod
     def helpers_used(cls, settings: Settings, bundle: Bundle) -> tuple[str, ...]:
         """List the jobs of the further networks that will run with these settings."""
-        return tuple(job for job in cls.helper_jobs if job in bundle.manifest.networks)
+        return cls.helper_jobs if set(cls.helper_jobs) <= bundle.manifest.networks.keys() else ()
 
     @classmethod
     def require_file_support(cls, settings: Settings, bundle: Bundle) -> None:

@@ -87,7 +87,8 @@ class TopPipeline(Pipeline[Record]):
 
     @classmethod
     def helpers_used(cls, settings: Settings, bundle: Bundle) -> tuple[str, ...]:
-        return super().helpers_used(settings, bundle) if settings.fit == "auto" else ()
+        jobs = tuple(job for job in cls.helper_jobs if job in bundle.manifest.networks)
+        return jobs if settings.fit == "auto" and {"detector", "landmarks"} <= {*jobs} else ()
 
     @cached_property
     def finder(self) -> PoseNetworks | None:
