@@ -162,3 +162,12 @@ def test_an_unchanged_photo_is_no_result(model, monkeypatch):
     monkeypatch.setattr(pipeline, "composite", lambda scene, *_: scene.photo.copy())
     with pytest.raises(InputError, match="did not land on the person"):
         model(scene(0, (400, 600)), shirt(), shirt_mask())
+
+
+def test_keep_also_holds_for_a_photo_of_the_networks_size(model):
+    photo = np.asarray(scene(0, model.size[::-1]))
+    model.pipeline.settings = dataclasses.replace(model.settings, old_clothes="keep")
+    trace = model.trace(photo, shirt(), shirt_mask())
+    far = cv2.dilate(np.uint8(trace.warped_mask[0] > 0.5), np.ones((13, 13))) == 0
+    assert far.any()
+    assert np.array_equal(trace.picture[far], photo[far])

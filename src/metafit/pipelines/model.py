@@ -149,7 +149,8 @@ class Model:
 
     def _usable_in_place(self, role: str, source: Any) -> bool:
         """Tell whether `source` is a device array that can be the network's input as it is."""
-        if not (on_gpu(source) and role in self.pipeline.unchanged_roles):
+        is_unchanged = role in self.pipeline.unchanged_roles and self.settings.old_clothes != "keep"
+        if not (is_unchanged and on_gpu(source)):
             return False
         interface, (height, width) = source.__cuda_array_interface__, self.size
         return (

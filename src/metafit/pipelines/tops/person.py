@@ -59,6 +59,14 @@ def frame_person(photo: Pixels, body: Body, size: Size) -> Scene:
     return Scene(photo, to_photo, resized(whole, size), *_zones(body, to_photo, size))
 
 
+def already_framed(photo: Pixels) -> Scene:
+    """Make a scene of a photo that is the network's frame, with the face in its usual place."""
+    height, width, _ = photo.shape
+    arms, face = np.zeros((2, height, width), np.float32)
+    face[: height // 8, 3 * width // 8 : 5 * width // 8] = 1
+    return Scene(photo, Affine.scaling(1), photo, np.ones_like(face), arms, face)
+
+
 def _zones(body: Body, to_photo: Affine, size: Size) -> tuple[Floats, Floats, Floats]:
     """Draw the masks of the figure, the arms and the face, in the frame."""
     zoom, unit = to_photo.zoom[1], size[0] / USUAL_HEIGHT

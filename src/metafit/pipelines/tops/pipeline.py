@@ -23,7 +23,7 @@ from metafit.pipelines.settings import Mode, Settings
 from metafit.pipelines.tops.composite import NEEDED, composite
 from metafit.pipelines.tops.customer import find_customer, refuse_wearer, shows_anyone
 from metafit.pipelines.tops.garment import Cloth, cloth_of, place_garment
-from metafit.pipelines.tops.person import Scene, frame_person
+from metafit.pipelines.tops.person import Scene, already_framed, frame_person
 from metafit.pipelines.tops.pose import Floats, PoseNetworks, Search
 from metafit.runtime.backend import Tensors
 from metafit.runtime.encodings import Feed
@@ -137,14 +137,14 @@ class TopPipeline(Pipeline[Record]):
         return person.record.photo if isinstance(person.record, Scene) else super().before(person)
 
     def _person(self, finder: PoseNetworks, source: ImageSource) -> Prepared[Record]:
-        [x], side = (
-            self.signature.photos["person"],
-            max(self.settings.max_side, _LEAST_WORKING_SIDE),
-        )
+        [x] = self.signature.photos["person"]
+        side = max(self.settings.max_side, _LEAST_WORKING_SIDE)
         read = read_photo(source, round(_NEARLY * side))
         photo = within(np.asarray(read.image), side, read.size)
         if read.size == x.size and shows_anyone(Search(finder, photo)):
-            return Prepared({x.pixels: photo.copy()}, "person", None)
+            scene = already_framed(photo := photo.copy())
+            keeps = self.settings.old_clothes == "keep"
+            return Prepared({x.pixels: photo}, "person", scene if keeps else None)
         if read.size == x.size or (body := find_customer(Search(finder, photo))) is None:
             try:
                 find_silhouette(read.image, read.size)
