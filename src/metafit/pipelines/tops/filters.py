@@ -38,4 +38,4 @@ def colour_shares(picture: Pixels, region: NDArray[np.bool_]) -> Floats:
     """Give for each pixel the share of `region` that has about the same colour."""
     bins = (picture // 32).astype(np.intp) @ (64, 8, 1)
     counts = np.bincount(bins[region], minlength=512)
-    return np.asarray(counts / max(1, counts.sum()), np.float32)[bins]
+    return np.asarray(counts[bins] / max(1, counts.sum()), np.float32)

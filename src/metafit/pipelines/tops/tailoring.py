@@ -42,7 +42,7 @@ def without_holes(scene: Scene, shown: Floats, on_mask: Mask) -> Floats:
     hidden &= colour_shares(scene.framed, on_mask & ~hidden & lower_half) < _OLD_TOPS_SHARE
     hidden &= lower_half | ~scene.face.any(0)  # Hair falls beside the neck, and skin below it.
     _, pieces, stats, _ = cv2.connectedComponentsWithStats(hidden.astype(np.uint8))
-    hidden &= (stats[:, cv2.CC_STAT_AREA] >= _SMALLEST_COVER * hidden.size)[pieces]
+    hidden &= (stats[:, cv2.CC_STAT_AREA] >= _SMALLEST_COVER * hidden.size).take(pieces)
     near = cv2.blur(cv2.dilate(hidden.astype(np.uint8), disc(2)).astype(np.float32), (3, 3))
     return np.asarray(1 - near * (1 - ramp(shown, 0.2, 0.8)), np.float32)
 
@@ -55,9 +55,11 @@ def let_out(
     cloth = on_mask.astype(np.float32)
     band = cv2.dilate(cloth, disc(reach)) - cloth
     rim = band * scene.figure * ramp(largest(picture - scene.framed), 20, 50)
-    soft, rim, band = (cv2.GaussianBlur(x, (0, 0), 1.5 * reach) for x in (cloth, rim, band))
+    soft, rim_near, band_near = (
+        cv2.GaussianBlur(x, (0, 0), 1.5 * reach) for x in (cloth, rim, band)
+    )
     # Across a straight edge, the blurred cloth's slope peaks at 1 / (sigma √2π).
-    step = reach * (1.5 * reach * np.sqrt(2 * np.pi)) * rim / (band + 1e-2)
+    step = reach * (1.5 * reach * np.sqrt(2 * np.pi)) * rim_near / (band_near + 1e-2)
     inwards = np.gradient(soft)[::-1] * step + np.indices(on_mask.shape)[::-1]
     x, y = inwards.astype(np.float32)
     places, cloth, shown = (
