@@ -1,0 +1,1 @@
+"""The recipe for the network that finds a garment in its photo and says what kind it is."""

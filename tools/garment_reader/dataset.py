@@ -1,0 +1,51 @@
+"""The CC0 home photos. The data's folder holds their `train` split and, in `labels`, some masks."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import cv2
+import numpy as np
+from PIL import Image
+
+from metafit.images.garment_reader import Kind
+from tools.drawing.canvas import Array
+
+KINDS = {
+    **dict.fromkeys(["t-shirt", "longsleeve", "shirt", "outwear"], Kind.TOP),
+    **dict.fromkeys(["pants", "shorts", "skirt"], Kind.BOTTOM),
+    **dict.fromkeys(["shoes", "hat"], Kind.OTHER),
+    "dress": Kind.DRESS,
+}
+
+
+@dataclass(frozen=True)
+class Photo:
+    pixels: Array
+    mask: Array | None
+    kind: Kind
+
+
+def _label(path: Path) -> Path:
+    return path.parents[2] / "labels" / f"{path.stem}.png"
+
+
+def is_held_out(path: Path) -> bool:
+    """An eighth of the photos without a mask is kept for choosing thresholds."""
+    return path.stem[0] in "01" and not _label(path).exists()
+
+
+def _load(path: Path) -> Photo:
+    with Image.open(path) as image:
+        pixels = np.asarray(image.convert("RGB"))
+    labelled = _label(path).exists()
+    scale = (400 if labelled else 288) / max(pixels.shape)
+    pixels = cv2.resize(pixels, None, fx=scale, fy=scale, interpolation=cv2.INTER_AREA)
+    mask = None
+    if labelled:
+        with Image.open(_label(path)) as label:
+            mask = np.asarray(label.convert("L").resize(pixels.shape[1::-1], Image.Resampling.BOX))
+    return Photo(pixels, mask, KINDS[path.parent.name])
+
+
+def training_photos(data: Path) -> list[Photo]:
+    return [_load(path) for path in sorted(data.glob("train/*/*.jpg")) if not is_held_out(path)]

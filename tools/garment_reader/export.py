@@ -1,0 +1,48 @@
+"""Write a checkpoint as the ONNX file that the package ships, with its weights in FP16."""
+
+import argparse
+import io
+from pathlib import Path
+
+import numpy as np
+import onnx
+import torch
+from onnx import helper, numpy_helper
+
+from metafit.images.garment_reader import NETWORK_SIZE, WEIGHTS
+from tools.garment_reader.train import pretrained_reader
+
+
+def _halve_kernels(graph: onnx.GraphProto) -> None:
+    for tensor in graph.initializer:
+        if len(tensor.dims) == 4 and tensor.data_type == onnx.TensorProto.FLOAT:
+            name, values = tensor.name, numpy_helper.to_array(tensor)
+            tensor.CopyFrom(numpy_helper.from_array(values.astype(np.float16), f"{name}.fp16"))
+            cast = helper.make_node("Cast", [tensor.name], [name], to=onnx.TensorProto.FLOAT)
+            graph.node.insert(0, cast)
+
+
+def export(checkpoint: Path, output: Path) -> None:
+    reader = pretrained_reader()
+    reader.load_state_dict(torch.load(checkpoint)["reader"])
+    file = io.BytesIO()
+    torch.onnx.export(
+        reader.eval(),
+        (torch.zeros(1, 3, *NETWORK_SIZE),),
+        file,  # type: ignore[arg-type]
+        input_names=["photo"],
+        output_names=["mask", "kind"],
+        opset_version=17,
+        dynamo=False,
+    )
+    model = onnx.load_from_string(file.getvalue())
+    _halve_kernels(model.graph)
+    onnx.checker.check_model(model)
+    onnx.save(model, output)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("checkpoint", type=Path)
+    parser.add_argument("--output", type=Path, default=WEIGHTS)
+    export(**vars(parser.parse_args()))
