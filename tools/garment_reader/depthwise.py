@@ -17,7 +17,9 @@ def _library() -> ctypes.CDLL:
     with tempfile.TemporaryDirectory() as folder:
         library = f"{folder}/depthwise.so"
         flags = ["-O3", "-march=native", "-fPIC", "-shared"]
-        subprocess.run(["g++", *flags, Path(__file__).with_suffix(".cpp"), "-o", library], check=True)
+        subprocess.run(
+            ["g++", *flags, Path(__file__).with_suffix(".cpp"), "-o", library], check=True
+        )
         return ctypes.CDLL(library)
 
 

@@ -66,7 +66,9 @@ class Examples:
         self._cutouts: dict[Kind, list[Cutout]] = {kind: [] for kind in Kind}
         for photo in self._labelled:
             assert photo.mask is not None
-            self._cutouts[photo.kind].append(cutouts.cut_out(photo.pixels, photo.mask, photo.kind, 2))
+            self._cutouts[photo.kind].append(
+                cutouts.cut_out(photo.pixels, photo.mask, photo.kind, 2)
+            )
         self._drawn = _Pool(rng, lambda: self._draw_top(Kind.TOP), uses=2)
         self._figures = _Pool(rng, self._draw_figure, uses=4)
 
@@ -88,10 +90,14 @@ class Examples:
         return items[self._rng.integers(len(items))]
 
     def _real_cloth(self) -> Array:
-        return cutouts.cloth_of(self._pick(self._cutouts[self._pick([Kind.TOP] * 3 + [Kind.DRESS])]))
+        return cutouts.cloth_of(
+            self._pick(self._cutouts[self._pick([Kind.TOP] * 3 + [Kind.DRESS])])
+        )
 
     def _draw_top(self, kind: Kind) -> Cutout:
-        return cutouts.drawn_top(self._rng, kind, self._real_cloth() if self._chance(0.55) else None)
+        return cutouts.drawn_top(
+            self._rng, kind, self._real_cloth() if self._chance(0.55) else None
+        )
 
     def _draw_figure(self) -> Array:
         rng = self._rng
@@ -141,7 +147,9 @@ class Examples:
             picture = mix(picture, other, scenery.half_plane(rng))
         return picture
 
-    def _placed(self, cutout: Cutout, room: Array, centre: Array, tilt: float) -> tuple[Array, Array]:
+    def _placed(
+        self, cutout: Cutout, room: Array, centre: Array, tilt: float
+    ) -> tuple[Array, Array]:
         """A garment's colours and coverage, as large as fits in `room`."""
         rng = self._rng
         extent = np.array(cutout.pixels.shape[1::-1], float)
@@ -203,9 +211,13 @@ class Examples:
         if self._chance(0.2 if studio else 0.75):
             shadow = np.roll(alpha, rng.normal(0, 4, 2).astype(int) + [2, 0], (0, 1))
             shadow = blur(blur(shadow, int(rng.integers(1, 8))), 1)
-            picture = canvas.shaded(picture, 1 - rng.uniform(0.03, 0.25 if studio else 0.6) * shadow)
+            picture = canvas.shaded(
+                picture, 1 - rng.uniform(0.03, 0.25 if studio else 0.6) * shadow
+            )
         if self._chance(0.06):
-            caption = scenery.lettering(rng, rng.uniform(0, 1, 2).round() * [130, 236] + [2, 14], 0.4)
+            caption = scenery.lettering(
+                rng, rng.uniform(0, 1, 2).round() * [130, 236] + [2, 14], 0.4
+            )
             picture = mix(picture, flat(cloth_colour(rng)), caption)
         picture = mix(picture, cloth, alpha)
         if self._chance(0.07):  # a margin, or the corners that straightening leaves
@@ -230,12 +242,18 @@ class Examples:
         size = np.rint(view * scale).astype(int)
         linear = canvas.rotation(rng.normal(0, 0.06)) * scale
         matrix = np.c_[linear, size / 2 - linear @ centre]
-        pixels = cv2.warpAffine(photo.pixels, matrix, size.tolist(), borderMode=cv2.BORDER_REPLICATE)
+        pixels = cv2.warpAffine(
+            photo.pixels, matrix, size.tolist(), borderMode=cv2.BORDER_REPLICATE
+        )
         tint = np.eye(3)[rng.permutation(3) if self._chance(0.3) else ...] * rng.normal(1, 0.05, 3)
-        pixels = cv2.transform(pixels, np.c_[tint * rng.uniform(0.7, 1.25), [rng.normal(0, 10)] * 3])
+        pixels = cv2.transform(
+            pixels, np.c_[tint * rng.uniform(0.7, 1.25), [rng.normal(0, 10)] * 3]
+        )
         if photo.mask is None:
             return Example(pixels, None, photo.kind)
-        return Example(pixels, _floats(cv2.warpAffine(photo.mask, matrix, size.tolist())), photo.kind)
+        return Example(
+            pixels, _floats(cv2.warpAffine(photo.mask, matrix, size.tolist())), photo.kind
+        )
 
     def _photo(self) -> Example:
         kind = Kind(self._rng.choice(4, p=[0.4, 0.13, 0.29, 0.18]))
@@ -244,7 +262,9 @@ class Examples:
     def _worn(self) -> Example:
         rng = self._rng
         if self._chance(0.1):
-            return Example(to_bytes(scenery.stick_figure(rng, scenery.studio(rng))), None, Kind.WORN)
+            return Example(
+                to_bytes(scenery.stick_figure(rng, scenery.studio(rng))), None, Kind.WORN
+            )
         pixels = self._figures.take()
         if self._chance(0.35):  # shops often cut off the face
             pixels = pixels[rng.integers(15, 50) : HEIGHT - rng.integers(0, 40)]

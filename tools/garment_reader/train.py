@@ -148,7 +148,9 @@ def train(data: Path, checkpoint: Path, minutes: float) -> None:
         progress = 1 - pace * (end - time.monotonic())
         if step % 50 == 0 or progress >= 1:
             means = np.mean(losses[-50:], axis=0)
-            print(f"step {step}, {progress:.0%}: mask {means[0]:.3f}, kind {means[1]:.3f}", flush=True)
+            print(
+                f"step {step}, {progress:.0%}: mask {means[0]:.3f}, kind {means[1]:.3f}", flush=True
+            )
             state = {"reader": reader.state_dict(), "adam": optimiser.adam.state_dict()}
             partial = checkpoint.with_suffix(".partial")
             torch.save({**state, "step": step, "progress": progress}, partial)

@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from metafit.bundle.signature import Size
-from metafit.images.boxes import Box
 from metafit.images.decode import Pixels
+from metafit.images.framing import Box
 
 Floats = NDArray[np.float32]
 
@@ -141,7 +141,9 @@ def _grey_mask(image: Image.Image, view: Box, pixels: Pixels, logits: Floats) ->
     mask = Image.new("L", (max(1, round(image.width * zoom)), max(1, round(image.height * zoom))))
     left, top, right, bottom = view.within(mask)
     across, down = part.width / (right - left), part.height / (bottom - top)
-    placing = np.array([[across, 0, (0.5 - left) * across - 0.5], [0, down, (0.5 - top) * down - 0.5]])
+    placing = np.array(
+        [[across, 0, (0.5 - left) * across - 0.5], [0, down, (0.5 - top) * down - 0.5]]
+    )
     flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
     return Image.fromarray(cv2.warpAffine(np.asarray(part), placing, mask.size, flags=flags))
 

@@ -110,12 +110,13 @@ def read_garment(
 
 
 def garment_mask(source: ImageSource) -> Image.Image:
-    """Find the garment in a product photo, and return its mask: 255 on it and 0 elsewhere.
+    """Find the top in a product photo, and return its mask: 255 on it and 0 elsewhere.
 
     `source` is a path, bytes, an open binary file, a PIL image, or a uint8 array or tensor. The
     result is an "L" image of the upright photo's size. It is the alpha channel if that cuts
-    something out, else the silhouette against a plain backdrop.
-    Raises InputError, with the cause, if there is neither.
+    out the garment, else the cloth that a small built-in network finds.
+    Raises InputError unless the photo shows one upright top alone. Its `code` is "not_a_top" for a
+    dress, a bottom, shoes or a hat, "garment_is_worn" for a person, and otherwise "no_garment".
     """
     with blaming("garment photo", source):
         garment, grey = decode(source, _MASK_DETAIL, _with_own_mask)

@@ -2,29 +2,77 @@
 
 import math
 
+import cv2
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
+from PIL import Image, ImageChops, ImageStat
 
 from metafit.bundle.signature import Size
 from metafit.errors import InputError
 from metafit.images import colour
 from metafit.images.decode import Decoded, Pixels
-from metafit.images.planes import Floats, blurred, length
-from metafit.images.silhouette import find_silhouette
+from metafit.images.framing import Box
+from metafit.images.garment_reader import Floats, Kind, Reading, read_cloth
 from metafit.images.turns import turned, turned_back, turned_size
+
+_MOST_DOUBT = 0.1
+_LEAST_CHEST = 0.7
+_TOPS_ONLY = "not a top, and only tops can be tried on"
+_REFUSALS = {
+    Kind.DRESS: (f"it shows a dress, {_TOPS_ONLY}", "not_a_top"),
+    Kind.BOTTOM: (f"it shows trousers, shorts or a skirt, {_TOPS_ONLY}", "not_a_top"),
+    Kind.OTHER: (f"it shows something like shoes or a hat, {_TOPS_ONLY}", "not_a_top"),
+    Kind.NOTHING: ("no garment was found in it", "no_garment"),
+    Kind.TURNED: ("the top is sideways or upside down; turn the photo upright", "no_garment"),
+    Kind.SEVERAL: ("it shows several things, not one garment", "no_garment"),
+    Kind.WORN: (
+        "it shows a person, not a garment alone (are the two photos swapped?)",
+        "garment_is_worn",
+    ),
+}
 
 
 def own_mask(garment: Decoded, photo: Image.Image) -> Image.Image:
-    """Return the alpha channel if it cuts something out, else the garment's silhouette."""
-    cutout = _cutout(garment)
-    if cutout is None:
-        return find_silhouette(photo, garment.size)
-    if _inverted(np.asarray(cutout) >= 128):
+    """Return a top's mask from its photo or its alpha channel, and refuse all that is no top."""
+    alpha = _cutout(garment)
+    reading = (
+        read_cloth(photo, garment.size)
+        if alpha is None
+        else _read_cutout(photo, alpha, garment.size)
+    )
+    if reading.kind in _REFUSALS:
+        cause, code = _REFUSALS[reading.kind]
+    elif reading.doubt > _MOST_DOUBT:
+        cause, code = "the top is hard to tell from its backdrop; try a plainer one", "no_garment"
+    elif _chest_covered(reading.mask) < _LEAST_CHEST:
+        cause, code = "the cloth that was found would leave the chest open", "no_garment"
+    else:
+        return reading.mask
+    raise InputError(f"{cause}. To use it anyway, give a mask with it (--mask)", code)
+
+
+def _read_cutout(photo: Image.Image, alpha: Image.Image, size: Size) -> Reading:
+    """Take the alpha channel as the mask, unless it keeps backdrop around the garment."""
+    opaque = np.asarray(alpha) >= 128
+    if _inverted(opaque):
         raise InputError(
             "its transparency is inverted: the garment is clear, the backdrop opaque", "no_garment"
         )
-    return cutout
+    # A convex outline is a photo's own. Any other may be white cloth's, which white would hide.
+    hull = cv2.convexHull(cv2.findNonZero(opaque.view(np.uint8)))
+    if opaque.sum() < 0.97 * cv2.contourArea(hull) and ImageStat.Stat(photo, alpha).mean[1] > 170:
+        photo = Image.composite(photo, Image.new("RGB", photo.size, (90, 90, 90)), alpha)
+    reading = read_cloth(photo, size)
+    found = ImageChops.darker(reading.mask.resize(alpha.size, Image.Resampling.BILINEAR), alpha)
+    if (np.asarray(found) >= 128).sum() > 0.8 * opaque.sum():
+        return Reading(alpha, reading.kind, doubt=0)
+    return reading._replace(mask=found)
+
+
+def _chest_covered(mask: Image.Image) -> float:
+    """Return the share of cloth in the middle of the mask's box, below the deepest necklines."""
+    top = mask.resize((40, 40), Image.Resampling.BOX, Box.around(mask).within(mask))
+    return float(np.asarray(top)[16:28, 15:25].mean() / 255)
 
 
 def given_mask(mask: Decoded, photo: Image.Image, size: Size, orientation: int) -> Image.Image:
@@ -98,22 +146,19 @@ def _same_shape(one: Size, other: Size) -> bool:
 def _edges_along(grey: Image.Image, photo: Image.Image) -> float:
     """Score how much of the mask's outline follows an edge of the photo, however faint."""
     outline, edges = (
-        np.gradient(np.atleast_3d(blurred(picture, 1)), axis=(0, 1))
-        for picture in (_thumbnail(grey), _thumbnail(photo))
+        np.gradient(np.atleast_3d(_blurred_thumbnail(picture)), axis=(0, 1))
+        for picture in (grey, photo)
     )
-    along = length(outline[0] * edges[0] + outline[1] * edges[1])
-    return float((along / (length(np.hypot(*edges)) + 1)).sum())
+    along = np.linalg.norm(outline[0] * edges[0] + outline[1] * edges[1], axis=2)
+    return float((along / (np.linalg.norm(np.hypot(*edges), axis=2) + 2)).sum())
 
 
-def _thumbnail(image: Image.Image) -> Floats:
-    return np.asarray(image.resize((192, 192)), np.float32)
+def _blurred_thumbnail(image: Image.Image) -> Floats:
+    return np.asarray(cv2.GaussianBlur(np.asarray(image.resize((192, 192)), np.float32), (0, 0), 1))
 
 
 def _lines_up(grey: Image.Image, photo: Image.Image, size: Size) -> bool:
     """Whether a mask of another shape is the photo's own, squeezed as segmenters' outputs are."""
-    try:
-        silhouette = find_silhouette(photo, size)
-    except InputError:
-        return False
+    silhouette = read_cloth(photo, size).mask
     found, given = (np.asarray(mask) >= 128 for mask in (silhouette, grey.resize(silhouette.size)))
     return bool((found & given).sum() > 0.9 * (found | given).sum())

@@ -14,9 +14,9 @@ from metafit.images import ImageSource, photo_pixels
 from metafit.images.affine import Affine
 from metafit.images.decode import Pixels
 from metafit.images.framing import Framing
+from metafit.images.garment_reader import Kind, read_cloth
 from metafit.images.inputs import read_garment, read_photo
 from metafit.images.resizing import within
-from metafit.images.silhouette import find_silhouette
 from metafit.images.sources import blaming
 from metafit.pipelines.protocol import Pipeline, Prepared
 from metafit.pipelines.settings import Mode, Settings
@@ -146,10 +146,9 @@ class TopPipeline(Pipeline[Record]):
             keeps = self.settings.old_clothes == "keep"
             return Prepared({x.pixels: photo}, "person", scene if keeps else None)
         if read.size == x.size or (body := find_customer(Search(finder, photo))) is None:
-            try:
-                find_silhouette(read.image, read.size)
+            if read_cloth(read.image, read.size).kind in (Kind.TOP, Kind.DRESS, Kind.BOTTOM):
                 advice = "it looks like a product's photo, so are the two photos swapped?"
-            except InputError:
+            else:
                 advice = "stand facing the camera, with your chin, shoulders and hips in view"
             raise InputError(f"nobody was found in it; {advice}", "no_person")
         scene = frame_person(photo, body, x.size)

@@ -16,6 +16,7 @@ const WORDS = {
   no_face: "We need to see the face. Use a photo that shows it.",
   person_in_dress: "You are wearing a dress in this photo. Choose “Whole outfit”, or another photo.",
   no_garment: "We could not make out the garment. Use a photo of it alone, on a plain background of another colour.",
+  not_a_top: "Only tops can be tried on. Use a photo of a T-shirt, shirt, jumper or jacket.",
   garment_is_worn: "This photo shows a person. Use a photo of the garment alone.",
   not_in_photo: "This photo does not show that part of an outfit. Choose another part, or another photo.",
   garment_not_placed: "This does not fit your pose. Use a photo with more of you in it, facing the camera.",
