@@ -1,14 +1,20 @@
 """Measure `garment_mask` against a set's own masks, on its photos and on other backdrops.
 
     python benchmarks/masks.py DATAROOT [--margins] [--worst worst.png]
+    python benchmarks/masks.py DATAROOT --time-against OTHER_CHECKOUT/src
 
 DATAROOT holds test_clothes/ and test_edge/. The halves take every other garment, and show how
-much a mean owes to chance. A refusal counts as an IoU of 0.
+much a mean owes to chance. A refusal counts as an IoU of 0. `--time-against` takes any folder
+of photos, and times this metafit and another in turns, each on one thread.
 """
 
 import argparse
 import io
+import os
+import subprocess
+import sys
 from collections.abc import Iterator
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +22,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps
 from scipy import ndimage
 
+import metafit
 from metafit.errors import InputError
 from metafit.images import garment_mask
 from metafit.sheets import sheet
@@ -90,12 +97,58 @@ def measure(photo: Image.Image, truth: Mask) -> tuple[float, float, list[Image.I
     )
 
 
+_TIMER = """
+import contextlib, sys, time, cv2
+from metafit.errors import InputError
+from metafit.images import garment_mask
+cv2.setNumThreads(1)
+for path in sys.stdin:
+    start = time.process_time()
+    with contextlib.suppress(InputError):
+        garment_mask(path.strip())
+    print(time.process_time() - start, flush=True)
+"""
+
+
+def compare_times(photos: list[Path], other: Path) -> None:
+    """Print the processor time from a file to its mask. The first photo also loads libraries."""
+    times: dict[Path, list[float]] = {Path(metafit.__file__).parents[1]: [], other: []}
+    with ExitStack() as stack:
+        timers = {
+            source: stack.enter_context(
+                subprocess.Popen(
+                    [sys.executable, "-c", _TIMER],
+                    env={**os.environ, "PYTHONPATH": str(source), "OMP_NUM_THREADS": "1"},
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    text=True,
+                )
+            )
+            for source in times
+        }
+        for photo in photos:
+            for source, timer in timers.items():
+                print(photo, file=timer.stdin, flush=True)
+                times[source].append(1000 * float(timer.stdout.readline()))
+    print("| Source | First, ms | Median of the rest | Mean | Slowest |")
+    print("|---" * 5 + "|")
+    for source, (first, *rest) in times.items():
+        figures = first, np.median(rest), np.mean(rest), max(rest)
+        print(f"| {source} | {' | '.join(f'{figure:.1f}' for figure in figures)} |")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("dataroot", type=Path)
     parser.add_argument("--worst", type=Path, help="write each backdrop's five worst cases here")
     parser.add_argument("--margins", action="store_true", help="make each garment small")
+    parser.add_argument("--time-against", type=Path, metavar="SRC", help="another metafit's src/")
     options = parser.parse_args()
+    if options.time_against:
+        clothes = options.dataroot / "test_clothes"
+        photos = (clothes if clothes.is_dir() else options.dataroot).rglob("*.jpg")
+        compare_times(sorted(photos), options.time_against)
+        return
 
     print("| Backdrop | One half | Other half | All | Lowest | Most lost | Refused |")
     print("|---" * 7 + "|")

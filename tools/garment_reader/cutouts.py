@@ -39,7 +39,14 @@ def cloth_of(cutout: Cutout) -> Array:
 
 
 def _random_cut(rng: Generator, kind: Kind) -> Cut:
-    cut = random_cut(rng, 0 if rng.random() < 0.25 else random_sleeve(rng))
+    sleeve = [0, rng.uniform(2.5, 3.2), random_sleeve(rng)][rng.choice(3, p=[0.22, 0.3, 0.48])]
+    cut = random_cut(rng, sleeve)
+    if not sleeve and rng.random() < 0.2:  # a halter neck
+        neck, collar, hem = rng.uniform([0.2, 0, 0], [0.36, 0.25, 0.6])
+        cut = replace(cut, neck_width=neck, shoulder=neck + 0.05, neck_depth=0.1, drop=-1)
+        cut = replace(cut, collar=collar, hem_curve=hem)
+    elif sleeve and rng.random() < 0.05:  # off the shoulders
+        cut = replace(cut, neck_width=0.9, shoulder=0.98, neck_depth=0.03, drop=0.55, collar=0)
     if kind == Kind.DRESS:
         return replace(cut, length=rng.uniform(5, 7.5))
     if rng.random() < 0.2:
@@ -51,12 +58,15 @@ def drawn_top(rng: Generator, kind: Kind, cloth: Array | None) -> Cutout:
     """A top or a dress as on a shop's dummy; some have straps, some a hood."""
     cut = _random_cut(rng, kind)
     garment = Garment(rng, cut)
+    if rng.random() < 0.08:  # seen from the side, as maternity tops are
+        while not garment.layout.belly:
+            garment = Garment(rng, cut)
     if cloth is not None:
         garment.cloth = cloth
     picture, coverage = garment.product_shot(rng)
     picture = canvas.mix(garment.cloth, picture, (coverage > 0.99).astype(np.float32))
     on_torso = garment.layout.torso
-    if not cut.sleeve and rng.random() < 0.55:
+    if not cut.sleeve and cut.neck_width > 0.36 and rng.random() < 0.6:
         peak, dip = rng.uniform(0.5, 1.0), rng.uniform(0, 0.45)
         inset, lean = rng.uniform(0.4, 0.7), rng.uniform(-0.2, 0.12)
         edge = points([0, inset, 1, 1.3, 1.3], [peak + dip, peak, peak + 0.35, peak + 0.35, -1])
@@ -114,7 +124,7 @@ def clip_art(rng: Generator, kind: Kind) -> Cutout:
     if rng.random() < 0.3:
         picture = draw_fabric(rng, np.array([WIDTH / 2, HEIGHT / 3]))
         picture = canvas.shaded(picture, folds(rng, rng.uniform(0, 0.06)))
-    return cut_out(to_bytes(picture), to_bytes(fill(outline + [WIDTH / 2, 0])), kind)
+    return cut_out(to_bytes(picture), to_bytes(fill(np.add(outline, [WIDTH / 2, 0]))), kind)
 
 
 def stretched(cutout: Cutout, widths: Array) -> Cutout:

@@ -115,12 +115,12 @@ class Examples:
 
     def _top(self) -> Cutout:
         rng, choice = self._rng, self._rng.random()
-        if choice < 0.42:
+        if choice < 0.5:
             return self._drawn.take()
-        if choice < 0.49:
+        if choice < 0.55:
             return cutouts.clip_art(rng, Kind.TOP)
         top = self._pick(self._cutouts[Kind.TOP])
-        if choice < 0.54:
+        if choice < 0.59:
             dress = self._pick(self._cutouts[Kind.DRESS]).pixels
             top = Cutout(dress[: int(len(dress) * rng.uniform(0.5, 0.62))], Kind.TOP)
         if self._chance(0.5):
@@ -154,6 +154,8 @@ class Examples:
         rng = self._rng
         extent = np.array(cutout.pixels.shape[1::-1], float)
         scale = np.array([rng.uniform(0.85, 1.06), 1])
+        if self._chance(0.4):  # shops fill the frame from side to side
+            scale[0] = np.clip(room[0] / extent[0] * extent[1] / room[1], 0.8, 1.35)
         scale *= (room / (extent * scale)).min()
         centre = centre + (room - extent * scale) * rng.uniform(-0.5, 0.5, 2) * rng.random()
         linear = canvas.rotation(rng.normal(0, tilt)) * scale
@@ -192,14 +194,14 @@ class Examples:
         rng, studio = self._rng, self._chance(0.66)
         picture = self._backdrop(studio)
         shape = FRAME if self._chance(0.7) else FRAME * self._pick([(1, 0.75), (1, 0.6), (0.8, 1)])
-        share = rng.uniform(0.85, 1.01) if self._chance(0.72) else rng.uniform(0.45, 1.08)
+        share = rng.triangular(0.82, 0.97, 1.01) if self._chance(0.72) else rng.uniform(0.45, 1.08)
         tilt = 0.01 if studio and self._chance(0.85) else 0.08
         cloth, alpha = self._placed(cutout, shape * share, FRAME / 2, tilt)
         colour = picture[HEIGHT // 2, WIDTH // 2].astype(float)
         if self._chance(0.4):
             tint = np.eye(3)[rng.permutation(3)] * rng.uniform(0.6, 1.25)
             cloth = cv2.transform(cloth, np.c_[tint, np.full(3, rng.uniform(0, 0.15))])
-        if self._chance(0.36 if studio else 0.07):
+        if self._chance(0.42 if studio else 0.07):
             cloth = scenery.faded(rng, cloth, alpha, colour if studio else colour * 0.9)
         while cutout.kind == Kind.TOP and self._chance(0.3):
             cloth = self._decorated(cloth, alpha, colour)
@@ -209,18 +211,23 @@ class Examples:
             middle = (shoulders[0] + shoulders[-1]) / 2 if len(shoulders) else x + width / 2
             picture = scenery.hang(rng, picture, np.array([middle, y + 2.0]), min(width, 150))
         if self._chance(0.2 if studio else 0.75):
-            shadow = np.roll(alpha, rng.normal(0, 4, 2).astype(int) + [2, 0], (0, 1))
+            shadow = np.roll(alpha, rng.normal([2, 0], 4).astype(int), (0, 1))
             shadow = blur(blur(shadow, int(rng.integers(1, 8))), 1)
             picture = canvas.shaded(
                 picture, 1 - rng.uniform(0.03, 0.25 if studio else 0.6) * shadow
             )
+        if self._chance(0.2):  # a label, or a collar of another colour
+            half = rng.uniform([0.03, 0.01], [0.17, 0.04]) * width
+            neck = np.array([x + width / 2, y + rng.uniform(0, 0.12) * width])
+            label = fill(scenery.rectangle(*neck - half, *neck + half))
+            cloth = mix(cloth, flat(cloth_colour(rng)), label)
         if self._chance(0.06):
             caption = scenery.lettering(
                 rng, rng.uniform(0, 1, 2).round() * [130, 236] + [2, 14], 0.4
             )
             picture = mix(picture, flat(cloth_colour(rng)), caption)
         picture = mix(picture, cloth, alpha)
-        if self._chance(0.07):  # a margin, or the corners that straightening leaves
+        if share < 0.9 and self._chance(0.12):  # a margin, or the corners that straightening leaves
             half = np.maximum(shape * rng.uniform(0.42, 0.52, 2), shape * share / 2)
             inner = scenery.rectangle(*-half, *half) @ canvas.rotation(rng.choice([0, 0.1, -0.06]))
             inside = np.maximum(fill(inner + FRAME / 2), alpha)

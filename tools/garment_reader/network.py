@@ -1,4 +1,4 @@
-"""MobileNetV3-Large as the encoder, a light decoder for the mask, and a linear layer for the kind."""
+"""MobileNetV3-Large, with a light decoder for the mask and a linear layer for the kind."""
 
 from collections.abc import Mapping
 

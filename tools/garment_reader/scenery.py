@@ -65,7 +65,7 @@ def surface(rng: Generator, patch: Array) -> Array:
 def half_plane(rng: Generator) -> Array:
     angle = rng.integers(4) * np.pi / 2 + rng.normal(0, 0.08)
     corners = rectangle(-400, rng.uniform(0, 110), 400, 400) @ canvas.rotation(angle)
-    return fill(corners + [WIDTH / 2, HEIGHT / 2])
+    return fill(np.add(corners, [WIDTH / 2, HEIGHT / 2]))
 
 
 def hang(rng: Generator, backdrop: Array, neck: Array, span: float) -> Array:
@@ -157,4 +157,7 @@ def faded(rng: Generator, cloth: Array, alpha: Array, backdrop: Array) -> Array:
         glare = np.clip(noise(rng, 55, 55) + rng.uniform(-0.5, 1), 0, 1)
         glare *= np.clip(blur(alpha, 3) * rng.uniform(0.5, 2) - rng.uniform(0, 0.4), 0, 1)
         shade += (1 - shade) * glare
-    return tinted(backdrop + rng.normal(0, 0.003, 3), shade)
+    if rng.random() < 0.25:  # lit from above, so that the shoulders all but vanish
+        height = ROWS + COLUMNS * rng.normal(0, 0.4) - rng.uniform(0, 90)
+        shade = 1 + (shade - 1) * np.clip(height / rng.uniform(20, 120), rng.uniform(0, 0.3), 1)
+    return tinted(backdrop + rng.normal(0, 0.003, 3) * rng.integers(2), shade)

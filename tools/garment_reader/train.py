@@ -23,7 +23,7 @@ SMALL_SIZE = (160, 128)  # for the first steps, at under half the cost
 SMALL_SHARE = 0.3
 WITH_MASK, WITHOUT_MASK = 8, 4
 WARM_UP_STEPS = 40
-DECAY_SHARE = 0.7
+DECAY_SHARE = 0.6
 
 
 class _FrozenStages:
@@ -51,7 +51,7 @@ class _FrozenStages:
 
 
 class _Optimiser:
-    """Muon for the decoder's 3 × 3 convolutions, which start from nothing, and AdamW for the rest."""
+    """Muon for the decoder's 3 × 3 convolutions, and AdamW for the rest."""
 
     def __init__(self, reader: Reader) -> None:
         self._parameters = [each for each in reader.parameters() if each.requires_grad]
