@@ -133,13 +133,15 @@ def test_what_is_not_one_upright_top_is_refused(name):
     assert refusal(photo) == code
 
 
-def test_a_doubted_mask_and_an_open_chest_are_refused(monkeypatch):
-    holed = MASK.copy()
-    holed.paste(0, (66, 90, 126, 150))
-    for mask, doubt, words in [(MASK, 0.5, "hard to tell"), (holed, 0, "chest open")]:
-        monkeypatch.setattr(masks, "read_cloth", lambda *_, r=Reading(mask, Kind.TOP, doubt): r)
-        with pytest.raises(InputError, match=words):
-            garment_mask(shirt())
+@pytest.mark.parametrize(
+    ("fill", "doubt", "words"), [(255, 0.5, "hard to tell"), (0, 0, "chest open")]
+)
+def test_a_doubted_mask_and_an_open_chest_are_refused(monkeypatch, fill, doubt, words):
+    mask = MASK.copy()
+    mask.paste(fill, (66, 90, 126, 150))
+    monkeypatch.setattr(masks, "read_cloth", lambda *_: Reading(mask, Kind.TOP, doubt))
+    with pytest.raises(InputError, match=words):
+        garment_mask(shirt())
 
 
 def test_a_given_mask_is_taken_without_asking_the_network(monkeypatch):

@@ -39,9 +39,9 @@ def cloth_of(cutout: Cutout) -> Array:
 
 
 def _random_cut(rng: Generator, kind: Kind) -> Cut:
-    sleeve = [0, rng.uniform(2.5, 3.2), random_sleeve(rng)][rng.choice(3, p=[0.22, 0.3, 0.48])]
+    sleeve = [0, rng.uniform(2.5, 3.2), random_sleeve(rng)][rng.choice(3, p=[0.33, 0.27, 0.4])]
     cut = random_cut(rng, sleeve)
-    if not sleeve and rng.random() < 0.2:  # a halter neck
+    if not sleeve and rng.random() < 0.13:  # a halter neck
         neck, collar, hem = rng.uniform([0.2, 0, 0], [0.36, 0.25, 0.6])
         cut = replace(cut, neck_width=neck, shoulder=neck + 0.05, neck_depth=0.1, drop=-1)
         cut = replace(cut, collar=collar, hem_curve=hem)
@@ -68,13 +68,15 @@ def drawn_top(rng: Generator, kind: Kind, cloth: Array | None) -> Cutout:
     on_torso = garment.layout.torso
     if not cut.sleeve and cut.neck_width > 0.36 and rng.random() < 0.6:
         peak, dip = rng.uniform(0.5, 1.0), rng.uniform(0, 0.45)
-        inset, lean = rng.uniform(0.4, 0.7), rng.uniform(-0.2, 0.12)
+        inset, lean = rng.uniform(0.4, 0.9), rng.uniform(-0.28, 0.1)
         edge = points([0, inset, 1, 1.3, 1.3], [peak + dip, peak, peak + 0.35, peak + 0.35, -1])
         coverage *= 1 - fill(on_torso(np.r_[edge, edge[::-1] * [-1, 1]]))
         strap = points([inset, inset + lean], [peak + 0.1, 0.02])
         straps = [strap, strap - [[rng.uniform(0.1, 0.3), -dip], [0, 0]]][: rng.integers(1, 3)]
         lines = [on_torso(each * [side, 1]) for each in straps for side in (-1, 1)]
-        drawn = stroke(*lines, width=int(rng.choice([1, 2, 2, 2, 3, 4, 7]))) * (rng.random() < 0.93)
+        drawn = stroke(*lines, width=int(rng.choice([1, 1, 2, 2, 2, 3, 4, 7]))) * (
+            rng.random() < 0.93
+        )
         if rng.random() < 0.3:
             picture = canvas.mix(picture, canvas.flat(cloth_colour(rng)), drawn * (1 - coverage))
         else:

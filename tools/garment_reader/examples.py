@@ -69,6 +69,8 @@ class Examples:
             self._cutouts[photo.kind].append(
                 cutouts.cut_out(photo.pixels, photo.mask, photo.kind, 2)
             )
+        # The labels leave thin straps out, and it is dresses that have them.
+        self._labelled = [photo for photo in self._labelled if photo.kind != Kind.DRESS]
         self._drawn = _Pool(rng, lambda: self._draw_top(Kind.TOP), uses=2)
         self._figures = _Pool(rng, self._draw_figure, uses=4)
 
@@ -154,7 +156,9 @@ class Examples:
         rng = self._rng
         extent = np.array(cutout.pixels.shape[1::-1], float)
         scale = np.array([rng.uniform(0.85, 1.06), 1])
-        if self._chance(0.4):  # shops fill the frame from side to side
+        if cutout.kind != Kind.DRESS and self._chance(
+            0.4
+        ):  # shops fill the frame from side to side
             scale[0] = np.clip(room[0] / extent[0] * extent[1] / room[1], 0.8, 1.35)
         scale *= (room / (extent * scale)).min()
         centre = centre + (room - extent * scale) * rng.uniform(-0.5, 0.5, 2) * rng.random()
@@ -194,9 +198,10 @@ class Examples:
         rng, studio = self._rng, self._chance(0.66)
         picture = self._backdrop(studio)
         shape = FRAME if self._chance(0.7) else FRAME * self._pick([(1, 0.75), (1, 0.6), (0.8, 1)])
-        share = rng.triangular(0.82, 0.97, 1.01) if self._chance(0.72) else rng.uniform(0.45, 1.08)
+        share = rng.triangular(0.82, 0.97, 1.01) if self._chance(0.72) else rng.uniform(0.3, 1.08)
         tilt = 0.01 if studio and self._chance(0.85) else 0.08
-        cloth, alpha = self._placed(cutout, shape * share, FRAME / 2, tilt)
+        centre = FRAME / 2 + shape * (1 - share) * rng.uniform(-0.6, 0.6, 2) * self._chance(0.7)
+        cloth, alpha = self._placed(cutout, shape * share, centre, tilt)
         colour = picture[HEIGHT // 2, WIDTH // 2].astype(float)
         if self._chance(0.4):
             tint = np.eye(3)[rng.permutation(3)] * rng.uniform(0.6, 1.25)
@@ -205,7 +210,12 @@ class Examples:
             cloth = scenery.faded(rng, cloth, alpha, colour if studio else colour * 0.9)
         while cutout.kind == Kind.TOP and self._chance(0.3):
             cloth = self._decorated(cloth, alpha, colour)
-        x, y, width, _ = cv2.boundingRect(to_bytes(alpha))
+        x, y, width, height = cv2.boundingRect(to_bytes(alpha))
+        if studio and cutout.kind == Kind.TOP and self._chance(0.08):  # a pale layer underneath
+            hem = scenery.rectangle(0, y + height * rng.uniform(0.75, 0.92), WIDTH, HEIGHT)
+            cloth = mix(
+                cloth, scenery.faded(rng, cloth, alpha, colour * rng.uniform(0.88, 1)), fill(hem)
+            )
         if self._chance(0.14 if studio else 0.45):
             shoulders = np.flatnonzero(alpha[min(y + 6, HEIGHT - 1)] > 0.1)
             middle = (shoulders[0] + shoulders[-1]) / 2 if len(shoulders) else x + width / 2

@@ -64,6 +64,7 @@ def read_cloth(image: Image.Image, size: Size | None = None) -> Reading:
     unsure = (np.abs(logits) < _UNSURE_LOGIT).view(np.uint8)
     unsure_area = cv2.morphologyEx(unsure, cv2.MORPH_OPEN, np.ones((4, 4), np.uint8)).sum()
     logits[(logits > 0) & ~cloth] = -_UNSURE_LOGIT
+    logits[_unsure_holes(cloth, logits)] = _UNSURE_LOGIT
     mask = _grey_mask(image, view, pixels, logits)
     return Reading(mask, kind, float(unsure_area / cloth.sum()) if cloth.any() else 1.0)
 
@@ -124,6 +125,16 @@ def _main_pieces(logits: Floats) -> NDArray[np.bool_]:
     count, labels = cv2.connectedComponents(cloth.view(np.uint8))
     areas = np.bincount(labels[cloth], minlength=count)
     return np.asarray((areas > areas.max() / 5).take(labels))
+
+
+def _unsure_holes(cloth: NDArray[np.bool_], logits: Floats) -> NDArray[np.bool_]:
+    """The gaps that cloth surrounds, but for those that are clearly backdrop, as by a sleeve."""
+    outside = np.pad(~cloth, 1, constant_values=True).view(np.uint8)
+    labels = cv2.connectedComponents(outside, connectivity=4)[1]
+    within = labels[1:-1, 1:-1]
+    holes = ~cloth & (within != labels[0, 0])
+    votes = np.bincount(within[holes], logits[holes] + _UNSURE_LOGIT, labels.max() + 1)
+    return np.asarray((votes > 0).take(within))
 
 
 def _grey_mask(image: Image.Image, view: Box, pixels: Pixels, logits: Floats) -> Image.Image:

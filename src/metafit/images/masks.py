@@ -5,7 +5,7 @@ import math
 import cv2
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageChops, ImageStat
+from PIL import Image, ImageChops
 
 from metafit.bundle.signature import Size
 from metafit.errors import InputError
@@ -58,15 +58,23 @@ def _read_cutout(photo: Image.Image, alpha: Image.Image, size: Size) -> Reading:
         raise InputError(
             "its transparency is inverted: the garment is clear, the backdrop opaque", "no_garment"
         )
-    # A convex outline is a photo's own. Any other may be white cloth's, which white would hide.
-    hull = cv2.convexHull(cv2.findNonZero(opaque.view(np.uint8)))
-    if opaque.sum() < 0.97 * cv2.contourArea(hull) and ImageStat.Stat(photo, alpha).mean[1] > 170:
-        photo = Image.composite(photo, Image.new("RGB", photo.size, (90, 90, 90)), alpha)
-    reading = read_cloth(photo, size)
+    behind = Image.new("RGB", photo.size, _colour_behind(np.asarray(photo), opaque))
+    reading = read_cloth(Image.composite(photo, behind, alpha), size)
     found = ImageChops.darker(reading.mask.resize(alpha.size, Image.Resampling.BILINEAR), alpha)
     if (np.asarray(found) >= 128).sum() > 0.8 * opaque.sum():
         return Reading(alpha, reading.kind, doubt=0)
     return reading._replace(mask=found)
+
+
+def _colour_behind(pixels: Pixels, opaque: NDArray[np.bool_]) -> tuple[int, ...]:
+    """Continue the rim of a convex cut-out, which is a whole photo; contrast with any other's."""
+    outlines, _ = cv2.findContours(opaque.view(np.uint8), cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_NONE)
+    outline = np.concatenate(outlines).reshape(-1, 2)
+    inset = np.rint(0.97 * outline + 0.03 * outline.mean(axis=0)).astype(int)
+    rim = np.median(pixels[inset[:, 1], inset[:, 0]], axis=0)
+    if opaque.sum() > 0.985 * cv2.contourArea(cv2.convexHull(outline)):
+        return tuple(map(int, rim))
+    return (120, 120, 120) if rim.min() > 200 else (255, 255, 255)
 
 
 def _chest_covered(mask: Image.Image) -> float:
