@@ -82,7 +82,7 @@ def drawn_top(rng: Generator, kind: Kind, cloth: Array | None) -> Cutout:
         else:
             picture = canvas.mix(picture, garment.cloth, drawn * (1 - coverage))
         coverage = np.maximum(coverage, drawn)
-    elif cut.sleeve and rng.random() < 0.1:
+    elif cut.sleeve and rng.random() < 0.15:
         room = np.array([[0.8, 0, 19], [0, 0.8, 50]])
         picture = cv2.warpAffine(picture, room, SIZE, borderMode=cv2.BORDER_REFLECT)
         hood = canvas.oval((0, -0.25), rng.uniform(0.45, 0.65), rng.uniform(0.5, 0.85))

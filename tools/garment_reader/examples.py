@@ -122,9 +122,9 @@ class Examples:
         if choice < 0.55:
             return cutouts.clip_art(rng, Kind.TOP)
         top = self._pick(self._cutouts[Kind.TOP])
-        if choice < 0.59:
+        if choice < 0.68:
             dress = self._pick(self._cutouts[Kind.DRESS]).pixels
-            top = Cutout(dress[: int(len(dress) * rng.uniform(0.5, 0.62))], Kind.TOP)
+            top = Cutout(dress[: int(len(dress) * rng.uniform(0.5, 0.7))], Kind.TOP)
         if self._chance(0.5):
             top = cutouts.stretched(top, rng.uniform([0.95, 0.85, 0.7, 0.8], [1, 1, 0.95, 1]))
         return top
@@ -197,6 +197,11 @@ class Examples:
     def _composite(self, cutout: Cutout) -> Example:
         rng, studio = self._rng, self._chance(0.66)
         picture = self._backdrop(studio)
+        if studio and cutout.kind == Kind.DRESS:
+            # Shops' fitted tops look like short dresses, so here the proportions decide.
+            kind = Kind.DRESS if self._chance(0.5) else Kind.TOP
+            length = rng.uniform(2.1, 2.9) if kind == Kind.DRESS else rng.uniform(1.1, 1.7)
+            cutout = Cutout(cv2.resize(cutout.pixels, (round(280 / length), 280)), kind)
         shape = FRAME if self._chance(0.7) else FRAME * self._pick([(1, 0.75), (1, 0.6), (0.8, 1)])
         share = rng.triangular(0.82, 0.97, 1.01) if self._chance(0.72) else rng.uniform(0.3, 1.08)
         tilt = 0.01 if studio and self._chance(0.85) else 0.08
@@ -211,7 +216,7 @@ class Examples:
         while cutout.kind == Kind.TOP and self._chance(0.3):
             cloth = self._decorated(cloth, alpha, colour)
         x, y, width, height = cv2.boundingRect(to_bytes(alpha))
-        if studio and cutout.kind == Kind.TOP and self._chance(0.08):  # a pale layer underneath
+        if studio and cutout.kind == Kind.TOP and self._chance(0.14):  # a pale layer underneath
             hem = scenery.rectangle(0, y + height * rng.uniform(0.75, 0.92), WIDTH, HEIGHT)
             cloth = mix(
                 cloth, scenery.faded(rng, cloth, alpha, colour * rng.uniform(0.88, 1)), fill(hem)
@@ -242,6 +247,9 @@ class Examples:
             inner = scenery.rectangle(*-half, *half) @ canvas.rotation(rng.choice([0, 0.1, -0.06]))
             inside = np.maximum(fill(inner + FRAME / 2), alpha)
             picture = mix(flat([rng.choice([1, 1, 0, rng.random()])] * 3), picture, inside)
+        # A strap may cover less than half of each pixel, and must be kept all the same.
+        thin = cv2.morphologyEx(alpha, cv2.MORPH_TOPHAT, np.ones((3, 3), np.uint8))
+        alpha = np.minimum(alpha + 1.5 * thin, 1)
         left, top = ((FRAME - shape) / 2).astype(int)
         crop = np.s_[top : HEIGHT - top, left : WIDTH - left]
         return Example(to_bytes(picture[crop]), alpha[crop], cutout.kind)

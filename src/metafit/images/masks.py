@@ -16,7 +16,7 @@ from metafit.images.garment_reader import Floats, Kind, Reading, read_cloth
 from metafit.images.turns import turned, turned_back, turned_size
 
 _MOST_DOUBT = 0.1
-_LEAST_CHEST = 0.7
+_LEAST_CHEST = 0.6
 _TOPS_ONLY = "not a top, and only tops can be tried on"
 _REFUSALS = {
     Kind.DRESS: (f"it shows a dress, {_TOPS_ONLY}", "not_a_top"),
@@ -78,9 +78,11 @@ def _colour_behind(pixels: Pixels, opaque: NDArray[np.bool_]) -> tuple[int, ...]
 
 
 def _chest_covered(mask: Image.Image) -> float:
-    """Return the share of cloth in the middle of the mask's box, below the deepest necklines."""
-    top = mask.resize((40, 40), Image.Resampling.BOX, Box.around(mask).within(mask))
-    return float(np.asarray(top)[16:28, 15:25].mean() / 255)
+    """Return the share of cloth down the middle, from 40% to 70% of the way to the hem."""
+    top = mask.resize((40, 100), Image.Resampling.BOX, Box.around(mask).within(mask))
+    middle = np.asarray(top)[:, 15:25].mean(axis=1) / 255
+    hem = len(middle) - int(np.argmax(middle[::-1] > 0.5))  # sleeves may hang lower
+    return float(middle[int(0.4 * hem) : math.ceil(0.7 * hem)].mean())
 
 
 def given_mask(mask: Decoded, photo: Image.Image, size: Size, orientation: int) -> Image.Image:
