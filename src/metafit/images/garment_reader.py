@@ -25,6 +25,7 @@ WEIGHTS = Path(__file__).with_suffix(".onnx")
 NETWORK_SIZE = (256, 192)
 _LOOK_CLOSER_BELOW = 0.65  # of the network's frame, for the garment's longer extent
 _UNSURE_LOGIT = 2
+_TOPS_HEAD_START = 1.5  # in logits, so that only a clear dress is refused
 
 
 class Kind(IntEnum):
@@ -38,10 +39,6 @@ class Kind(IntEnum):
     WORN = 5
     TURNED = 6  # a top that is sideways or upside down
     SEVERAL = 7
-
-
-# A top wins a close call, and a dress must be a clear one. Chosen on held-out photos.
-_HEAD_STARTS = np.array([{Kind.TOP: 1, Kind.DRESS: -1.5}.get(kind, 0) for kind in Kind])
 
 
 class Reading(NamedTuple):
@@ -112,7 +109,8 @@ def _look(image: Image.Image, view: Box, size: Size) -> tuple[Pixels, Floats, Ki
         _network().setInput(batch)
         logits, scores = (np.array(x, np.float32) for x in _network().forward(["mask", "kind"]))
     top, left = (NETWORK_SIZE[0] - height) // 2, (NETWORK_SIZE[1] - width) // 2
-    kind = Kind(int(np.argmax(scores.ravel() + _HEAD_STARTS)))
+    scores.flat[Kind.TOP] += _TOPS_HEAD_START
+    kind = Kind(int(scores.argmax()))
     return pixels, logits[0, 0, top : top + height, left : left + width], kind
 
 
@@ -125,16 +123,17 @@ def _resampled(image: Image.Image, view: Box, size: Size) -> Pixels:
 def _main_pieces(logits: Floats) -> NDArray[np.bool_]:
     """The cloth without specks, logos and tags: pieces under a fifth of the largest are dropped."""
     cloth = logits > 0
-    count, labels = cv2.connectedComponents(cloth.view(np.uint8))
+    # Unsure pixels join pieces, since a thin strap fades in places.
+    count, labels = cv2.connectedComponents((logits > -_UNSURE_LOGIT).view(np.uint8))
     areas = np.bincount(labels[cloth], minlength=count)
-    return np.asarray((areas > areas.max() / 5).take(labels))
+    return np.asarray(cloth & (areas > areas.max() / 5).take(labels))
 
 
 def _unsure_holes(cloth: NDArray[np.bool_], logits: Floats) -> NDArray[np.bool_]:
     """The gaps that cloth surrounds, but for those that are clearly backdrop, as by a sleeve."""
     outside = np.pad(~cloth, 1, constant_values=True).view(np.uint8)
     labels = cv2.connectedComponents(outside, connectivity=4)[1]
-    within = labels[1:-1, 1:-1]
+    within = labels[1:-1, 1:-1].astype(np.intp)
     holes = ~cloth & (within != labels[0, 0])
     votes = np.bincount(within[holes], logits[holes] + _UNSURE_LOGIT, labels.max() + 1)
     return np.asarray((votes > 0).take(within))

@@ -15,7 +15,7 @@ from metafit.images.framing import Box
 from metafit.images.garment_reader import Floats, Kind, Reading, read_cloth
 from metafit.images.turns import turned, turned_back, turned_size
 
-_MOST_DOUBT = 0.1
+_MOST_DOUBT = 0.12
 _LEAST_CHEST = 0.6
 _TOPS_ONLY = "not a top, and only tops can be tried on"
 _REFUSALS = {
