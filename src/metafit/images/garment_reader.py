@@ -25,7 +25,6 @@ WEIGHTS = Path(__file__).with_suffix(".onnx")
 NETWORK_SIZE = (256, 192)
 _LOOK_CLOSER_BELOW = 0.65  # of the network's frame, for the garment's longer extent
 _UNSURE_LOGIT = 2
-_TOPS_HEAD_START = 1.5  # in logits, so that only a clear dress is refused
 
 
 class Kind(IntEnum):
@@ -39,6 +38,10 @@ class Kind(IntEnum):
     WORN = 5
     TURNED = 6  # a top that is sideways or upside down
     SEVERAL = 7
+
+
+# In logits: a top wins a close call, and a dress must be a clear one.
+_HEAD_STARTS = np.array([{Kind.TOP: 1, Kind.DRESS: -1.5}.get(kind, 0) for kind in Kind])
 
 
 class Reading(NamedTuple):
@@ -109,8 +112,7 @@ def _look(image: Image.Image, view: Box, size: Size) -> tuple[Pixels, Floats, Ki
         _network().setInput(batch)
         logits, scores = (np.array(x, np.float32) for x in _network().forward(["mask", "kind"]))
     top, left = (NETWORK_SIZE[0] - height) // 2, (NETWORK_SIZE[1] - width) // 2
-    scores.flat[Kind.TOP] += _TOPS_HEAD_START
-    kind = Kind(int(scores.argmax()))
+    kind = Kind(int(np.argmax(scores.ravel() + _HEAD_STARTS)))
     return pixels, logits[0, 0, top : top + height, left : left + width], kind
 
 

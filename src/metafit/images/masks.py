@@ -53,13 +53,16 @@ def own_mask(garment: Decoded, photo: Image.Image) -> Image.Image:
 
 def _read_cutout(photo: Image.Image, alpha: Image.Image, size: Size) -> Reading:
     """Take the alpha channel as the mask, unless it keeps backdrop around the garment."""
-    opaque = np.asarray(alpha) >= 128
+    levels = np.asarray(alpha)
+    opaque = levels >= 128
     if _inverted(opaque):
         raise InputError(
             "its transparency is inverted: the garment is clear, the backdrop opaque", "no_garment"
         )
     behind = Image.new("RGB", photo.size, _colour_behind(np.asarray(photo), opaque))
-    reading = read_cloth(Image.composite(photo, behind, alpha), size)
+    # Soft edges are already mixed with white, and would show as an outline.
+    solid = Image.fromarray(levels > 0.98 * levels.max())
+    reading = read_cloth(Image.composite(photo, behind, solid), size)
     found = ImageChops.darker(reading.mask.resize(alpha.size, Image.Resampling.BILINEAR), alpha)
     if (np.asarray(found) >= 128).sum() > 0.8 * opaque.sum():
         return Reading(alpha, reading.kind, doubt=0)
