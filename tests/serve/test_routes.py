@@ -109,7 +109,7 @@ MULTIPART = {"content-type": "multipart/form-data; boundary=b"}
 REFUSED = [
     ({"files": PHOTOS | {"person": b"text"}}, 422, "unreadable_photo", "person photo"),
     ({"files": PHOTOS | {"garment": PHOTOS["garment"][:200]}}, 422, "unreadable_photo", "garment"),
-    ({"files": PHOTOS | {"garment": encoded(scene())}}, 422, "no_garment", "give a mask with it,"),
+    ({"files": PHOTOS | {"garment": encoded(scene())}}, 422, "no_garment", "give a mask with it"),
     ({"files": PHOTOS | {"mask": b""}}, 422, "unreadable_photo", "mask"),
     ({"files": PERSON}, 422, "bad_field", "either garment or garment_id"),
     ({"files": PHOTOS, "data": {"garment_id": "blue"}}, 422, "bad_field", "either garment or"),
