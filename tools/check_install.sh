@@ -41,7 +41,7 @@ import numpy as np
 from PIL import Image
 
 assert importlib.util.find_spec("torch") is None
-for shipped in ("serve/page/index.html", "plugins/kernels/warp.cu", "py.typed"):
+for shipped in ("serve/page/index.html", "plugins/kernels/warp.cu", "images/garment_reader.onnx", "py.typed"):
     assert importlib.resources.files("metafit").joinpath(shipped).is_file(), shipped
 with np.load("bundle/probe.npz") as probe:
     for role in ("person", "garment"):
