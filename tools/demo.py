@@ -25,6 +25,7 @@ def main() -> None:
             ImageOps.pad(picture, CELL)
             for picture in (person, *(model(person, top) for top in tops))
         ]
+        model.encodings.max_bytes = 0  # so that each timed pair counts as new
         timer = wall_clock(lambda: model(person, tops[0]))
         milliseconds = 1000 * statistics.median(timer() for _ in range(TIMED_RUNS))
     for cell, top in zip(cells[1:], tops, strict=True):

@@ -144,7 +144,7 @@ def test_origins_and_a_log_that_names_nobody(bundle):
 
 def test_a_port_in_use_is_one_line(bundle, capsys):
     with socket.create_server(("127.0.0.1", 0)) as taken:
-        assert main(["--engine", str(bundle), "--port", str(taken.getsockname()[1])]) == 1
+        assert main([f"--engine={bundle}", "--fit=pad", "--port", str(taken.getsockname()[1])]) == 1
     [line] = capsys.readouterr().err.splitlines()
     assert "cannot listen on 127.0.0.1" in line
 
