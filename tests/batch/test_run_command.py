@@ -207,7 +207,7 @@ def test_ctrl_c_leaves_whole_pictures_and_the_next_run_finishes(run, monkeypatch
     assert run(*FOLDERS, "-o", "out", "--sheet", "sheets/all.jpg") == 0
     assert len(inodes(OUT)) == 120
     assert done.items() < inodes(OUT).items()
-    assert len(list(Path("sheets").iterdir())) == 5
+    assert len(list(Path("sheets").iterdir())) == 8  # 60 people, 8 to a page
 
 
 def test_each_photo_is_decoded_and_encoded_once_and_few_are_held(tmp_path, model, monkeypatch):

@@ -10,13 +10,13 @@ from PIL import Image
 from published_outfits import photo, snr, write_seeded
 from support import lacking
 
-from metafit import BodyParser
 from metafit.bundle import Bundle
 from metafit.bundle.measures import psnr
 from metafit.calibration.half import with_half_sums
 from metafit.cli import export
 from metafit.export.pipeline import optimised
 from metafit.models.checkpoint import load_checkpoint
+from metafit.pipelines.annotations.labels import network_inputs
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick_traces")]
 
@@ -56,7 +56,7 @@ def test_openpose(weights, reference_data):
 
 def test_graphonomy(weights, reference_data):
     signature, run = built_in_fp16(weights / "inference.pth", (256, 192))
-    scores = run(BodyParser.inputs(signature, photo(reference_data, "000066_0")))["scores"]
+    scores = run(network_inputs(signature, photo(reference_data, "000066_0")))["scores"]
     stem = reference_data / "graphonomy/expected/000066_0"
     score = snr(scores[:, ::3, ::3], np.load(f"{stem}.npz")["total"])
     alike = np.mean(scores.argmax(0) == Image.open(f"{stem}.png"))

@@ -10,6 +10,8 @@ from published_outfits import photo, snr, write_seeded
 from metafit import BodyParser, JointFinder, TryOn
 from metafit.cli import export
 from metafit.models.checkpoint import load_checkpoint
+from metafit.pipelines.annotations import joints
+from metafit.pipelines.annotations.labels import network_inputs
 
 pytestmark = pytest.mark.slow
 
@@ -41,7 +43,7 @@ def test_openpose(weights, pipeline, reference_data):
                 photo(reference_data, case),
             )
             stored = expected["input"].transpose(1, 2, 0)[..., ::-1].copy()
-            [ours] = finder.inputs(network.signature(pixels.shape[:2]), pixels).values()
+            [ours] = joints.network_inputs(network.signature(pixels.shape[:2]), pixels).values()
             assert np.abs(np.int16(ours) - stored).max() <= 1
             assert (ours != stored).mean() <= 0.006
             made = (finder.session if case == "tall" else network.answer)({"photo_pixels": stored})
@@ -55,7 +57,7 @@ def test_graphonomy(case, weights, pipeline, reference_data):
     for parameter in network.reasoning.parameters() if case == "zero_graph" else ():
         parameter.zero_()
     inputs, labels = (
-        BodyParser.inputs(network.signature(pixels.shape[:2]), pixels),
+        network_inputs(network.signature(pixels.shape[:2]), pixels),
         np.array(Image.open(f"{stem}.png")),
     )
     made = [network.answer(inputs)["scores"]]

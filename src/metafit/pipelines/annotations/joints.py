@@ -30,7 +30,7 @@ class JointPipeline(Pipeline[Placement]):
         self, role: str, source: ImageSource, mask: None, mode: Mode
     ) -> Prepared[Placement]:
         framed, placement = padded(source, self.signature.size, _BACKDROP)
-        return Prepared(_inputs(self.signature, framed), role, placement)
+        return Prepared(network_inputs(self.signature, framed), role, placement)
 
     def wanted(self, photos: Sequence[Prepared[Placement]]) -> Sequence[str]:
         return "heatmaps", "fields"
@@ -58,11 +58,12 @@ class JointPipeline(Pipeline[Placement]):
 
 def find_joints(openpose: Helper, framed: Pixels) -> Joints:
     """Find the people in a picture that already has the size of the network's frame."""
-    made = openpose.run(_inputs(openpose.signature, framed), ("heatmaps", "fields"))
+    made = openpose.run(network_inputs(openpose.signature, framed), ("heatmaps", "fields"))
     return _people(openpose.signature, made)
 
 
-def _inputs(signature: Signature, framed: Pixels) -> Tensors:
+def network_inputs(signature: Signature, framed: Pixels) -> Tensors:
+    """Scale a picture of the frame's size to each of the network's inputs."""
     [x] = signature.inputs
     zoom = x.size[0] / len(framed)
     small = cv2.resize(framed, None, fx=zoom, fy=zoom, interpolation=cv2.INTER_CUBIC)

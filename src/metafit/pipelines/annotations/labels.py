@@ -40,7 +40,7 @@ class LabelPipeline(Pipeline[Placement]):
         self, role: str, source: ImageSource, mask: None, mode: Mode
     ) -> Prepared[Placement]:
         framed, placement = padded(source, self.signature.size, _BACKDROP)
-        return Prepared(_inputs(self.signature, framed), role, placement)
+        return Prepared(network_inputs(self.signature, framed), role, placement)
 
     def wanted(self, photos: Sequence[Prepared[Placement]]) -> Sequence[str]:
         return ["labels" if photos[0].record.photo == self.signature.size else "scores"]
@@ -67,11 +67,12 @@ class LabelPipeline(Pipeline[Placement]):
 
 def find_labels(graphonomy: Helper, framed: Pixels) -> Pixels:
     """Label a picture that already has the size of the network's frame."""
-    made = graphonomy.run(_inputs(graphonomy.signature, framed), ["labels"])
+    made = graphonomy.run(network_inputs(graphonomy.signature, framed), ["labels"])
     return np.asarray(made["labels"][..., 0])
 
 
-def _inputs(signature: Signature, framed: Pixels) -> Tensors:
+def network_inputs(signature: Signature, framed: Pixels) -> Tensors:
+    """Scale a picture of the frame's size to each of the network's inputs."""
     image, bilinear = Image.fromarray(framed), Image.Resampling.BILINEAR
     return {x.pixels: np.array(image.resize(x.size[::-1], bilinear)) for x in signature.inputs}
 
