@@ -42,7 +42,8 @@ def without_holes(scene: Scene, shown: Floats, on_mask: Mask) -> Floats:
     hidden &= colour_shares(scene.framed, on_mask & ~hidden & lower_half) < _OLD_TOPS_SHARE
     hidden &= lower_half | ~scene.face.any(0)  # Hair falls beside the neck, and skin below it.
     _, pieces, stats, _ = cv2.connectedComponentsWithStats(hidden.astype(np.uint8))
-    hidden &= (stats[:, cv2.CC_STAT_AREA] >= _SMALLEST_COVER * hidden.size).take(pieces)
+    areas = stats[:, cv2.CC_STAT_AREA]
+    hidden &= np.isin(pieces, np.flatnonzero(areas >= _SMALLEST_COVER * hidden.size))
     near = cv2.blur(cv2.dilate(hidden.astype(np.uint8), disc(2)).astype(np.float32), (3, 3))
     return np.asarray(1 - near * (1 - ramp(shown, 0.2, 0.8)), np.float32)
 
