@@ -223,4 +223,6 @@ def test_at_the_networks_size_people_pass_and_garments_do_not(model, reference_d
         for file in sorted(reference_data.glob(f"viton/{folder}/*"))[:6]:
             refusal = pytest.raises(InputError, match="nobody")
             with nullcontext() if folder == "test_img" else refusal:
-                assert model.prepare_person(file).record is None
+                assert np.array_equal(
+                    model.prepare_person(file).tensors["person_pixels"], Image.open(file)
+                )

@@ -33,6 +33,7 @@ from metafit.pipelines.tryon import TryOn
 
 log = logging.getLogger(__name__)
 
+_TOKEN = secrets.token_hex(32)  # Ray reads it once in a process, however many clusters that starts.
 _CORES = 4
 # Pairs in a shard, which is what Ray renders again when a worker is lost. One must end well
 # within the half hour after which Ray Data takes a run for stuck.
@@ -214,7 +215,7 @@ def _private() -> Iterator[None]:
         ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0",
         # Loopback is open to the machine's other users, and a Ray port runs any code.
         "RAY_AUTH_MODE": "token",
-        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        "RAY_AUTH_TOKEN": _TOKEN,
     }
     with (
         patch.dict(os.environ, environment),
