@@ -14,7 +14,7 @@ test: $(VENV)/.dev
 # Full-size networks, the pose networks, Ray, Triton, and most builds of engines and in 8 bits.
 test-slow: $(VENV)/.dev
 	-$(MAKE) $(VENV)/.triton
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile -m slow
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder -m slow
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check

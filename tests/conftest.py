@@ -13,6 +13,11 @@ os.environ["METAFIT_POSE"] = "none"  # Only the tests of the pose networks fetch
 ARCHITECTURES = ("pfafn", "pfafn-lite")
 
 
+def pytest_collection_modifyitems(items):
+    """Start the longest file first, so that no worker is left with it at the end."""
+    items.sort(key=lambda item: item.path.name != "test_outfit_engines.py")
+
+
 @pytest.fixture(scope="session")
 def reference_data():
     folder = os.environ.get("METAFIT_REFERENCE_DATA")

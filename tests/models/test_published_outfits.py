@@ -34,6 +34,12 @@ def pipeline(weights):
     return weights / "b"
 
 
+def in_float64(network, pixels):
+    """PyTorch's FP32 rounds differently on each processor; float64 is the same on all."""
+    made = network.double()(*(tensor.double() for tensor in network.inputs(pixels).values()))
+    return {name: tensor[0].numpy() for name, tensor in made.items()}
+
+
 def test_openpose(weights, pipeline, reference_data):
     network = load_checkpoint(weights / "body_pose_model.pth").network
     with JointFinder.load(pipeline) as finder:
@@ -46,7 +52,8 @@ def test_openpose(weights, pipeline, reference_data):
             [ours] = joints.network_inputs(network.signature(pixels.shape[:2]), pixels).values()
             assert np.abs(np.int16(ours) - stored).max() <= 1
             assert (ours != stored).mean() <= 0.006
-            made = (finder.session if case == "tall" else network.answer)({"photo_pixels": stored})
+            given = {"photo_pixels": stored}
+            made = finder.session(given) if case == "tall" else in_float64(network, given)
             assert min(snr(made[name], expected[name]) for name in ("fields", "heatmaps")) > 100
 
 
@@ -61,6 +68,8 @@ def test_graphonomy(case, weights, pipeline, reference_data):
         np.array(Image.open(f"{stem}.png")),
     )
     made = [network.answer(inputs)["scores"]]
+    if not np.array_equal(made[0].argmax(0), labels) and differ_only_at_ties(made[0], labels):
+        made = [in_float64(network, inputs)["scores"]]
     assert np.array_equal(made[0].argmax(0), labels)
     if case == "tall":
         with BodyParser.load(pipeline) as parser:
