@@ -63,7 +63,9 @@ def refuse_wearer(search: Search) -> None:
     faces, marked = _first_look(search)
     figure = _largest_piece(marked)
     has_face = any(body.shows_face for body in faces)
-    is_worth_a_look = figure.mean() > 0.05 and (search.networks.segmenter or figure[1].any())
+    # Guessing at a pose takes nine runs, and the garment reader tells a whole person by itself.
+    is_cut_off = figure[1].any() or (search.networks.segmenter and figure[-2].any())
+    is_worth_a_look = figure.mean() > 0.05 and is_cut_off
     if has_face or (is_worth_a_look and _pose_in(search, figure, faces)):
         advice = "give a photo of the garment alone, or its mask. Are the two photos swapped?"
         raise InputError(f"it shows a person; {advice}", "garment_is_worn")
