@@ -10,17 +10,8 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from metafit.cli.common import (
-    Parser,
-    add_annotations_option,
-    add_common_options,
-    add_engine_options,
-    add_fit_option,
-    load_model,
-    positive,
-    run_command,
-    settings_of,
-)
+from metafit.cli.common import load_model, run_command, settings_of
+from metafit.cli.run_options import SUFFIXES, make_parser
 from metafit.errors import InputError, MetafitError
 from metafit.extras import needs_extra
 from metafit.progress import counted, printable
@@ -30,12 +21,6 @@ if TYPE_CHECKING:
     from metafit.batch.run import Renderer, Report
     from metafit.datasets.pairs import Pairs
 
-_EXAMPLES = """examples:
-  metafit-run --engine bundle --person me.jpg --garment shirt.jpg -o out.png
-  metafit-run --engine bundle --person people/ --garment shirts/ -o results/ --sheet
-  metafit-run --engine bundle --dataroot dataset/ --pairs pairs.txt -o results/
-  metafit-run --engine pasta --person me.jpg --garment model.jpg --mode lower -o out.png
-  metafit-run --engine openpose --person people/ -o keypoints/"""
 _CAUSES_SHOWN = 20
 _FOR_PAIRS = (
     "mask",
@@ -48,12 +33,11 @@ _FOR_PAIRS = (
     "format",
     "ray",
 )
-_SUFFIXES = {"png": ".png", "jpeg": ".jpg", "jpg": ".jpg", "webp": ".webp"}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit status."""
-    parser = _parser()
+    parser = make_parser()
     args = parser.parse_args(argv)
     if args.person and not (args.garment or args.dataroot) and _annotates(args.engine):
         for option in filter(vars(args).get, _FOR_PAIRS):
@@ -71,67 +55,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     if args.ray and args.device:
         parser.error("Ray hands out the GPUs; limit them with CUDA_VISIBLE_DEVICES, not --device")
     return run_command(_run, args)
-
-
-def _parser() -> Parser:
-    parser = Parser(
-        prog="metafit-run",
-        description="Try garments on people: one pair, all combinations, or a list of pairs.",
-        epilog=_EXAMPLES,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
-    add_engine_options(parser)
-    add_fit_option(parser)
-    add_annotations_option(parser)
-    add_common_options(parser)
-
-    add = parser.add_argument_group("photos").add_argument
-    add("--person", type=Path, metavar="PATH", help="a photo, or a folder of them")
-    add("--garment", type=Path, metavar="PATH", help="a photo, or a folder of them")
-    add(
-        "--mask", type=Path, metavar="PATH", help="the garment's mask, or a folder (default: found)"
-    )
-    add("--dataroot", type=Path, metavar="DIR", help="a data set, such as VITON or Dress Code")
-    add(
-        "--pairs",
-        type=Path,
-        metavar="FILE",
-        help="a `person garment` line for each picture, naming photos in the folders",
-    )
-
-    add = parser.add_argument_group("results").add_argument
-    add("-o", "--output", required=True, metavar="PATH", help="a picture, or a folder for many")
-    add(
-        "--sheet",
-        type=Path,
-        nargs="?",
-        const=True,
-        metavar="FILE",
-        help="also write the photos and results side by side (default: beside the output)",
-    )
-    add(
-        "--save-stages",
-        type=Path,
-        metavar="DIR",
-        help="also write what the network was given, and its stages' results",
-    )
-    add("--skeleton", action="store_true", help="OpenPose: also draw the joints on the photo")
-    add("--format", choices=list(_SUFFIXES), help="of a folder's pictures (default: png)")
-    add("--force", action="store_true", help="render again what is already up to date")
-
-    add = parser.add_argument_group("large runs").add_argument
-    add(
-        "--cache-mb", type=positive, metavar="N", help="memory for reusing encodings (default: 250)"
-    )
-    add(
-        "--ray",
-        nargs="?",
-        const="local",
-        metavar="ADDRESS",
-        help="run on a Ray cluster (default: start one on this machine)",
-    )
-    add("--workers", type=positive, metavar="N", help="with --ray (default: as many as fit)")
-    return parser
 
 
 def _annotates(engine: Path) -> bool:
@@ -230,7 +153,7 @@ def _outputs(args: argparse.Namespace) -> "Outputs":
 
     many = args.pairs or args.person.is_dir() or args.garment.is_dir()
     is_folder = output.is_dir() or args.output.endswith(("/", os.sep)) or not output.suffix
-    suffix, named_format = _SUFFIXES[args.format or "png"], FORMATS.get(output.suffix.lower())
+    suffix, named_format = SUFFIXES[args.format or "png"], FORMATS.get(output.suffix.lower())
     if single := not many and not is_folder:
         if args.format and named_format != FORMATS[suffix]:
             raise InputError(f"--format {args.format} does not match the name {output}")
