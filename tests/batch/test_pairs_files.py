@@ -265,7 +265,7 @@ def test_data_sets_are_taken_as_distributed(tmp_path, root, pairs, folders, othe
     touch(tmp_path, *files, *(f"{at}/{name}.jpg" for at in others.split() for name in "01"))
     (tmp_path / pairs).write_text("0.jpg 1.jpg upper\n")
     assert dataroot_pairs(tmp_path / root, tmp_path / pairs) == [
-        Pair(*(tmp_path / file for file in files))
+        Pair(*(tmp_path / file for file in files), "upper")
     ]
 
 

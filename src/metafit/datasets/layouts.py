@@ -44,6 +44,15 @@ class Layout(NamedTuple):
         return root if has_both and self.people.samefile(self.garments) else None
 
 
+def named_layout(people: Path, garments: Path, masks: Path | None) -> Layout:
+    """Make the layout of `--person`, `--garment` and `--mask`. Each must be a folder."""
+    layout = Layout(people, garments, masks or garments)
+    for option, folder in zip(("--person", "--garment", "--mask"), layout[:3], strict=True):
+        if not folder.is_dir():
+            raise InputError(f"with --pairs, {option} takes a folder, which {folder} is not")
+    return layout
+
+
 def layouts_in(dataroot: Path, pairs_file: Path) -> list[Layout]:
     """Find the layouts in `dataroot` or else in its subfolders, such as splits.
 
@@ -61,7 +70,7 @@ def layouts_in(dataroot: Path, pairs_file: Path) -> list[Layout]:
         raise InputError(
             f"{dataroot} is not a data set: expected test_img/ and test_clothes/, image/ and "
             "cloth/, image/ with keypoints/ and parsing/, or images/; for other folders, give "
-            "metafit-run --person and --garment"
+            "--person and --garment"
         )
     splits = [split for split in _SPLITS if split in re.findall("[a-z]+", pairs_file.stem.lower())]
     if len(splits) == 1:

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from metafit.datasets.folders import Finder, folded, masked_stem, photos_in
-from metafit.datasets.layouts import Layout, layouts_in
+from metafit.datasets.layouts import Layout, layouts_in, named_layout
 from metafit.datasets.pairs_file import read_names
 from metafit.errors import InputError
 from metafit.pipelines.settings import Mode
@@ -77,10 +77,45 @@ class Pairs:
         return {*self.people, *(path for garment in self.garments for path in garment[:2] if path)}
 
 
+def given_pairs(
+    dataroot: Path | None = None,
+    pairs_file: Path | None = None,
+    person: Path | None = None,
+    garment: Path | None = None,
+    mask: Path | None = None,
+    *,
+    modes: Sequence[Mode] = ("upper",),
+) -> list[Pair]:
+    """List the pairs to calibrate or measure on, from the options that `metafit-run` takes too.
+
+    Without a pairs file, people and garments are paired off in order, so that each photo is used.
+    Garments that are listed as something outside `modes` are left out.
+    """
+    if not (dataroot or pairs_file or person or garment or mask):
+        return []
+    if dataroot and pairs_file and not (person or garment or mask):
+        pairs = dataroot_pairs(dataroot, pairs_file)
+    elif dataroot or not (person and garment):
+        raise InputError("give either --dataroot and --pairs, or --person and --garment")
+    elif pairs_file:
+        pairs = list(listed_pairs([named_layout(person, garment, mask)], pairs_file))
+    else:
+        crossed = crossed_pairs(person, garment, mask)
+        people, garments = len(crossed.people), len(crossed.garments)
+        return [crossed.pair(at % people, at % garments) for at in range(max(people, garments))]
+
+    suited = [pair for pair in pairs if pair.mode in (None, *modes)]
+    what = "listed as trousers, skirts or dresses, and this network tries on only tops"
+    if not suited:
+        raise InputError(f"the garments of {pairs_file} are {what}", "not_a_top")
+    if others := len(pairs) - len(suited):
+        log.warning("leaving out %s whose garments are %s", counted(others, "pair"), what)
+    return suited if len(modes) > 1 else list(dict.fromkeys(p._replace(mode=None) for p in suited))
+
+
 def dataroot_pairs(dataroot: Path, pairs_file: Path) -> list[Pair]:
     """List the distinct pairs in a data set's pairs file, in order. The photos are not opened."""
-    listed = listed_pairs(layouts_in(dataroot, pairs_file), pairs_file)
-    return list(dict.fromkeys(pair._replace(mode=None) for pair in listed))
+    return list(listed_pairs(layouts_in(dataroot, pairs_file), pairs_file))
 
 
 def listed_pairs(layouts: Sequence[Layout], pairs_file: Path) -> Pairs:
