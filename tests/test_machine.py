@@ -44,3 +44,25 @@ def test_a_containers_spare_memory_ignores_cached_files(tmp_path, monkeypatch, o
         file.write_text(f"{limit}\n")
         file.with_name("memory.stat").write_text(V1_STAT if own == V1_OWN else V2_STAT)
     assert machine.spare_container_bytes() == spare
+
+
+@pytest.mark.parametrize(
+    ("own", "files", "cores", "threads"),
+    [
+        ("0::/\n", {"cpu.max": "250000 100000"}, 3, 3),
+        ("0::/\n", {"cpu.max": "max 100000"}, 64, 64),
+        ("0::/pod/box\n", {"pod/cpu.max": "50000 100000", "pod/box/cpu.max": "max 100000"}, 1, 1),
+        (V1_OWN, {"cpu/cpu.cfs_quota_us": 1200000, "cpu/cpu.cfs_period_us": 100000}, 12, 12),
+        (V1_OWN, {"cpu/cpu.cfs_quota_us": -1, "cpu/cpu.cfs_period_us": 100000}, 64, 64),
+        ("0::/\n", {"memory.max": 10**9, "memory.stat": "anon 450000000"}, 64, 5),
+        ("0::/\n", {"memory.max": 10**9, "memory.stat": "anon 990000000"}, 64, 1),
+    ],
+)
+def test_a_containers_limits_bound_the_threads(tmp_path, monkeypatch, own, files, cores, threads):
+    monkeypatch.setattr(machine, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(machine, "_OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64))
+    for name, text in (files | {"own": own}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    assert (machine.usable_cores(), machine.pool_threads()) == (cores, threads)

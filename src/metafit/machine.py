@@ -7,13 +7,13 @@ import platform
 import re
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _OWN_CGROUPS = Path("/proc/self/cgroup")
-_CPU_QUOTA = _CGROUPS / "cpu.max"
 _M_ARENA_MAX = -8
+_THREAD_BYTES = 100_000_000  # for one photo on its way in and one result on its way out
 
 
 def processor_name() -> str:
@@ -25,8 +25,20 @@ def processor_name() -> str:
 def usable_cores() -> int:
     """Count the logical cores that this process may use, within a container's quota."""
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    quota = _CPU_QUOTA.exists() and re.match(r"(\d+) (\d+)", _CPU_QUOTA.read_text())
-    return min(cores, math.ceil(int(quota[1]) / int(quota[2]))) if quota else cores
+    for v1, group in _own_cgroups("cpu"):
+        files = [
+            group / x for x in (("cpu.cfs_quota_us", "cpu.cfs_period_us") if v1 else ("cpu.max",))
+        ]
+        limit = " ".join(file.read_text() for file in files if os.access(file, os.R_OK))
+        if quota := re.match(r"(\d+)\s+(\d+)", limit):  # With no limit, it is "max" or -1.
+            cores = min(cores, math.ceil(int(quota[1]) / int(quota[2])))
+    return cores
+
+
+def pool_threads() -> int:
+    """Count the threads for the host's work on photos: one a core, as far as memory allows."""
+    spare = min(spare_memory_bytes(), spare_container_bytes())
+    return int(max(1, min(usable_cores(), spare / _THREAD_BYTES)))
 
 
 def wall_clock(work: Callable[[], object]) -> Callable[[], float]:
@@ -71,19 +83,26 @@ def spare_memory_bytes() -> float:
 
 def spare_container_bytes() -> float:
     """Return what the memory limits of this process's cgroups leave, v2 or v1."""
-    own = _OWN_CGROUPS.read_text() if _OWN_CGROUPS.exists() else ""
     spare = math.inf
-    for v1, path in re.findall(r"^\d+:(memory)?:/(.*)", own, re.MULTILINE):
-        # A parent's limit counts too, and a container may see its own group as the root.
-        for group in (Path(path), *Path(path).parents):
-            file = _CGROUPS / v1 / group / ("memory.limit_in_bytes" if v1 else "memory.max")
-            if os.access(file, os.R_OK) and (limit := file.read_text().strip()) != "max":
-                # Not the group's usage, which includes cached files that the kernel would drop.
-                fields = "total_rss|total_shmem" if v1 else "anon|shmem"
-                stat = file.with_name("memory.stat").read_text()
-                used = re.findall(rf"^(?:{fields}) (\d+)", stat, re.MULTILINE)
-                spare = min(spare, int(limit) - sum(map(int, used)))
+    for v1, group in _own_cgroups("memory"):
+        file = group / ("memory.limit_in_bytes" if v1 else "memory.max")
+        if os.access(file, os.R_OK) and (limit := file.read_text().strip()) != "max":
+            # Not the group's usage, which includes cached files that the kernel would drop.
+            fields = "total_rss|total_shmem" if v1 else "anon|shmem"
+            stat = file.with_name("memory.stat").read_text()
+            used = re.findall(rf"^(?:{fields}) (\d+)", stat, re.MULTILINE)
+            spare = min(spare, int(limit) - sum(map(int, used)))
     return spare
+
+
+def _own_cgroups(controller: str) -> Iterator[tuple[bool, Path]]:
+    """Yield the folder of each cgroup that may limit this process, after whether it is v1."""
+    own = _OWN_CGROUPS.read_text() if _OWN_CGROUPS.exists() else ""
+    for v1, path in re.findall(r"^\d+:([^:]*):/(.*)", own, re.MULTILINE):
+        if not v1 or controller in v1.split(","):
+            # A parent's limit counts too, and a container may see its own group as the root.
+            for group in (Path(path), *Path(path).parents):
+                yield bool(v1), _CGROUPS / (v1 and controller) / group
 
 
 def limit_heaps(count: int) -> None:

@@ -15,7 +15,7 @@ from drawn_photos import scene
 from networks import SIZE
 from support import edit_manifest
 
-from metafit import TryOn, machine
+from metafit import TryOn
 from metafit.building.build import build_bundle
 from metafit.building.options import BuildOptions
 from metafit.bundle import Bundle
@@ -271,11 +271,3 @@ def test_the_working_folder_is_not_taken_from_under_the_user(tmp_path, monkeypat
     monkeypatch.chdir(tmp_path)
     with pytest.raises(InputError, match="the working folder"), replacing_folder(Path()):
         pass
-
-
-@pytest.mark.parametrize(("quota", "cores"), [("50000 100000\n", 1), ("max 100000\n", None)])
-def test_a_containers_quota_limits_the_threads(quota, cores, tmp_path, monkeypatch):
-    monkeypatch.setattr(machine, "_CPU_QUOTA", tmp_path / "cpu.max")
-    unlimited = machine.usable_cores()
-    (tmp_path / "cpu.max").write_text(quota)
-    assert machine.usable_cores() == (cores or unlimited)
