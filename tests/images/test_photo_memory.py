@@ -154,12 +154,12 @@ def test_running_out_is_that_photos_error_and_keeps_no_pixels(monkeypatch):
 def test_threads_decode_together_only_what_fits(monkeypatch):
     inside, crowds, convert = [], [], colour.srgb
 
-    def slowly(photo):
+    def slowly(photo, longest):
         inside.append(photo)
         time.sleep(0.02)  # room for another thread to come in
         crowds.append(len(inside))
         inside.pop()
-        return convert(photo)
+        return convert(photo, longest)
 
     monkeypatch.setattr(budget, "limit", 100_000_000)  # for two small photos
     monkeypatch.setattr(colour, "srgb", slowly)

@@ -1,45 +1,52 @@
 """Conversion of every pixel format and colour space to 8-bit sRGB, or to a mask's grey levels."""
 
-import io
 from contextlib import suppress
 
 import numpy as np
 from PIL import Image, ImageCms
 
 from metafit.errors import InputError
-from metafit.images.decode import Decoded
-from metafit.images.spaces import converted, named_space
+from metafit.images.decode import Decoded, Pixels
+from metafit.images.profiles import profile_space, through_profile
+from metafit.images.resizing import within
+from metafit.images.spaces import SRGB, converted, named_space
+from metafit.images.turns import turned_pixels, turned_size
 
 
-def srgb(decoded: Decoded) -> Image.Image:
-    """The upright photo as RGB, on white wherever it is transparent."""
+def srgb(decoded: Decoded, longest: int | None = None) -> Pixels:
+    """Return the upright photo as RGB, on white wherever it is transparent.
+
+    It is shrunk until no side is over `longest` first, so that the later steps have less to do.
+    """
     image = _eight_bit(decoded.image)
     if image.mode in ("L", "RGB", "CMYK", "LAB"):
         if image.has_transparency_data:
             image = image.convert(f"{image.mode}A")
     elif image.mode not in ("LA", "RGBA"):
         image = image.convert("LA" if image.mode == "1" else "RGBA")
-    image = decoded.upright(image)
+    image = decoded.reduced(image)
 
     opacity = image.getchannel("A") if image.mode in ("LA", "RGBA") else None
     if opacity is not None:
         if not any(opacity.histogram()[16:]):
             raise InputError("it is wholly transparent, or nearly so")
         image = image.convert(image.mode[:-1])
-    if space := named_space(decoded.image):
-        image = converted(image, *space)
-    elif profile := decoded.image.info.get("icc_profile"):
+    space, profile = named_space(decoded.image), decoded.image.info.get("icc_profile")
+    if profile and not space and image.mode == "RGB":
+        space = profile_space(profile)
+    if profile and not space:
         # Viewers, too, ignore a profile that is broken or is for another colour space.
         with suppress(ImageCms.PyCMSError):
-            standard = ImageCms.createProfile("sRGB")
-            image = (
-                ImageCms.profileToProfile(image, io.BytesIO(profile), standard, outputMode="RGB")
-                or image
-            )
-    image = image.convert("RGB")
-    if opacity is None:
-        return image
-    return Image.composite(image, Image.new("RGB", image.size, "white"), opacity)
+            image = through_profile(image, profile)
+    if image.mode != "RGB":
+        image = image.convert("RGB")
+    if opacity is not None:
+        image = Image.composite(image, Image.new("RGB", image.size, "white"), opacity)
+
+    pixels = np.asarray(image)
+    if longest:
+        pixels = within(pixels, longest, turned_size(decoded.size, decoded.turn))
+    return converted(turned_pixels(pixels, decoded.turn), space or SRGB)
 
 
 def alpha(decoded: Decoded) -> Image.Image | None:

@@ -31,6 +31,7 @@ Pixels: TypeAlias = NDArray[np.uint8]
 Result = TypeVar("Result")
 
 PIXEL_LIMIT = 250_000_000
+_JPEG_BLOCK = 2**21  # bytes; Pillow takes the GIL back after each block, by default of 64 kB
 
 PHOTO_SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jfif", ".mpo", ".png", ".webp", ".avif", ".heic", ".heif", ".hif"}
@@ -51,12 +52,19 @@ class Decoded:
     """Whether `image` is upright already, as the readers of TIFF and HEIC leave it."""
     detail: int
 
-    def upright(self, image: Image.Image) -> Image.Image:
-        """Shrink a converted copy of the image towards `detail` pixels a side, and orient it."""
+    @property
+    def turn(self) -> int:
+        """The EXIF orientation that is still to be undone in `image`."""
+        return 1 if self.is_upright else self.orientation
+
+    def reduced(self, image: Image.Image) -> Image.Image:
+        """Shrink a converted copy of the image by whole factors, towards `detail` pixels a side."""
         factors = max(1, image.width // self.detail), max(1, image.height // self.detail)
-        if factors != (1, 1):
-            image = image.reduce(factors)
-        return image if self.is_upright else turned(image, self.orientation)
+        return image if factors == (1, 1) else image.reduce(factors)
+
+    def upright(self, image: Image.Image) -> Image.Image:
+        """Reduce a converted copy of the image, and orient it."""
+        return turned(self.reduced(image), self.turn)
 
 
 def decode(
@@ -82,6 +90,7 @@ def _load(content: Content, detail: int, longest: bool, share: ExitStack) -> Dec
                 detail = max(1, detail * min(size) // max(size))
             if isinstance(image, JpegImageFile):
                 needed += coefficient_bytes(image)
+                image.decodermaxblock = _JPEG_BLOCK if file else image.decodermaxblock
             if file:  # a JPEG decodes at as little as 1/8 scale; a HEIC may have a large thumbnail
                 image.draft(None, (detail, detail))
             share.enter_context(budget.share(needed + reading_bytes(image, detail)))

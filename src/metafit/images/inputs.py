@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import cached_property, partial
 
+import numpy as np
 from PIL import Image
 
 from metafit.bundle.signature import Input, Size
@@ -18,24 +20,33 @@ from metafit.images.sources import ImageSource, blaming
 _MASK_DETAIL = 1024
 
 
-class ReadPhoto(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class ReadPhoto:
     """An upright sRGB photo, perhaps shrunk, with its original size and EXIF orientation."""
 
-    image: Image.Image
+    pixels: Pixels
     size: Size
     orientation: int
 
+    @cached_property
+    def image(self) -> Image.Image:
+        return Image.fromarray(self.pixels)
+
+    def proportioned(self) -> Pixels:
+        """Return `pixels` in the original's proportions; decoding shrinks each side separately."""
+        zooms = np.divide(self.pixels.shape[:2], self.size)
+        if zooms.max() < 1.02 * zooms.min():
+            return self.pixels
+        height, width = (max(1, round(side * zooms.min())) for side in self.size)
+        return np.asarray(self.image.resize((width, height), Image.Resampling.BILINEAR))
+
     def in_proportion(self) -> Image.Image:
-        """Return `image` in the original's proportions; decoding shrinks each side separately."""
-        zooms = [now / own for now, own in zip(self.image.size[::-1], self.size, strict=True)]
-        if max(zooms) < 1.02 * min(zooms):
-            return self.image
-        height, width = (max(1, round(side * min(zooms))) for side in self.size)
-        return self.image.resize((width, height), Image.Resampling.BILINEAR)
+        """Return `proportioned` as a new image."""
+        return Image.fromarray(self.proportioned())
 
 
-def _photo(decoded: Decoded) -> ReadPhoto:
-    return ReadPhoto(colour.srgb(decoded), decoded.size, decoded.orientation)
+def _photo(decoded: Decoded, longest: int | None = None) -> ReadPhoto:
+    return ReadPhoto(colour.srgb(decoded, longest), decoded.size, decoded.orientation)
 
 
 def _with_own_mask(decoded: Decoded) -> tuple[ReadPhoto, Image.Image]:
@@ -90,9 +101,12 @@ def garment_pixels(
         return framing.photo(garment.image), silhouette
 
 
-def read_photo(source: ImageSource, longest: int) -> ReadPhoto:
-    """Read a photo, keeping at least `longest` pixels on its longer side if it has so many."""
-    return decode(source, longest, _photo, longest=True)
+def read_photo(source: ImageSource, least: int, most: int | None = None) -> ReadPhoto:
+    """Read a photo with `least` pixels or more on its longer side, if it has so many.
+
+    With `most`, it has the original's proportions, and no side is over that.
+    """
+    return decode(source, least, partial(_photo, longest=most), longest=True)
 
 
 def read_garment(
@@ -104,9 +118,8 @@ def read_garment(
             return decode(source, detail, _with_own_mask, longest=longest)
         garment = decode(source, detail, _photo, longest=longest)
     with blaming("mask", mask):
-        return garment, decode(
-            mask, detail, lambda read: given_mask(read, *garment), longest=longest
-        )
+        photo = garment.image, garment.size, garment.orientation
+        return garment, decode(mask, detail, lambda read: given_mask(read, *photo), longest=longest)
 
 
 def garment_mask(source: ImageSource) -> Image.Image:

@@ -3,6 +3,8 @@
 import io
 import re
 from collections.abc import Iterator, Sequence
+from functools import cache
+from typing import NamedTuple
 
 import cv2
 import numpy as np
@@ -16,7 +18,7 @@ from metafit.errors import InputError
 _D65 = 0.3127, 0.329
 _SRGB = *_D65, 0.64, 0.33, 0.3, 0.6, 0.15, 0.06
 _ADOBE_RGB = *_D65, 0.64, 0.33, 0.21, 0.71, 0.15, 0.06
-_PRIMARIES = {
+PRIMARIES = {
     4: (0.31, 0.316, 0.67, 0.33, 0.21, 0.71, 0.14, 0.08),  # BT.470 M
     5: (*_D65, 0.64, 0.33, 0.29, 0.6, 0.15, 0.06),  # BT.601, PAL
     6: (*_D65, 0.63, 0.34, 0.31, 0.595, 0.155, 0.07),  # BT.601, NTSC
@@ -24,11 +26,24 @@ _PRIMARIES = {
     11: (0.314, 0.351, 0.68, 0.32, 0.265, 0.69, 0.15, 0.06),  # DCI-P3
     12: (*_D65, 0.68, 0.32, 0.265, 0.69, 0.15, 0.06),  # Display P3
 }
-_GAMMAS = {4: 2.2, 5: 2.8, 8: 1.0, 17: 2.6}  # Browsers show video's other curves as sRGB's.
+GAMMAS = {4: 2.2, 5: 2.8, 8: 1.0, 17: 2.6}  # Browsers show video's other curves as sRGB's.
 _HDR = {16: "PQ", 18: "HLG"}
 # A camera marks Adobe RGB with "R03" and this value of EXIF's ColorSpace, in either byte order.
 _UNCALIBRATED = b"(\1\xa0\3\0\1\0\0\0|\xa0\1\0\3\0\0\0\1)\xff\xff"
+_STRIP = 128  # rows that are converted at a time, so that their 16-bit copies stay in the cache
 _BRADFORD = [[0.8951, 0.2664, -0.1614], [-0.7502, 1.7135, 0.0367], [0.0389, -0.0685, 1.0296]]
+
+
+class Space(NamedTuple):
+    """An RGB colour space."""
+
+    points: tuple[float, ...]
+    """The x and y of white, red, green and blue."""
+    gamma: float | None
+    """None for sRGB's curve."""
+
+
+SRGB = Space(_SRGB, None)
 
 
 def note_code_points(image: ImageFile) -> None:
@@ -43,8 +58,8 @@ def note_code_points(image: ImageFile) -> None:
             image.info["cicp"] = tuple(codes)
 
 
-def named_space(image: Image.Image) -> tuple[Sequence[float], float | None] | None:
-    """Return a loaded photo's primaries and gamma, which is None for sRGB's curve.
+def named_space(image: Image.Image) -> Space | None:
+    """Return the colour space that a loaded photo names.
 
     Returns None if the photo is sRGB or its ICC profile decides. Raises InputError if it is HDR.
     """
@@ -58,10 +73,10 @@ def named_space(image: Image.Image) -> tuple[Sequence[float], float | None] | No
     if profile and not (image.format == "PNG" and curve):  # PNG ranks its cICP chunk first
         return None
     if curve:
-        points, gamma = _PRIMARIES.get(primaries, _SRGB), _GAMMAS.get(curve)
-        return (points, gamma) if primaries in _PRIMARIES or gamma else None
+        points, gamma = PRIMARIES.get(primaries, _SRGB), GAMMAS.get(curve)
+        return Space(points, gamma) if primaries in PRIMARIES or gamma else None
     if b"R03\0" in (exif := info.get("exif") or b"") and re.search(_UNCALIBRATED, exif):
-        return _ADOBE_RGB, 2.2
+        return Space(_ADOBE_RGB, 2.2)
     if "srgb" in info or not info.keys() & {"chromaticity", "gamma"}:
         return None
     points, gamma = info.get("chromaticity", _SRGB)[:8], info.get("gamma") and 1 / info["gamma"]
@@ -69,24 +84,37 @@ def named_space(image: Image.Image) -> tuple[Sequence[float], float | None] | No
     is_broken = cv2.pointPolygonTest(np.array(corners), white.tolist(), False) <= 0
     if is_broken or np.allclose(points, _SRGB, atol=0.002):
         # Many programs write a gamma of 2.2 into a PNG to mean sRGB.
-        return (_SRGB, gamma) if gamma and abs(gamma - 2.2) > 0.05 else None
-    return points, gamma
+        return Space(_SRGB, gamma) if gamma and abs(gamma - 2.2) > 0.05 else None
+    return Space(points, gamma)
 
 
-def converted(image: Image.Image, points: Sequence[float], gamma: float | None) -> Image.Image:
-    """Convert a photo to sRGB, clipping the colours that lie outside it."""
-    matrix = np.linalg.solve(_to_cones(_SRGB), _to_cones(points))
+def converted(pixels: NDArray[np.uint8], space: Space) -> NDArray[np.uint8]:
+    """Convert RGB pixels to sRGB, clipping the colours that lie outside it."""
+    if space == SRGB:
+        return pixels
+    matrix = to_srgb_matrix(space.points)
     levels = np.linspace(0, 1, 256)
-    light = np.rint(65535 * (levels**gamma if gamma else _linear(levels))).astype(np.uint16)
-    steps = 65535 * _linear(levels[1:] - 0.5 / 255)
-    encode = steps.searchsorted(np.arange(65536)).astype(np.uint8)
-    pixels = np.array(image.convert("RGB"))
-    for rows in np.split(pixels, range(64, len(pixels), 64)):  # a strip at a time, to save memory
-        rows[:] = encode.take(np.asarray(cv2.transform(cv2.LUT(rows, light), matrix), np.uint16))
-    return Image.fromarray(pixels)
+    light = np.rint(65535 * (levels**space.gamma if space.gamma else srgb_to_linear(levels)))
+    to_light, result = light.astype(np.uint16), np.empty(pixels.shape, np.uint8)
+    for top in range(0, len(pixels), _STRIP):
+        mixed = cv2.transform(cv2.LUT(pixels[top : top + _STRIP], to_light), matrix)
+        cv2.LUT(mixed, _levels_by_light(), result[top : top + _STRIP])
+    return result
 
 
-def _linear(levels: NDArray[np.float64]) -> NDArray[np.float64]:
+@cache
+def _levels_by_light() -> NDArray[np.uint8]:
+    steps = 65535 * srgb_to_linear((np.arange(1, 256) - 0.5) / 255)
+    return steps.searchsorted(np.arange(65536)).astype(np.uint8)
+
+
+def to_srgb_matrix(points: Sequence[float]) -> NDArray[np.float64]:
+    """Make the matrix from linear RGB with this white and these primaries to linear sRGB."""
+    return np.asarray(np.linalg.solve(_to_cones(_SRGB), _to_cones(points)), np.float64)
+
+
+def srgb_to_linear(levels: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Undo sRGB's curve, for levels from 0 to 1."""
     return np.where(levels <= 0.04045, levels / 12.92, ((levels + 0.055) / 1.055) ** 2.4)
 
 

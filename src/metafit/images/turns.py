@@ -2,6 +2,9 @@
 
 import re
 
+import cv2
+import numpy as np
+from numpy.typing import NDArray
 from PIL import Image
 
 from metafit.bundle.signature import Size
@@ -15,11 +18,19 @@ TURNS = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+# After transposing, from 5 on: OpenCV's code for left to right (1), top to bottom (0) or both.
+_FLIPS = {2: 1, 3: -1, 4: 0, 6: 1, 7: -1, 8: 0}
 
 
 def turned(image: Image.Image, orientation: int) -> Image.Image:
     """Make a stored image upright."""
     return image.transpose(TURNS[orientation]) if orientation in TURNS else image
+
+
+def turned_pixels(pixels: NDArray[np.uint8], orientation: int) -> NDArray[np.uint8]:
+    """Make a stored array upright."""
+    upright = cv2.transpose(pixels) if orientation >= 5 else pixels
+    return np.asarray(cv2.flip(upright, _FLIPS[orientation]) if orientation in _FLIPS else upright)
 
 
 def turned_back(image: Image.Image, orientation: int) -> Image.Image:
