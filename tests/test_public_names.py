@@ -12,6 +12,8 @@ PUBLIC = {
     "metafit": {
         "MetafitError": "",
         "garment_mask": "source",
+        "picture_bytes": "picture image_format quality",
+        "save_picture": "picture path",
         "Annotated": "photo joints labels sleeves",
         "JointFinder.load": "bundle backend device threads",
         "BodyParser.load": "bundle backend device threads",

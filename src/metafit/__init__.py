@@ -8,6 +8,7 @@ from metafit.errors import MetafitError
 
 if TYPE_CHECKING:
     from metafit.images import garment_mask
+    from metafit.images.encode import picture_bytes, save_picture
     from metafit.pipelines.annotators import BodyParser, JointFinder
     from metafit.pipelines.outfits.figures import Annotated
     from metafit.pipelines.tryon import EncodingCache, TryOn
@@ -20,6 +21,8 @@ __all__ = [
     "MetafitError",
     "TryOn",
     "garment_mask",
+    "picture_bytes",
+    "save_picture",
 ]
 __version__ = "0.3.0.dev0"
 
@@ -34,6 +37,8 @@ _HOMES = {
     "EncodingCache": "pipelines.tryon",
     "TryOn": "pipelines.tryon",
     "garment_mask": "images",
+    "picture_bytes": "images.encode",
+    "save_picture": "images.encode",
 }
 
 

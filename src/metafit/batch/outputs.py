@@ -7,11 +7,12 @@ from pathlib import Path
 
 from metafit.batch.names import PlainNames, plain_stem
 from metafit.batch.reading import PhotoReader
-from metafit.batch.stamps import FORMATS, SHEET_MARK, STAMP_MARK
+from metafit.batch.stamps import SHEET_MARK, STAMP_MARK
 from metafit.datasets.folders import folded
 from metafit.datasets.pairs import Pair, Pairs
 from metafit.errors import InputError
 from metafit.files import check_replaceable
+from metafit.images.encode import FORMATS
 from metafit.progress import printable
 
 

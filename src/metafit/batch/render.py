@@ -11,25 +11,24 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 from weakref import WeakValueDictionary
 
-from PIL import Image
-
 from metafit.batch.names import Task
 from metafit.batch.order import DECODED_BYTES, DECODED_PHOTOS, largest_photo_bytes
 from metafit.batch.results import Results
 from metafit.errors import AccuracyError, InputError
 from metafit.images.decode import Pixels
-from metafit.machine import usable_cores
+from metafit.machine import pool_threads
 from metafit.pipelines.protocol import Prepared
 from metafit.pipelines.settings import Mode
 from metafit.pipelines.tryon import TryOn
 from metafit.runtime.bounded_cache import BoundedCache
+from metafit.sheets import Picture
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _LOOK_AHEAD = 64  # pairs whose photos are being decoded, and again pairs waiting to be written
-_LOOK_AHEAD_BYTES = 110 * 10**6  # the same, where photos and results are of full size
-_THREADS = min(8, usable_cores())
+_LOOK_AHEAD_BYTES = 14 * 10**6  # the same for each thread, where results are of full size
+_FEWEST_SHARES = 8  # of those bytes, however few the threads
 
 Outcome = tuple[Task, Path | str]
 """A task with the path of its result, or with why it failed."""
@@ -46,23 +45,33 @@ _Decoding = Future[_Decoded | str]
 _Started = tuple[Task, _Decoding, _Decoding]
 
 
-def render(model: TryOn, tasks: Iterable[Task], results: Results, cache_bytes: int) -> Outcomes:
+def render(
+    model: TryOn,
+    tasks: Iterable[Task],
+    results: Results,
+    cache_bytes: int,
+    threads: int | None = None,
+) -> Outcomes:
     """Yield each task's outcome once its files are written. A bad photo fails only its own pairs.
 
+    It decodes on `threads` threads, by default one for each core, and writes on as many.
     Close the iterator to stop early: what is running ends, and what is queued is dropped.
     """
     model.encodings.max_bytes = cache_bytes
+    threads = threads or pool_threads()
     with ExitStack() as stack:
         writers, decoders, device = pools = [
-            ThreadPoolExecutor(threads) for threads in (_THREADS, _THREADS, model.concurrency)
+            ThreadPoolExecutor(count) for count in (threads, threads, model.concurrency)
         ]
         for pool in pools:
             stack.callback(pool.shutdown, cancel_futures=True)
 
         ahead = _LOOK_AHEAD
         if model.settings.fit == "auto" or model.pipeline.is_heavy:
-            fitting = _LOOK_AHEAD_BYTES // largest_photo_bytes(model.settings)
-            ahead = max(model.max_batch, min(_THREADS, fitting))
+            room = _LOOK_AHEAD_BYTES * max(threads, _FEWEST_SHARES)
+            ahead = max(
+                model.max_batch, min(2 * threads, room // largest_photo_bytes(model.settings))
+            )
 
         steps = _Steps(model, results, decoders)
         started = map(steps.start, tasks)
@@ -129,13 +138,11 @@ class _Steps:
         except (InputError, AccuracyError) as error:
             return str(error)
 
-    def _with_stages(self, person: Prepared[Any], garment: Prepared[Any]) -> list[Image.Image]:
+    def _with_stages(self, person: Prepared[Any], garment: Prepared[Any]) -> list[Picture]:
         trace = self._model.trace(person, garment)
-        return [Image.fromarray(trace.picture), *trace.stage_pictures().values()]
+        return [trace.picture, *trace.stage_pictures().values()]
 
-    def _write(
-        self, task: Task, hashes: list[str], finish: Callable[[], list[Image.Image]]
-    ) -> Outcome:
+    def _write(self, task: Task, hashes: list[str], finish: Callable[[], list[Picture]]) -> Outcome:
         try:
             pictures = finish()
         except (InputError, AccuracyError) as error:
@@ -149,8 +156,8 @@ def _bytes_of(decoding: _Decoding) -> int:
     return max(size, DECODED_BYTES // DECODED_PHOTOS)
 
 
-def _alone(finish: Callable[[], Pixels]) -> list[Image.Image]:
-    return [Image.fromarray(finish())]
+def _alone(finish: Callable[[], Pixels]) -> list[Picture]:
+    return [finish()]
 
 
 def _failure(task: Task, cause: str) -> Callable[[], Outcome]:

@@ -8,8 +8,6 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from PIL import Image
-
 from metafit.batch.names import Task, with_hash
 from metafit.batch.outputs import Outputs
 from metafit.batch.reading import PhotoReader
@@ -17,6 +15,7 @@ from metafit.batch.stamps import Stamp, digest, read_stamp, recipe, save_result,
 from metafit.bundle import Bundle
 from metafit.files import write_atomically
 from metafit.pipelines.settings import Settings
+from metafit.sheets import Picture
 
 
 class Results:
@@ -34,7 +33,7 @@ class Results:
         stamp, files = self._place(task, hashes)
         return files[0] if all(read_stamp(file) == stamp for file in files) else None
 
-    def save(self, task: Task, hashes: Sequence[str], pictures: Sequence[Image.Image]) -> Path:
+    def save(self, task: Task, hashes: Sequence[str], pictures: Sequence[Picture]) -> Path:
         """Write a result and its stages, and return the result's path."""
         stamp, files = self._place(task, hashes)
         write = write_atomically if self.outputs.single else save_result

@@ -1,7 +1,6 @@
 """The hashes inside a picture that say what it was made from, and whether it is still whole."""
 
 import hashlib
-import io
 import os
 import re
 import zlib
@@ -9,14 +8,12 @@ from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
 
-from PIL import ExifTags, Image
-from PIL.PngImagePlugin import PngInfo
-
 from metafit import __version__
 from metafit.bundle import Bundle
 from metafit.files import write_atomically
-
-FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
+from metafit.images.encode import FORMATS as FORMATS
+from metafit.images.encode import picture_bytes
+from metafit.sheets import Picture
 
 STAMP_MARK = rb"stamp (\w{32}) (\w{32}) (\w{32}) (?P<checksum>\w{8})"
 SHEET_MARK = rb"metafit\W+sheet"
@@ -44,20 +41,12 @@ def recipe(bundle: Bundle, options: object = None) -> str:
     return digest(__version__, bundle.fingerprint, options)
 
 
-def encoded(picture: Image.Image, suffix: str, note: str) -> bytes:
+def encoded(picture: Picture, suffix: str, note: str) -> bytes:
     """Encode `picture` for a file ending in `suffix`, with `note` as PNG text or in Exif."""
-    file, text, exif = io.BytesIO(), PngInfo(), Image.Exif()
-    image_format = FORMATS[suffix.lower()]
-    if image_format == "PNG":
-        text.add_text("metafit", note)
-    else:
-        exif[ExifTags.Base.ImageDescription] = f"metafit {note}"
-    options = {"pnginfo": text, "compress_level": 1, "quality": 95, "method": 2}
-    picture.save(file, image_format, exif=exif.tobytes() if exif else b"", **options)
-    return file.getvalue()
+    return picture_bytes(picture, FORMATS[suffix.lower()], note=note)
 
 
-def stamped(picture: Image.Image, suffix: str, stamp: Stamp) -> bytes:
+def stamped(picture: Picture, suffix: str, stamp: Stamp) -> bytes:
     """Encode `picture` with `stamp` and a checksum of the whole file."""
     note = f"stamp {stamp.subject} {stamp.recipe} {stamp.origin} {0:08x}"
     return _with_checksum(encoded(picture, suffix, note))
@@ -70,11 +59,11 @@ def read_stamp(path: Path) -> Stamp | None:
 
 def save_result(path: Path, content: bytes) -> None:
     """Write `path`. What is there is set aside, unless it is a whole picture of the same photos."""
-    earlier = path.read_bytes() if path.is_file() else b""
-    old, new = _stamp_in(earlier), _stamp_in(content)
-    replaceable = old.subject == new.subject if old and new else earlier == content
-    if os.path.lexists(path) and not replaceable:
-        set_aside(path)
+    if os.path.lexists(path):
+        earlier = path.read_bytes() if path.is_file() else b""
+        old, new = _stamp_in(earlier), _stamp_in(content)
+        if not (old.subject == new.subject if old and new else earlier == content):
+            set_aside(path)
     write_atomically(path, content)
 
 
@@ -97,7 +86,7 @@ def _with_checksum(content: bytes) -> bytes:
     assert found
     before, after = content[: found.start("checksum")], content[found.end() :]
     if not content.startswith(b"\x89PNG"):
-        return b"%b%08x%b" % (before, zlib.crc32(before + after), after)
+        return b"%b%08x%b" % (before, zlib.crc32(after, zlib.crc32(before)), after)
     after = after[4:]  # The text chunk ends in a CRC of its own, which covers ours.
-    before += b"%08x" % zlib.crc32(before + after)
+    before += b"%08x" % zlib.crc32(after, zlib.crc32(before))
     return before + zlib.crc32(before[before.rfind(b"tEXt") :]).to_bytes(4) + after
