@@ -1,6 +1,7 @@
 """A real Triton on loopback, from the wheel that `make test-slow` unpacks."""
 
 import contextlib
+import json
 import os
 import shutil
 import site
@@ -15,11 +16,13 @@ import numpy as np
 from support import lacking
 
 HOME = Path(sys.prefix) / "triton/pytriton/tritonserver"
+SOURCE = Path(__file__).parents[1] / "src"
+HEAD = "Inference-Header-Content-Length"  # of the JSON in front of the tensors' bytes
 PATIENCE = 300  # seconds; only a hang should run into it
 
 
 @contextlib.contextmanager
-def running_triton(repository, *models, importable=True):
+def running_triton(repository, *models, importable=True, source=SOURCE):
     """Yields a function from a model's name and its inputs to its output, or status and error."""
     if not HOME.exists():
         lacking("Triton, which `make test-slow` fetches")
@@ -43,7 +46,7 @@ def running_triton(repository, *models, importable=True):
         "--allow-metrics=0",
     ]
     command += ["--model-control-mode=explicit", *(f"--load-model={name}" for name in models)]
-    paths = [str(Path(__file__).parents[1] / "src"), *site.getsitepackages()]
+    paths = [str(source), *site.getsitepackages()]
     if not importable:  # Triton's own Python has NumPy.
         (bare := repository.with_name("bare")).mkdir()
         (bare / "numpy").symlink_to(Path(np.__file__).parent)
@@ -81,11 +84,15 @@ def _infer(client, model, inputs):
         for name, x in inputs.items()
     }
     tensors = [
-        {"name": name, "datatype": "UINT8", "shape": x.shape, "data": x.ravel().tolist()}
+        {"name": name, "datatype": "UINT8", "shape": x.shape}
+        | {"parameters": {"binary_data_size": x.size}}
         for name, x in arrays.items()
     ]
-    answer = client.post(f"/models/{model}/infer", json={"inputs": tensors})
+    head = json.dumps({"inputs": tensors, "parameters": {"binary_data_output": True}}).encode()
+    body = b"".join([head, *(x.tobytes() for x in arrays.values())])
+    answer = client.post(f"/models/{model}/infer", content=body, headers={HEAD: str(len(head))})
     if answer.is_error:
         return answer.status_code, answer.json()["error"]
-    [output] = answer.json()["outputs"]
-    return np.array(output["data"], np.uint8).reshape(output["shape"])
+    length = int(answer.headers[HEAD])
+    [output] = json.loads(answer.content[:length])["outputs"]
+    return np.frombuffer(answer.content, np.uint8, offset=length).reshape(output["shape"])

@@ -124,24 +124,30 @@ def test_a_wrong_address_is_named(bundle, tmp_path, monkeypatch, capsys):
 
 
 @pytest.mark.parametrize(
-    ("machines", "on_gpu", "workers", "threads", "pool"),
+    ("machines", "on_a_gpu", "workers", "threads", "pool"),
     [
-        ([{"CPU": 2}], False, None, None, (1, 2)),
-        ([{"CPU": 2}], False, 2, None, (2, 1)),
-        ([{}, {"CPU": 16}, {"CPU": 6}], False, None, None, (5, 4)),
-        ([{"CPU": 8}, {"CPU": 8}], False, 1, None, (1, 8)),
-        ([{"CPU": 6}, {"CPU": 6}], False, 3, None, (3, 3)),
-        ([{"CPU": 4}, {"CPU": 32, "GPU": 4}], True, None, None, (4, 1)),
-        ([{"CPU": 8}], True, None, None, None),
-        ([{"CPU": 8}], False, 3, 4, None),
+        ([{"CPU": 2}], 0, None, None, (1, 2, 0)),
+        ([{"CPU": 2}], 0, 2, None, (2, 1, 0)),
+        ([{}, {"CPU": 16}, {"CPU": 6}], 0, None, None, (5, 4, 0)),
+        ([{"CPU": 8}, {"CPU": 8}], 0, 1, None, (1, 8, 0)),
+        ([{"CPU": 6}, {"CPU": 6}], 0, 3, None, (3, 3, 0)),
+        ([{"CPU": 4}, {"CPU": 32, "GPU": 4}], 4, None, None, (8, 4, 0.5)),
+        ([{"CPU": 64, "GPU": 1}], 4, None, None, (4, 16, 0.25)),
+        ([{"CPU": 64, "GPU": 1}], 1, None, None, (1, 64, 1)),
+        ([{"CPU": 16, "GPU": 1}], 4, 6, None, (6, 2, 0.1666)),
+        ([{"CPU": 16, "GPU": 1}], 4, None, 8, (2, 8, 0.5)),
+        ([{"CPU": 2, "GPU": 4}], 4, None, None, (2, 1, 1)),
+        ([{"CPU": 2, "GPU": 1}], 4, 3, None, None),
+        ([{"CPU": 8}], 4, None, None, None),
+        ([{"CPU": 8}], 0, 3, 4, None),
     ],
 )
-def test_workers_fit_the_machines(machines, on_gpu, workers, threads, pool):
+def test_workers_fit_the_machines(machines, on_a_gpu, workers, threads, pool):
     from metafit.batch.ray_render import size_pool
     from metafit.errors import BackendError
 
     if pool:
-        assert size_pool(machines, on_gpu, workers, threads) == pool
+        assert size_pool(machines, on_a_gpu, workers, threads) == pool
     else:
         with pytest.raises(BackendError, match="has room for"):
-            size_pool(machines, on_gpu, workers, threads)
+            size_pool(machines, on_a_gpu, workers, threads)

@@ -1,5 +1,6 @@
 """The exported repository on a real Triton, which here has the Python back end and no other."""
 
+import io
 import re
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,7 +13,9 @@ from real_triton import running_triton
 from support import edit_manifest
 
 from metafit import TryOn
+from metafit.bundle import Bundle
 from metafit.cli import export, run
+from metafit.engines.triton import write_repository
 
 pytestmark = pytest.mark.slow
 
@@ -48,11 +51,16 @@ def test_its_picture_is_metafit_runs(bundle, tmp_path):
     flags = [f"--{name}={tmp_path / name}" for name in files]
     assert run.main([f"--engine={bundle}", *flags, f"-o{tmp_path / 'out.png'}"]) == 0
     expected = np.array(Image.open(tmp_path / "out.png"))
-    with running_triton(exported(bundle, tmp_path), "tryon_photos") as infer:
+    write_repository(Bundle.open(bundle), tmp_path / "models", instances=2)
+    with running_triton(tmp_path / "models", "tryon_photos") as infer:
         assert np.array_equal(infer("tryon_photos", **files), expected)
         status, error = infer("tryon_photos", **files | {"person": b"no photo"})
         assert (status, error.partition(": not a")[0]) == (400, "unreadable_photo: person photo")
         assert infer("tryon_photos", **files | {"person": b""})[0] == 400
+        file = infer("tryon_photos", **files, format=b"png")
+        assert np.array_equal(Image.open(io.BytesIO(file.tobytes())), expected)
+        status, error = infer("tryon_photos", **files, format=b"gif")
+        assert (status, error.partition(":")[0]) == (400, "bad_field")
         assert np.array_equal(infer("tryon_photos", **files), expected)
         del files["mask"]
         assert not np.array_equal(infer("tryon_photos", **files), expected)

@@ -124,6 +124,7 @@ def test_what_triton_cannot_load_itself_gets_the_python_model_alone(
         "python",
         instances.KIND_GPU,
     )
+    assert instances.count == 4
 
 
 def test_a_stage_name_cannot_leave_the_folder(bundle, tmp_path):

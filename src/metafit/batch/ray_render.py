@@ -1,4 +1,4 @@
-"""Rendering on Ray Data: one long-lived model for each GPU or group of cores."""
+"""Rendering on Ray Data: one long-lived model for each group of cores. They may share a GPU."""
 
 import logging
 import math
@@ -12,7 +12,7 @@ from functools import cache, partial
 from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import ray
@@ -27,6 +27,7 @@ from metafit.batch.results import Results
 from metafit.batch.run import Renderer
 from metafit.bundle import Bundle
 from metafit.errors import BackendError, MetafitError
+from metafit.pipelines.model import processes_on_a_gpu
 from metafit.pipelines.settings import Settings
 from metafit.pipelines.table import pipeline_for
 from metafit.pipelines.tryon import TryOn
@@ -41,6 +42,14 @@ _GPU_SHARD, _CPU_SHARD, _HEAVY_CPU_SHARD = 1024, 128, 8
 # Ray Data wants its input listed, so a long run goes in rounds. Each loads the model again; the
 # first is short so that pictures come soon.
 _FIRST_ROUND, _SHARDS_A_WORKER = 10_000, 128
+
+
+class Pool(NamedTuple):
+    """How many workers there are, and what each reserves."""
+
+    workers: int
+    cores: int
+    gpus: float = 0
 
 
 def ray_renderer(
@@ -66,40 +75,47 @@ def ray_renderer(
         if not (first := list(islice(tasks, _FIRST_ROUND))):
             return
         with ray_cluster(address) as machines:
-            count, cores = size_pool(machines, on_gpu, workers, threads)
-            arguments = partial(load, cores), results, cache_bytes
+            pool = size_pool(machines, processes_on_a_gpu(bundle) * on_gpu, workers, threads)
+            count, arguments = pool.workers, (load, pool.cores, results, cache_bytes)
             on_cpu = _HEAVY_CPU_SHARD if pipeline_for(bundle).is_heavy else _CPU_SHARD
             size = _GPU_SHARD if on_gpu else on_cpu
             log.info("rendering on %d Ray workers", min(count, len(first)))
             # Four shards a worker let all finish at about the same time.
             shards = list(_shards(iter(first), min(size, math.ceil(len(first) / (4 * count)))))
             while shards:
-                yield from _render(shards, arguments, min(count, len(shards)), cores, on_gpu)
+                yield from _render(shards, arguments, pool)
                 shards = list(islice(_shards(tasks, size), _SHARDS_A_WORKER * count))
 
     return Renderer(bundle, settings, render_there)
 
 
 def size_pool(
-    machines: list[dict[str, float]], on_gpu: bool, workers: int | None, threads: int | None
-) -> tuple[int, int]:
-    """Return the number of workers and the cores of each. A worker cannot span machines."""
-    cores = [int(machine.get("CPU", 0)) for machine in machines]
-    if on_gpu:
-        threads = threads or 1
-        gpus = [int(machine.get("GPU", 0)) for machine in machines]
-        room = sum(min(gpu, cpu // threads) for gpu, cpu in zip(gpus, cores, strict=True))
+    machines: list[dict[str, float]], on_a_gpu: int, workers: int | None, threads: int | None
+) -> Pool:
+    """Divide the machines' cores among workers, none of which spans machines.
+
+    Up to `on_a_gpu` workers share a GPU, or more if `workers` needs that; with 0 they take none.
+    """
+    cores, gpus = ([int(machine.get(kind, 0)) for machine in machines] for kind in ("CPU", "GPU"))
+    if on_a_gpu:
+        usable = [(cpu, gpu) for cpu, gpu in zip(cores, gpus, strict=True) if gpu]
+        beside_a_gpu = min((cpu // gpu for cpu, gpu in usable), default=0)
+        sharing = max(1, min(on_a_gpu, beside_a_gpu // (threads or _CORES)))
+        sharing = math.ceil(workers / max(1, sum(gpus))) if workers else sharing
+        threads = threads or max(1, beside_a_gpu // sharing)
+        room = sum(min(gpu * sharing, cpu // threads) for cpu, gpu in usable)
+        share = 10_000 // sharing / 10_000  # Ray counts in ten-thousandths.
     else:
         sizes = range(max(cores) if workers else _CORES, 0, -1)
         fitting = (size for size in sizes if sum(n // size for n in cores) >= (workers or 1))
         threads = threads or next(fitting, 1)
-        room = sum(count // threads for count in cores)
+        room, share = sum(count // threads for count in cores), 0
     if room < (workers or 1):
         raise BackendError(
-            f"the Ray cluster has room for {room} workers of {threads} cores"
-            f"{' and a GPU' * on_gpu} each, not for {workers or 1}"
+            f"the Ray cluster has room for {room} workers of {threads} cores each"
+            f"{' beside its GPUs' * bool(on_a_gpu)}, not for {workers or 1}"
         )
-    return workers or room, threads
+    return Pool(workers or room, threads, share)
 
 
 def _shards(tasks: Iterator[Task], size: int) -> Iterator[bytes]:
@@ -108,9 +124,7 @@ def _shards(tasks: Iterator[Task], size: int) -> Iterator[bytes]:
         yield pickle.dumps(shard)
 
 
-def _render(
-    shards: list[bytes], arguments: tuple[object, ...], workers: int, cores: int, on_gpu: bool
-) -> Outcomes:
+def _render(shards: list[bytes], arguments: tuple[object, ...], pool: Pool) -> Outcomes:
     context = ray.data.DataContext.get_current()
     context.enable_progress_bars = False
     logging.getLogger("ray.data").setLevel(logging.CRITICAL)
@@ -118,9 +132,11 @@ def _render(
     results = ray.data.from_items(rows, override_num_blocks=len(rows)).map(
         _Worker,
         fn_constructor_args=arguments,
-        compute=ray.data.ActorPoolStrategy(size=workers, max_tasks_in_flight_per_actor=2),
-        num_cpus=cores,
-        num_gpus=int(on_gpu),
+        compute=ray.data.ActorPoolStrategy(
+            size=min(pool.workers, len(rows)), max_tasks_in_flight_per_actor=2
+        ),
+        num_cpus=pool.cores,
+        num_gpus=pool.gpus,
     )
     try:
         for result in results.iter_rows():
@@ -143,15 +159,17 @@ def _checked(outcomes: list[Outcome] | Exception) -> list[Outcome]:
 
 
 class _Worker:
-    def __init__(self, load: Callable[[], TryOn], results: Results, cache_bytes: int) -> None:
+    def __init__(
+        self, load: Callable[[int], TryOn], cores: int, results: Results, cache_bytes: int
+    ) -> None:
         # It loads on first use, so that the user sees an error's message and not a dead actor.
-        self._load, self._results, self._cache_bytes = cache(load), results, cache_bytes
+        self._load, self._settings = cache(partial(load, cores)), (results, cache_bytes, cores)
 
     def __call__(self, row: dict[str, Any]) -> dict[str, Any]:
         outcomes: list[Outcome] | Exception
         try:
             tasks = pickle.loads(row["tasks"])
-            outcomes = list(render(self._load(), tasks, self._results, self._cache_bytes))
+            outcomes = list(render(self._load(), tasks, *self._settings))
         except (MetafitError, OSError) as error:
             outcomes = error
         return {"outcomes": pickle.dumps(outcomes)}

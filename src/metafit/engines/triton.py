@@ -14,6 +14,7 @@ from metafit.bundle import MANIFEST_FILE, Bundle
 from metafit.bundle.manifest import Stage, TensorSpec
 from metafit.errors import BundleError, InputError
 from metafit.files import replacing_folder, sha256
+from metafit.pipelines.model import processes_on_a_gpu
 from metafit.pipelines.settings import Settings
 from metafit.pipelines.table import dresses, pipeline_for
 
@@ -25,8 +26,11 @@ RECEIPT_FILE = "metafit.sha256"
 """What was written, as `sha256sum` lists it. Triton looks only at a repository's folders."""
 
 
-def write_repository(bundle: Bundle, folder: Path) -> None:
-    """Write a model for photos' files and, if Triton can load the stages, an ensemble of them."""
+def write_repository(bundle: Bundle, folder: Path, instances: int | None = None) -> None:
+    """Write a model for photos' files and, if Triton can load the stages, an ensemble of them.
+
+    The first runs in `instances` processes on each GPU, or in all on a CPU.
+    """
     manifest, network = bundle.manifest, bundle.network
     names = [bundle.job, *(stage.name for stage in network.stages), *network.tensors]
     if odd := next((name for name in names if not re.fullmatch(r"\w+", name, re.ASCII)), None):
@@ -38,7 +42,7 @@ def write_repository(bundle: Bundle, folder: Path) -> None:
         raise BundleError(f"Triton cannot serve {bundle.folder}: {no_ensemble}, and {no_pipeline}")
     with replacing_folder(folder) as draft:
         if not no_pipeline:
-            config = pipeline_config(bundle, beside_ensemble=not no_ensemble)
+            config = pipeline_config(bundle, instances, beside_ensemble=not no_ensemble)
             version = _add_model(draft / f"{bundle.job}_photos", config)
             shutil.copyfile(Path(__file__).with_name("triton_model.py"), version / "model.py")
             (version / "bundle").mkdir()
@@ -131,12 +135,15 @@ def model_name(bundle: Bundle, stage: Stage) -> str:
     return f"{bundle.job}_{stage.name}"
 
 
-def pipeline_config(bundle: Bundle, *, beside_ensemble: bool) -> str:
-    """Configure the model for photos. Each input is a file's bytes, or for `mode` a word's."""
+def pipeline_config(bundle: Bundle, instances: int | None = None, *, beside_ensemble: bool) -> str:
+    """Configure the model for photos. Each input is a file's bytes, or a word's."""
     result, dims = pipeline_for(bundle).served_as
     uint8, usual = _Enum("TYPE_UINT8"), Settings()
     optional = dict.fromkeys(bundle.network.signature.photos, False)
-    optional |= {"mask": True, "mode": True} if dresses(bundle) else {}
+    outputs = {result: dims}
+    if dresses(bundle):
+        optional |= dict.fromkeys(["mask", "mode", "format"], True)
+        outputs["file"] = (-1,)
     parameters = {
         "ensemble": bundle.job if beside_ensemble else "",
         "fit": usual.fit,
@@ -144,7 +151,9 @@ def pipeline_config(bundle: Bundle, *, beside_ensemble: bool) -> str:
         "old_clothes": "",
         "keep_seconds": str(_KEEP_SECONDS),
     }
-    kind = _Enum("KIND_GPU" if BACKENDS[bundle.manifest.backend].on_gpu else "KIND_CPU")
+    on_gpu = BACKENDS[bundle.manifest.backend].on_gpu
+    kind = _Enum("KIND_GPU" if on_gpu else "KIND_CPU")
+    instances = instances or (processes_on_a_gpu(bundle) if on_gpu else 1)
     return _text(
         {
             "name": f"{bundle.job}_photos",
@@ -154,8 +163,10 @@ def pipeline_config(bundle: Bundle, *, beside_ensemble: bool) -> str:
                 {"name": name, "data_type": uint8, "dims": (-1,), "optional": optional[name]}
                 for name in optional
             ],
-            "output": {"name": result, "data_type": uint8, "dims": dims},
-            "instance_group": {"kind": kind, "count": 1},
+            "output": [
+                {"name": name, "data_type": uint8, "dims": outputs[name]} for name in outputs
+            ],
+            "instance_group": {"kind": kind, "count": instances},
             "parameters": _map({name: {"string_value": text} for name, text in parameters.items()}),
         }
     )

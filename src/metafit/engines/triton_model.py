@@ -33,15 +33,18 @@ class TritonPythonModel:
                 raise RuntimeError(self._absent) from error
             triton.Logger.log_warn(self._absent)  # To fail would stop the ensemble's server too.
             return
+        from metafit.machine import usable_cores
         from metafit.pipelines.photo_server import PhotoServer
         from metafit.pipelines.settings import Settings
 
         old_clothes = parameters["old_clothes"] or None
+        instances = sum(group["count"] for group in config["instance_group"])
         self._answer = PhotoServer(
             Path(__file__).with_name("bundle"),
             int(args["model_instance_device_id"]),
             Settings(parameters["fit"], int(parameters["max_side"]), old_clothes=old_clothes),
             float(parameters["keep_seconds"]),
+            max(1, usable_cores() // instances),
         )
 
     def execute(self, requests: list[Any]) -> list[Any]:
@@ -60,7 +63,8 @@ class TritonPythonModel:
             return _failure(f"{error.code}: {error}", triton.TritonError.INVALID_ARG)
         except MetafitError as error:
             return _failure(str(error), triton.TritonError.INTERNAL)
-        return triton.InferenceResponse([triton.Tensor.from_dlpack(self._output, result)])
+        name = "file" if "format" in files else self._output
+        return triton.InferenceResponse([triton.Tensor.from_dlpack(name, result)])
 
     def finalize(self) -> None:
         if not self._absent:

@@ -107,8 +107,9 @@ class Model:
         self.encodings.drop(photo.key)
 
     def warm_up(self) -> None:
-        """Set a GPU up for every batch size, which the first such batch would otherwise do."""
-        self.session.backend.warm_up()
+        """Set up every batch size and every core, which their first use would otherwise do."""
+        for session in self._sessions:
+            session.backend.warm_up()
 
     def close(self) -> None:
         """Free the model's memory, on the host and on the device."""
@@ -161,6 +162,14 @@ class Model:
 
     def _on_host(self, source: Any) -> Any:
         return self.session.backend.to_host(source) if on_gpu(source) else source
+
+
+def processes_on_a_gpu(bundle: Bundle) -> int:
+    """Count the processes that share a GPU by default. Each holds its own copy of the model.
+
+    One process cannot keep a GPU busy with tops, whose time goes to the photos on the host.
+    """
+    return 1 if pipeline_for(bundle).is_heavy else 4
 
 
 def _refuse(message: str, code: str, photo: str | None) -> None:
