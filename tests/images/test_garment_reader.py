@@ -2,6 +2,7 @@ import multiprocessing
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import cv2
 import numpy as np
 import onnxruntime
 import pytest
@@ -51,7 +52,7 @@ def test_the_network_is_small_and_comes_with_its_notice():
 
 
 def test_opencv_computes_what_onnx_runtime_does():
-    batch = network_input(np.asarray(shirt())).transpose(2, 0, 1)[None].copy()
+    batch = cv2.LUT(*network_input(np.asarray(shirt()))).transpose(2, 0, 1)[None].copy()
     logits, _ = onnxruntime.InferenceSession(WEIGHTS).run(None, {"photo": batch})
     _, found, _ = garment_reader._look(shirt(), Box(), SIZE)
     np.testing.assert_allclose(found, logits[0, 0], atol=0.01)

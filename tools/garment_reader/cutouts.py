@@ -66,21 +66,23 @@ def drawn_top(rng: Generator, kind: Kind, cloth: Array | None) -> Cutout:
     picture, coverage = garment.product_shot(rng)
     picture = canvas.mix(garment.cloth, picture, (coverage > 0.99).astype(np.float32))
     on_torso = garment.layout.torso
-    if not cut.sleeve and cut.neck_width > 0.36 and rng.random() < 0.6:
+    if not cut.sleeve and cut.neck_width > 0.36 and rng.random() < 0.65:
         peak, dip = rng.uniform(0.5, 1.0), rng.uniform(0, 0.45)
         inset, lean = rng.uniform(0.4, 0.9), rng.uniform(-0.28, 0.1)
         edge = points([0, inset, 1, 1.3, 1.3], [peak + dip, peak, peak + 0.35, peak + 0.35, -1])
         coverage *= 1 - fill(on_torso(np.r_[edge, edge[::-1] * [-1, 1]]))
-        strap = points([inset, inset + lean], [peak + 0.1, 0.02])
-        straps = [strap, strap - [[rng.uniform(0.1, 0.3), -dip], [0, 0]]][: rng.integers(1, 3)]
+        along = np.linspace(1, 0, 6)[:, None]
+        strap = [inset + lean, 0.02] + along * [-lean, peak + 0.08]
+        strap[:, :1] += rng.normal(0, 0.12) * along * (1 - along)
+        back = strap + along * [-rng.uniform(0.05, 0.3), dip + 0.05]
+        straps = [strap, back][: rng.integers(1, 3)]
         lines = [on_torso(each * [side, 1]) for each in straps for side in (-1, 1)]
-        drawn = stroke(*lines, width=int(rng.choice([1, 1, 2, 2, 2, 3, 4, 7]))) * (
-            rng.random() < 0.93
-        )
-        if rng.random() < 0.3:
-            picture = canvas.mix(picture, canvas.flat(cloth_colour(rng)), drawn * (1 - coverage))
-        else:
-            picture = canvas.mix(picture, garment.cloth, drawn * (1 - coverage))
+        drawn = stroke(*lines, width=int(rng.choice([1, 1, 1, 2, 2, 3, 4, 7])))
+        if drawn.sum() < 400 and rng.random() < 0.6:  # thinner than a pixel
+            drawn *= rng.uniform(0.3, 0.9)
+        drawn *= rng.random() < 0.93
+        colour = canvas.flat(cloth_colour(rng)) if rng.random() < 0.3 else garment.cloth
+        picture = canvas.mix(colour, picture, coverage)
         coverage = np.maximum(coverage, drawn)
     elif cut.sleeve and rng.random() < 0.15:
         room = np.array([[0.8, 0, 19], [0, 0.8, 50]])
@@ -126,7 +128,11 @@ def clip_art(rng: Generator, kind: Kind) -> Cutout:
     if rng.random() < 0.3:
         picture = draw_fabric(rng, np.array([WIDTH / 2, HEIGHT / 3]))
         picture = canvas.shaded(picture, folds(rng, rng.uniform(0, 0.06)))
-    return cut_out(to_bytes(picture), to_bytes(fill(np.add(outline, [WIDTH / 2, 0]))), kind)
+    coverage = fill(np.add(outline, [WIDTH / 2, 0]))
+    if kind == Kind.TOP and rng.random() < 0.3:
+        collar = stroke(np.add(outline[[-2, -1, 0, 1]], [WIDTH / 2, 0]), width=rng.integers(4, 16))
+        picture = canvas.mix(picture, canvas.flat(rng.random(3)), collar)
+    return cut_out(to_bytes(picture), to_bytes(coverage), kind)
 
 
 def stretched(cutout: Cutout, widths: Array) -> Cutout:

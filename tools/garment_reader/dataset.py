@@ -1,5 +1,6 @@
 """The CC0 home photos. The data's folder holds their `train` split and, in `labels`, some masks."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,27 +26,28 @@ class Photo:
     kind: Kind
 
 
-def _label(path: Path) -> Path:
+def label_of(path: Path) -> Path:
     return path.parents[2] / "labels" / f"{path.stem}.png"
 
 
 def is_held_out(path: Path) -> bool:
     """An eighth of the photos without a mask is kept for choosing thresholds."""
-    return path.stem[0] in "01" and not _label(path).exists()
+    return path.stem[0] in "01" and not label_of(path).exists()
 
 
 def _load(path: Path) -> Photo:
     with Image.open(path) as image:
         pixels = np.asarray(image.convert("RGB"))
-    labelled = _label(path).exists()
-    scale = (400 if labelled else 288) / max(pixels.shape)
+    scale = min(1, 400 / max(pixels.shape))
     pixels = cv2.resize(pixels, None, fx=scale, fy=scale, interpolation=cv2.INTER_AREA)
     mask = None
-    if labelled:
-        with Image.open(_label(path)) as label:
+    if label_of(path).exists():
+        with Image.open(label_of(path)) as label:
             mask = np.asarray(label.convert("L").resize(pixels.shape[1::-1], Image.Resampling.BOX))
     return Photo(pixels, mask, KINDS[path.parent.name])
 
 
 def training_photos(data: Path) -> list[Photo]:
-    return [_load(path) for path in sorted(data.glob("train/*/*.jpg")) if not is_held_out(path)]
+    paths = [path for path in sorted(data.glob("train/*/*.jpg")) if not is_held_out(path)]
+    with ThreadPoolExecutor() as pool:
+        return list(pool.map(_load, paths))

@@ -1,6 +1,5 @@
-"""Write a checkpoint as the ONNX file that the package ships, with its weights in FP16."""
+"""Write the network as the ONNX file that the package ships, with its weights in FP16."""
 
-import argparse
 import io
 from pathlib import Path
 
@@ -9,8 +8,8 @@ import onnx
 import torch
 from onnx import helper, numpy_helper
 
-from metafit.images.garment_reader import NETWORK_SIZE, WEIGHTS
-from tools.garment_reader.train import pretrained_reader
+from metafit.images.garment_reader import NETWORK_SIZE
+from tools.garment_reader.network import Reader
 
 
 def _halve_kernels(graph: onnx.GraphProto) -> None:
@@ -22,14 +21,12 @@ def _halve_kernels(graph: onnx.GraphProto) -> None:
             graph.node.insert(0, cast)
 
 
-def export(checkpoint: Path, output: Path) -> None:
-    reader = pretrained_reader()
-    reader.load_state_dict(torch.load(checkpoint)["reader"])
+def export(reader: Reader, output: Path) -> None:
     file = io.BytesIO()
     torch.onnx.export(
         reader.eval(),
         (torch.zeros(1, 3, *NETWORK_SIZE),),
-        file,  # type: ignore[arg-type]
+        file,
         input_names=["photo"],
         output_names=["mask", "kind"],
         opset_version=17,
@@ -39,10 +36,3 @@ def export(checkpoint: Path, output: Path) -> None:
     _halve_kernels(model.graph)
     onnx.checker.check_model(model)
     onnx.save(model, output)
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("checkpoint", type=Path)
-    parser.add_argument("--output", type=Path, default=WEIGHTS)
-    export(**vars(parser.parse_args()))

@@ -7,36 +7,32 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from metafit.images.garment_reader import Kind
-from tools.garment_reader.depthwise import Depthwise
 
 Weights = Mapping[str, Tensor]
 
-ENCODER = "timm/mobilenetv3_large_100.ra_in1k"
 _BLOCKS_PER_STAGE = (1, 2, 3, 4, 2, 3)
 _HALVING_STAGES = (1, 2, 3, 5)
 _FIRST_HARDSWISH_STAGE = 3
+# OpenCV 4 is slow at 5 × 5 depthwise kernels, so those on large maps are folded to 3 × 3.
+_FOLDED_STAGE = 2
+_FOLD = torch.tensor([[1.0, 1, 0, 0, 0], [0, 0, 1, 0, 0], [0, 0, 0, 1, 1]])
 
 
-class _Conv(nn.Module):
-    """A pretrained convolution with its batch norm, whose statistics are frozen, folded in."""
+def _normed(inputs: int, outputs: int, size: int, stride: int = 1, groups: int = 1) -> nn.Module:
+    conv = nn.Conv2d(inputs, outputs, size, stride, (size - 1) // 2, groups=groups, bias=False)
+    return nn.Sequential(conv, nn.BatchNorm2d(outputs, momentum=0.03))
 
-    scale: Tensor
 
-    def __init__(self, weights: Weights, conv: str, norm: str, stride: int = 1) -> None:
-        super().__init__()
-        scale = weights[f"{norm}.weight"] * (weights[f"{norm}.running_var"] + 1e-5).rsqrt()
-        self.register_buffer("scale", scale.view(-1, 1, 1, 1))
-        self.weight = nn.Parameter(weights[f"{conv}.weight"].clone())
-        self.bias = nn.Parameter(weights[f"{norm}.bias"] - scale * weights[f"{norm}.running_mean"])
-        self.stride = stride
-
-    def forward(self, x: Tensor) -> Tensor:
-        weight = self.weight * self.scale
-        groups = x.shape[1] // self.weight.shape[1]
-        if self.training and self.weight.shape[1] == 1:
-            return Depthwise.apply(x, weight, self.bias, self.stride)  # type: ignore[no-any-return, no-untyped-call]
-        padding = self.weight.shape[-1] // 2
-        return functional.conv2d(x, weight, self.bias, self.stride, padding, groups=int(groups))
+def _pretrained(weights: Weights, conv: str, norm: str, stride: int = 1) -> nn.Module:
+    kernel = weights[f"{conv}.weight"].float()
+    if conv.startswith(f"blocks.{_FOLDED_STAGE}.") and kernel.shape[-1] == 5:
+        kernel = _FOLD @ kernel @ _FOLD.T
+    outputs, inputs, size, _ = kernel.shape
+    groups = outputs if inputs == 1 else 1
+    layer = _normed(inputs * groups, outputs, size, stride, groups)
+    state = {f"1.{key}": weights[f"{norm}.{key}"] for key in layer[1].state_dict()}
+    layer.load_state_dict({"0.weight": kernel, **state})
+    return layer
 
 
 class _SqueezeExcite(nn.Module):
@@ -61,7 +57,7 @@ class _Block(nn.Module):
         self.layers = nn.Sequential()
         for number, conv in enumerate(convs, 1):
             step = stride if conv == "conv_dw" else 1
-            self.layers.append(_Conv(weights, f"{name}.{conv}", f"{name}.bn{number}", step))
+            self.layers.append(_pretrained(weights, f"{name}.{conv}", f"{name}.bn{number}", step))
             if number < len(convs):
                 self.layers.append(activation())
             if conv == "conv_dw" and f"{name}.se.conv_reduce.weight" in weights:
@@ -73,32 +69,26 @@ class _Block(nn.Module):
         return x + y if self.residual else y
 
 
-def _stage(weights: Weights, stage: int) -> nn.Sequential:
-    return nn.Sequential(*(_Block(weights, stage, i) for i in range(_BLOCKS_PER_STAGE[stage])))
-
-
-class EarlyStages(nn.Module):
-    """The encoder's first stages, which are never trained: features at 1/2, 1/4, 1/8 and 1/16."""
+class Encoder(nn.Module):
+    """The layers of timm's `mobilenetv3_large_100`, whose weights give their sizes."""
 
     def __init__(self, weights: Weights) -> None:
         super().__init__()
-        self.stem = nn.Sequential(_Conv(weights, "conv_stem", "bn1", 2), nn.Hardswish())
-        self.stages = nn.ModuleList(_stage(weights, stage) for stage in range(4))
+        self.stem = nn.Sequential(_pretrained(weights, "conv_stem", "bn1", 2), nn.Hardswish())
+        self.stages = nn.ModuleList(
+            nn.Sequential(*(_Block(weights, stage, index) for index in range(blocks)))
+            for stage, blocks in enumerate(_BLOCKS_PER_STAGE)
+        )
+        self.widen = _pretrained(weights, "blocks.6.0.conv", "blocks.6.0.bn1")
 
     def forward(self, photo: Tensor) -> list[Tensor]:
+        """Features at 1/2, 1/4, 1/8, 1/16 and 1/32 of the photo's size, and a pooled vector."""
         features = [self.stem(photo)]
         for stage in self.stages:
             features.append(stage(features[-1]))
-        return features[1:]
-
-
-def _normed(inputs: int, outputs: int, size: int, stride: int = 1) -> nn.Sequential:
-    conv = nn.Conv2d(inputs, outputs, size, stride, (size - 1) // 2, bias=False)
-    return nn.Sequential(conv, nn.BatchNorm2d(outputs, momentum=0.03))
-
-
-def _doubled(x: Tensor) -> Tensor:
-    return functional.interpolate(x, scale_factor=2.0, mode="nearest")
+        _, half, quarter, eighth, _, sixteenth, deepest = features
+        pooled = functional.adaptive_avg_pool2d(functional.hardswish(self.widen(deepest)), 1)
+        return [half, quarter, eighth, sixteenth, deepest, pooled]
 
 
 class _Level(nn.Module):
@@ -110,7 +100,8 @@ class _Level(nn.Module):
         self.mix = _normed(width, outputs, 3)
 
     def forward(self, x: Tensor, skip: Tensor) -> Tensor:
-        return torch.relu_(self.mix(torch.relu_(_doubled(self.below(x)) + self.beside(skip))))
+        doubled = functional.interpolate(self.below(x), scale_factor=2.0, mode="nearest")
+        return torch.relu(self.mix(torch.relu(doubled + self.beside(skip))))
 
 
 class Decoder(nn.Module):
@@ -120,8 +111,9 @@ class Decoder(nn.Module):
         self.sixteenth = _Level(64, 112, 64, 64)
         self.eighth = _Level(64, 40, 40, 40)
         self.quarter = _Level(40, 24, 24, 24)
-        self.half_size = _Level(24, 16 + 12, 16, 8)
-        self.coarse, self.fine = nn.Conv2d(24, 1, 1), nn.Conv2d(8, 4, 1)
+        self.detail = _normed(3, 16, 2, stride=2)
+        self.half_size = _Level(24, 16 + 16, 16, 16)
+        self.coarse, self.fine = nn.Conv2d(24, 1, 1), nn.Conv2d(16, 4, 1)
 
     def forward(self, photo: Tensor, features: list[Tensor]) -> tuple[Tensor, Tensor]:
         """The mask's logits at full size, and a first guess at a quarter of it."""
@@ -131,7 +123,7 @@ class Decoder(nn.Module):
         x = torch.relu(self.start(deepest) + functional.interpolate(self.context(pooled), size))
         x = self.quarter(self.eighth(self.sixteenth(x, sixteenth), eighth), quarter)
         coarse = 3 * self.coarse(x)
-        x = self.half_size(x, torch.cat([half, 8 * functional.pixel_unshuffle(photo, 2)], 1))
+        x = self.half_size(x, torch.cat([half, self.detail(photo).relu()], 1))
         guess = functional.interpolate(coarse, scale_factor=2.0, mode="bilinear")
         return functional.pixel_shuffle(3 * self.fine(x) + torch.cat([guess] * 4, 1), 2), coarse
 
@@ -139,19 +131,12 @@ class Decoder(nn.Module):
 class Reader(nn.Module):
     def __init__(self, weights: Weights) -> None:
         super().__init__()
-        self.early = EarlyStages(weights).requires_grad_(False)
-        widen = nn.Sequential(_Conv(weights, "blocks.6.0.conv", "blocks.6.0.bn1"), nn.Hardswish())
-        self.late = nn.ModuleList([_stage(weights, 4), _stage(weights, 5), widen])
-        self.kind = nn.Conv2d(960, len(Kind), 1)
-        self.decoder = Decoder()
+        self.encoder, self.decoder = Encoder(weights), Decoder()
+        self.kind = nn.Sequential(nn.Dropout(0.2), nn.Conv2d(960, len(Kind), 1))
 
-    def encode(self, early: list[Tensor]) -> list[Tensor]:
-        """The decoder's features. The last is the pooled vector, from which the kind is read."""
-        sixteenth = self.late[0](early[-1])
-        deepest = self.late[1](sixteenth)
-        pooled = functional.adaptive_avg_pool2d(self.late[2](deepest), 1)
-        return [*early[:-1], sixteenth, deepest, pooled]
-
-    def forward(self, photo: Tensor) -> tuple[Tensor, Tensor]:
-        features = self.encode(self.early(photo))
-        return self.decoder(photo, features)[0], self.kind(features[-1])
+    def forward(self, photo: Tensor) -> tuple[Tensor, ...]:
+        """The mask's logits and the kinds' scores; in training, the first guess as well."""
+        features = self.encoder(photo)
+        logits, coarse = self.decoder(photo, features)
+        scores = self.kind(features[-1])
+        return (logits, scores, coarse) if self.training else (logits, scores)

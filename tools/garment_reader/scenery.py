@@ -30,19 +30,20 @@ def rectangle(left: float, top: float, right: float, bottom: float) -> Array:
 
 
 def studio(rng: Generator) -> Array:
-    """White, off-white, graded or of one colour."""
+    """White, off-white or of any colour, and even or graded."""
     choice = rng.random()
-    if choice < 0.4:
+    if choice < 0.36:
         return flat(np.full(3, rng.choice([1, 1, 0.996, 0.992])))
     colour = np.minimum(rng.uniform(0.86, 0.99) + rng.normal(0, rng.choice([0.002, 0.02]), 3), 1)
-    if rng.random() < 0.2:
-        colour = rng.random(3) if rng.random() < 0.5 else np.full(3, rng.random())
-    if choice < 0.73:
+    if rng.random() < 0.5:
+        colour = rng.random(3) if rng.random() < 0.5 else np.full(3, rng.uniform(0, 1) ** 0.6)
+    if choice < 0.72:
         return flat(colour)
-    x, y = COLUMNS / WIDTH - 0.5, ROWS / HEIGHT - rng.uniform(0.2, 0.7)
-    slope = rng.normal(0, 0.08, 2).tolist()
-    shade = 1 + slope[0] * x + slope[1] * y - rng.exponential(0.15) * (x * x + y * y)
-    return tinted(colour, shade + rng.uniform(0, 0.015) * noise(rng, 90, 90))
+    x, y = COLUMNS / WIDTH - rng.uniform(0.3, 0.7), ROWS / HEIGHT - rng.uniform(0.2, 0.7)
+    slope = rng.normal(0, rng.choice([0.04, 0.2]), 2).tolist()
+    shade = slope[0] * x + slope[1] * y - rng.exponential(0.2) * (x * x + y * y)
+    shade += rng.uniform(0, 0.02) * noise(rng, 90, rng.choice([30, 90]))
+    return flat(colour) + tinted(colour + rng.normal(0, 0.15, 3) * rng.integers(2), shade)
 
 
 def surface(rng: Generator, patch: Array) -> Array:
@@ -68,23 +69,48 @@ def half_plane(rng: Generator) -> Array:
     return fill(np.add(corners, [WIDTH / 2, HEIGHT / 2]))
 
 
+def _hanger_arms(rng: Generator, apex: Array, neck: Array, span: float) -> Array:
+    """A wire triangle, a bent bar, or a shop's moulded hanger that swells towards its hook."""
+    reach, drop = rng.uniform(0.22, 0.33) * span, rng.uniform(0.08, 0.16) * span
+    across = np.linspace(-1, 1, 21)
+    slope = np.abs(across) ** rng.choice([1, 1, 0.6, 1.5])
+    upper = points(neck[0] + reach * across, apex[1] + (neck[1] + drop - apex[1]) * slope)
+    if rng.random() < 0.5:
+        wire = np.r_[upper, upper[:1]] if rng.random() < 0.6 else upper
+        return stroke(wire, width=int(rng.choice([1, 2, 2, 3, 5, 7])))
+    swell = np.exp(-((across / rng.uniform(0.12, 0.4)) ** 4)) * rng.uniform(0, 0.07) * span
+    lower = points(upper[:, 0], upper[:, 1] + rng.uniform(0.04, 0.13) * span)
+    return fill(np.r_[upper - points(0, swell), lower[::-1]])
+
+
 def hang(rng: Generator, backdrop: Array, neck: Array, span: float) -> Array:
-    """Draw a hanger, of wire or thick, whose arms will show only above the neck at `neck`."""
-    colour = flat([[0.05] * 3, [0.9] * 3, [0.72, 0.52, 0.3], rng.random(3)][rng.integers(4)])
-    apex = neck - [0, rng.uniform(-0.03, 0.13) * span]
-    top = apex - [rng.normal(0, 2), rng.uniform(0.1, 0.4) * span if rng.random() < 0.8 else 200]
-    radius = rng.uniform(0.03, 0.07) * span
-    hook = np.r_[[apex], (canvas.oval(top, radius, radius)[::-1])[np.r_[14:20, 0:10]]]
+    """Draw a hanger that will show only above the neck at `neck`, or its hook alone."""
+    colour = [[0.05] * 3, [0.9] * 3, [0.72, 0.52, 0.3], rng.random(3)][rng.integers(4)]
+    body = tinted(colour, 1 + rng.uniform(0, 0.15) * noise(rng, 25, 6))
+    apex = neck - [0, rng.uniform(-0.03, 0.11) * span]
+    top = apex - [rng.normal(0, 2), rng.uniform(0.1, 0.4) * span if rng.random() < 0.85 else 200]
+    radius = rng.uniform(0.03, 0.08) * span
+    curl = canvas.oval(np.add(top, [rng.integers(2) * radius, 0]), radius, radius)
+    curl = curl[np.r_[10:20, 0:3]] if rng.random() < 0.5 else curl[np.r_[5:-1:-1, 19:9:-1]]
+    hook = np.r_[[apex + np.array([0, 0.3 * span]), apex], curl[:: rng.choice([1, 1, 4])]]
     if rng.random() < 0.3:
         rail = points([-9, WIDTH + 9], top[1] - radius / 2 + rng.normal(0, 3, 2))
         backdrop = mix(backdrop, flat([rng.random()] * 3), stroke(rail, width=rng.integers(2, 8)))
-    metal = colour if rng.random() < 0.5 else flat([rng.uniform(0, 0.7)] * 3)
-    backdrop = mix(backdrop, metal, stroke(hook, width=int(rng.choice([1, 1, 2, 2, 3, 5]))))
-    if rng.random() < 0.2:
-        return backdrop
-    ends = neck + points([-0.27, 0.27], rng.uniform(0.08, 0.16)) * span
-    arms = np.array([ends[0], apex, ends[1], ends[0]])[: rng.integers(3, 5)]
-    return mix(backdrop, colour, stroke(arms, width=int(rng.choice([1, 2, 3, 5, 7, 9]))))
+    alone = rng.random() < 0.3
+    metal = body if rng.random() < 0.5 else flat([rng.uniform(0, 0.8) ** 2] * 3)
+    width = int(rng.choice([1, 1, 2, 2, 3, 5]))
+    backdrop = mix(backdrop, metal, stroke(hook[int(not alone) :], width=width))
+    return backdrop if alone else mix(backdrop, body, _hanger_arms(rng, apex, neck, span))
+
+
+def stripes(rng: Generator) -> Array:
+    angle = rng.choice([0, 0, np.pi / 2, rng.uniform(0, np.pi)])
+    period = float(np.exp(rng.uniform(np.log(5), np.log(60))))
+    phase = (ROWS * float(np.cos(angle)) + COLUMNS * float(np.sin(angle))) / period
+    wave = np.sin(
+        2 * np.pi * (phase + rng.random()) + rng.uniform(0, 6) / period * noise(rng, 70, 70)
+    )
+    return np.clip((wave + rng.uniform(-0.7, 0.7)) * period / 6 + 0.5, 0, 1)
 
 
 def lettering(rng: Generator, corner: Array, scale: float) -> Array:
@@ -111,16 +137,22 @@ def rail_of_panels(rng: Generator, backdrop: Array) -> Array:
     return picture
 
 
-def plain_shapes(rng: Generator, backdrop: Array) -> Array:
-    """Boxes, discs, specks and blurs: things that are no clothes."""
-    if rng.random() < 0.3:
+def plain_shapes(rng: Generator, backdrop: Array, art: Array) -> Array:
+    """Boxes, discs, badges, letters and blurs, flat or filled with `art`: no clothes at all."""
+    if rng.random() < 0.15:
         grain = rng.uniform(1, 70)
         colours = cv2.merge([noise(rng, grain, grain) for _ in range(3)])
         return colours * rng.uniform(0.05, 0.3) + 0.5
-    for _ in range(rng.integers(1, 3)):
-        centre, half = rng.normal([WIDTH / 2, HEIGHT / 2], 25), rng.uniform(3, [75, 100])
+    for _ in range(rng.choice([1, 1, 1, 2, 6])):
+        centre, half = rng.normal([WIDTH / 2, HEIGHT / 2], 25), rng.uniform(1, [80, 110])
+        corners = int(rng.integers(3, 13))
+        angles = np.arange(corners) * 2 * np.pi / corners + rng.uniform(0, 7)
+        star = points(np.cos(angles), np.sin(angles)) * rng.uniform(rng.random(), 1, (corners, 1))
         box, disc = rectangle(*centre - half, *centre + half), canvas.oval(centre, *half)
-        backdrop = mix(backdrop, flat(rng.random(3)), fill(box if rng.random() < 0.6 else disc))
+        shape = fill([box, disc, centre + star * half.mean()][rng.integers(3)])
+        if rng.random() < 0.2:
+            shape = lettering(rng, np.abs(centre - [60, 0]), rng.uniform(0.5, 5))
+        backdrop = mix(backdrop, flat(rng.random(3)) if rng.random() < 0.7 else art, shape)
     return backdrop
 
 
@@ -157,7 +189,7 @@ def faded(rng: Generator, cloth: Array, alpha: Array, backdrop: Array) -> Array:
         glare = np.clip(noise(rng, 55, 55) + rng.uniform(-0.5, 1), 0, 1)
         glare *= np.clip(blur(alpha, 3) * rng.uniform(0.5, 2) - rng.uniform(0, 0.4), 0, 1)
         shade += (1 - shade) * glare
-    if rng.random() < 0.25:  # lit from above, so that the shoulders all but vanish
-        height = ROWS + COLUMNS * rng.normal(0, 0.4) - rng.uniform(0, 90)
-        shade = 1 + (shade - 1) * np.clip(height / rng.uniform(20, 120), rng.uniform(0, 0.3), 1)
+    if rng.random() < 0.3:  # lit from above or aside, so that a shoulder vanishes
+        height = ROWS + (COLUMNS - WIDTH / 2) * rng.normal(0, 0.7) - rng.uniform(0, 70)
+        shade = 1 + (shade - 1) * np.clip(height / rng.uniform(20, 120), rng.uniform(-0.4, 0.3), 1)
     return tinted(backdrop + rng.normal(0, 0.003, 3) * rng.integers(2), shade)

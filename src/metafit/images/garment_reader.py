@@ -72,10 +72,10 @@ def read_cloth(image: Image.Image, size: Size | None = None) -> Reading:
     return Reading(mask, kind, float(unsure_area / cloth.sum()) if cloth.any() else 1.0)
 
 
-def network_input(pixels: Pixels) -> Floats:
-    """Centre a photo in the network's frame, and stretch the levels near its backdrop's colour.
+def network_input(pixels: Pixels) -> tuple[Pixels, Floats]:
+    """Centre a photo in the network's frame, and give the table that maps its levels to inputs.
 
-    The more even the backdrop, the stronger the stretch, so that white cloth shows on white.
+    Levels near an even backdrop's colour are stretched, so that white cloth shows on white.
     """
     border = np.concatenate([pixels[0], pixels[-1], pixels[:, 0], pixels[:, -1]])
     backdrop = np.median(border, axis=0)
@@ -86,7 +86,7 @@ def network_input(pixels: Pixels) -> Floats:
     rows, columns = np.subtract(NETWORK_SIZE, pixels.shape[:2]).tolist()
     margins = rows // 2, rows - rows // 2, columns // 2, columns - columns // 2
     framed = cv2.copyMakeBorder(pixels, *margins, cv2.BORDER_CONSTANT, value=backdrop.tolist())
-    return np.asarray(cv2.LUT(framed, table[None]), np.float32)
+    return np.asarray(framed), table[None]
 
 
 _running = threading.Lock()  # OpenCV's networks keep their inputs and results in themselves
@@ -107,7 +107,7 @@ def _look(image: Image.Image, view: Box, size: Size) -> tuple[Pixels, Floats, Ki
     extent = np.array(view.size(size))
     height, width = np.maximum(np.rint(extent * min(NETWORK_SIZE / extent)), 1).astype(int).tolist()
     pixels = _resampled(image, view, (height, width))
-    batch = np.ascontiguousarray(network_input(pixels).transpose(2, 0, 1)[None])
+    batch = cv2.dnn.blobFromImage(cv2.LUT(*network_input(pixels)))
     with _running:
         _network().setInput(batch)
         logits, scores = (np.array(x, np.float32) for x in _network().forward(["mask", "kind"]))
