@@ -21,6 +21,7 @@ PUBLIC = {
         "TryOn.__call__": "self person garment mask mode",
         "TryOn.batch": "self pairs on_device",
         "TryOn.trace": "self person garment mask mode",
+        "TryOn.stream": "self garment mask",
         "TryOn.prepare_person": "self person",
         "TryOn.prepare_garment": "self garment mask mode",
         "TryOn.encode_person": "self person",

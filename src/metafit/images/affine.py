@@ -48,10 +48,13 @@ class Affine:
         left, top, width, height = (round(n) for n in (*self.shift, *self.zoom * size[::-1]))
         return left, top, width, height
 
-    def sample(self, source: NDArray[Any], size: Size) -> NDArray[Any]:
-        """Make a picture of `size` whose points this map takes into `source`; black outside it."""
+    def sample(self, source: NDArray[Any], size: Size, *, extend: bool = False) -> NDArray[Any]:
+        """Make a picture of `size` whose points this map takes into `source`.
+
+        Outside `source` it is black or, with `extend`, like the nearest edge.
+        """
         from_centres = self([0.5, 0.5]) - 0.5  # OpenCV counts from the first pixel's centre.
         matrix = np.column_stack([self.axes, from_centres])
-        return cv2.warpAffine(
-            source, matrix, size[::-1], flags=cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
-        )
+        border = cv2.BORDER_REPLICATE if extend else cv2.BORDER_CONSTANT
+        flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
+        return cv2.warpAffine(source, matrix, size[::-1], flags=flags, borderMode=border)

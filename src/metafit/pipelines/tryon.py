@@ -20,6 +20,7 @@ from metafit.pipelines.model import Item, Model
 from metafit.pipelines.outfits.figures import Annotated
 from metafit.pipelines.protocol import Prepared
 from metafit.pipelines.settings import DEFAULT_MAX_SIDE, Mode, Settings
+from metafit.pipelines.streams.stream import Stream
 from metafit.pipelines.table import dresses
 from metafit.runtime.backend import CudaArray, Tensors, on_gpu
 from metafit.runtime.encodings import DEFAULT_CACHE_BYTES
@@ -123,6 +124,16 @@ class TryOn(Model):
         made = {name: x for feed in feeds for name, x in feed.tensors.items()} | {**outputs}
         return self.pipeline.trace(photos, made, self._finish(photos, outputs))
 
+    def stream(self, garment: AnyPhoto, mask: Photo | None = None) -> Stream:
+        """Start dressing one person in the frames of a video or a camera.
+
+        Use it as `with model.stream(garment) as dress: pixels = dress(frame, seconds)`.
+        Raises BundleError if the bundle changes whole outfits, or cannot find a person.
+        """
+        stream = Stream(self, lambda *given: self.encode([self._garment(*given)])[0])
+        stream.change(garment, mask)
+        return stream
+
     def prepare_person(self, person: Photo) -> Prepared[Any]:
         """Decode a person's photo and frame them, for use with any number of garments."""
         return self.prepare("person", person)
@@ -180,13 +191,19 @@ class TryOn(Model):
     ) -> Item:
         if not isinstance(person, Prepared):
             person = self.prepare_person(person)
+        return person, self._garment(garment, mask, mode)
+
+    def _garment(
+        self, garment: AnyPhoto, mask: Photo | None, mode: Mode | None = None
+    ) -> Prepared[Any]:
         if not isinstance(garment, Prepared):
-            garment = self.prepare_garment(garment, mask, mode=mode)
-        elif extra := "mode" if mode else "mask" if mask is not None else None:
+            return self.prepare_garment(garment, mask, mode=mode)
+        if extra := "mode" if mode else "mask" if mask is not None else None:
             raise InputError(
                 f"this garment already has its {extra}; give the {extra} with the photo"
             )
-        return person, garment
+        self._check(garment, "garment")
+        return garment
 
 
 class EncodingCache:

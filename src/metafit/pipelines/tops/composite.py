@@ -6,7 +6,8 @@ large photo, read through the flow.
 """
 
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
@@ -14,22 +15,55 @@ from numpy.typing import NDArray
 
 from metafit.bundle.measures import Arrays
 from metafit.bundle.signature import Corners, OldClothes
+from metafit.images.affine import Affine
 from metafit.images.decode import Pixels
 from metafit.pipelines.tops.filters import colour_shares, disc, extended, largest, ramp
 from metafit.pipelines.tops.garment import Cloth
 from metafit.pipelines.tops.person import Scene
 from metafit.pipelines.tops.pose import Floats
-from metafit.pipelines.tops.tailoring import Mask, hemmed, let_out, without_holes
+from metafit.pipelines.tops.tailoring import Mask, hemmed, let_out, warped_silhouette, without_holes
 
 NEEDED = ("picture", "flow", "warped_mask", "blend_mask")
 
 _UNCHANGED, _CHANGED = 14, 30  # levels of difference between the photo and the network's picture
 
 
+class Layers(NamedTuple):
+    """What is laid over a photo, in the network's frame. Keeping the old clothes needs two."""
+
+    places: Floats
+    """Which pixel of the garment each one reads."""
+    shown: Floats
+    """1 where cloth would show, and 0 behind hair and hands."""
+    painted: Floats | None = None
+    repaint: Floats | None = None
+    """The opacity of `painted`."""
+    shading: Floats | None = None
+    """What the network added to the cloth's colours."""
+
+    def each(self, change: Callable[..., Any], *others: "Layers") -> "Layers":
+        """Change every layer. `change` also gets the same layer of each of the `others`."""
+        alike = zip(self, *others, strict=True)
+        changed: list[Any] = [None if same[0] is None else change(*same) for same in alike]
+        return Layers(*changed)
+
+    def cover(self, cloth: Cloth) -> Floats:
+        """Give the cloth's opacity."""
+        return np.asarray(warped_silhouette(cloth, self.places) * self.shown / 255, np.float32)
+
+
 def composite(
     scene: Scene, cloth: Cloth, made: Arrays, corners: Corners, old_clothes: OldClothes = "remove"
 ) -> Pixels:
     """Dress the person's photo from the network's outputs. With "keep", nothing is painted."""
+    layers = layers_of(scene, cloth, made, corners, old_clothes)
+    return laid_over(scene.photo, scene.to_photo, cloth, layers)
+
+
+def layers_of(
+    scene: Scene, cloth: Cloth, made: Arrays, corners: Corners, old_clothes: OldClothes
+) -> Layers:
+    """Decide from the network's outputs what goes over the photo."""
     picture, flow = made["picture"].astype(np.float32), _garment_places(made["flow"], corners)
     places, on_mask = flow, made["warped_mask"][0] > 0.5
     inner = cv2.erode(on_mask.astype(np.uint8), disc(1.5)) > 0
@@ -42,20 +76,26 @@ def composite(
         places, on_mask, shown = let_out(scene, picture, places, on_mask, shown)
     shown *= 1 - scene.face
     covered = on_mask & (shown > 0.5)
-    shown *= cv2.dilate(on_mask.astype(np.uint8), disc(2))
-    painted, repaint = _painted(scene, picture, covered) if old_clothes == "remove" else (None, 0)
+    if old_clothes == "keep":
+        return Layers(places, shown)
+    plain = cv2.remap(cloth.framed, flow, None, cv2.INTER_LINEAR, None, cv2.BORDER_REPLICATE)
+    shading = cv2.blur(extended(picture - plain, inner & (shown > 0.9)), (3, 3))
+    return Layers(places, shown, *_painted(scene, picture, covered), np.asarray(shading))
 
-    result = scene.photo.copy()
-    view = _View(scene, (shown + repaint) > 0)
+
+def laid_over(photo: Pixels, to_photo: Affine, cloth: Cloth, layers: Layers) -> Pixels:
+    """Enlarge the layers, and lay them over a copy of the photo."""
+    places, shown, painted, repaint, shading = layers
+    result = photo.copy()
+    cover = layers.cover(cloth)
+    view = _View(photo, to_photo, (cover if repaint is None else cover + repaint) > 1 / 512)
     if view.is_empty:
         return result
-    part, warped = result[view.in_photo], _warped_cloth(cloth, places, covered, view)
+    part, warped = result[view.in_photo], _warped_cloth(cloth, places, cover > 0.5, view)
     colours = cv2.cvtColor(warped, cv2.COLOR_RGBA2RGB)
-    if painted is not None:
+    if repaint is not None and shading is not None:
         under, amount = view.enlarged(_bytes(painted)), view.enlarged(_bytes(255 * repaint))
         part[...] = _blend(part, under, amount)
-        plain = cv2.remap(cloth.framed, flow, None, cv2.INTER_LINEAR, None, cv2.BORDER_REPLICATE)
-        shading = cv2.blur(extended(picture - plain, inner & (shown > 0.9)), (3, 3))
         colours = cv2.addWeighted(colours, 1, view.enlarged(_bytes(shading + 128)), 1, -128)
     opacity = cv2.multiply(
         cv2.extractChannel(warped, 3), view.enlarged(_bytes(255 * shown)), scale=1 / 255
@@ -102,20 +142,18 @@ def _sleeves(scene: Scene, covered: Mask, below_hem: Mask) -> Mask:
 class _View:
     """The part of the frame that changes, as far as it lies in the photo."""
 
-    def __init__(self, scene: Scene, changes: Mask) -> None:
-        self.zoom = scene.to_photo.zoom[1]
-        x, y, across, down = cv2.boundingRect(cv2.dilate(changes.astype(np.uint8), disc(2)))
-        self._in_frame = slice(y, y + down), slice(x, x + across)
-        corners = scene.to_photo([(x, y), (x + across, y + down)]).round(9)
-        first, last = np.rint(corners[:, ::-1]).astype(int)
-        self._size = (last - first)[::-1].tolist()
-        start, stop = first.clip(0), np.minimum(last, scene.photo.shape[:2])
-        self.is_empty = bool((stop <= start).any())
-        self.in_photo = tuple(map(slice, start, stop))
-        self._in_view = tuple(map(slice, start - first, stop - first))
+    def __init__(self, photo: Pixels, to_photo: Affine, changes: Mask) -> None:
+        self.zoom = to_photo.zoom[1]
+        x, y, across, down = cv2.boundingRect(cv2.dilate(changes.astype(np.uint8), disc(1)))
+        corners = np.rint(to_photo([(x, y), (x + across, y + down)])).astype(int)
+        (left, top), (right, bottom) = corners.clip(0, photo.shape[1::-1]).tolist()
+        self._size = bottom - top, right - left
+        self._to_frame = Affine.scaling(1, (left, top)).then(to_photo.inverse())
+        self.is_empty = not all(self._size)
+        self.in_photo = slice(top, bottom), slice(left, right)
 
     def enlarged(self, small: NDArray[Any]) -> NDArray[Any]:
-        return cv2.resize(small[self._in_frame], self._size)[self._in_view]
+        return self._to_frame.sample(small, self._size, extend=True)
 
 
 def _garment_places(flow: Floats, corners: Corners) -> Floats:

@@ -25,6 +25,10 @@ def disc(radius: float) -> NDArray[Any]:
     return cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (2 * max(1, round(radius)) + 1,) * 2)
 
 
+def halved(picture: NDArray[Any]) -> NDArray[Any]:
+    return cv2.resize(picture, None, fx=0.5, fy=0.5, interpolation=cv2.INTER_AREA)
+
+
 def ramp(values: NDArray[Any], low: float, high: float) -> Floats:
     return np.asarray(((values - low) / (high - low)).clip(0, 1), np.float32)
 

@@ -12,8 +12,7 @@ import numpy as np
 from metafit.bundle.signature import Size
 from metafit.images.affine import Affine
 from metafit.images.decode import Pixels
-from metafit.images.resizing import resized
-from metafit.pipelines.tops.filters import disc
+from metafit.pipelines.tops.filters import disc, halved
 from metafit.pipelines.tops.pose import Body, Floats, Joint
 
 USUAL_HEIGHT, USUAL_WIDTH = 256, 192
@@ -39,24 +38,35 @@ class Scene:
         return self.photo.nbytes + 3 * self.face.nbytes
 
 
-def frame_person(photo: Pixels, body: Body, size: Size) -> Scene:
+def frame_person(photo: Pixels, body: Body, size: Size, to_photo: Affine | None = None) -> Scene:
+    """Make the scene of a person, in their usual frame unless another is given."""
+    to_photo = to_photo or usual_frame(body, size)
+    return Scene(photo, to_photo, framed(photo, to_photo, size), *_zones(body, to_photo, size))
+
+
+def usual_frame(body: Body, size: Size) -> Affine:
+    """Give the map to the photo from the frame in which the body is at its usual place."""
     # The hips are less sure than the shoulders, but shoulders narrow as a person turns.
     by_torso, by_shoulders = body.torso / _USUAL_TORSO, body.shoulder_width / _USUAL_SHOULDER_WIDTH
     scale = by_torso**0.7 * by_shoulders**0.3
     shoulders, hips = body.between(Joint.LEFT_SHOULDER), body.between(Joint.LEFT_HIP)
     corner = 0.7 * (shoulders - scale * _USUAL_SHOULDERS) + 0.3 * (hips - scale * _USUAL_HIPS)
-    height = round(scale * USUAL_HEIGHT)
-    width = round(height * size[1] / size[0])
-    left, top = round(corner[0] + (scale * USUAL_WIDTH - width) / 2), round(corner[1])
+    zoom = scale * USUAL_HEIGHT / size[0]
+    return Affine.scaling(zoom, corner + np.array([scale * USUAL_WIDTH - zoom * size[1], 0]) / 2)
 
-    within = photo[max(0, top) : top + height, max(0, left) : left + width]
-    before = max(0, -top), max(0, -left)
-    after = height - before[0] - within.shape[0], width - before[1] - within.shape[1]
-    whole = cv2.copyMakeBorder(
-        within, before[0], after[0], before[1], after[1], cv2.BORDER_REPLICATE
+
+def framed(photo: Pixels, to_photo: Affine, size: Size) -> Pixels:
+    """Cut a frame out of a photo, to a fraction of a pixel and without aliasing."""
+    ends = to_photo([(-1, -1), (size[1] + 1, size[0] + 1)]).clip(
+        0, np.subtract(photo.shape[1::-1], 1)
     )
-    to_photo = Affine.scaling((width / size[1], height / size[0]), (left, top))
-    return Scene(photo, to_photo, resized(whole, size), *_zones(body, to_photo, size))
+    (left, top), (right, bottom) = ends.astype(int)
+    part = photo[top : bottom + 1, left : right + 1]
+    to_part = to_photo.then(Affine.scaling(1, (-left, -top)))
+    while to_part.zoom[0] > 3 and min(part.shape[:2]) > 1:
+        part, to_part = halved(part), to_part.then(Affine.scaling(0.5))
+    twice = Affine.scaling(0.5).then(to_part).sample(part, (2 * size[0], 2 * size[1]), extend=True)
+    return halved(twice)
 
 
 def already_framed(photo: Pixels) -> Scene:

@@ -37,6 +37,7 @@ class Joint(IntEnum):
     NOSE = 0
     LEFT_EAR, LEFT_MOUTH = 7, 9
     LEFT_SHOULDER, LEFT_ELBOW, LEFT_WRIST, LEFT_HIP = 11, 13, 15, 23
+    CROP = 33  # the middle of the next frame's crop, then a point above the head
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,8 +128,12 @@ class Search:
         bodies = []
         for score, places in _merged(made["scores"], made["places"]):
             hips, above = to_photo(places[4:8].reshape(2, 2) * _DETECTOR_SIDE).astype(np.float32)
-            bodies.append(self._body(hips, 1.25 * (above - hips), score))
+            bodies.append(self.by_crop(hips, above, score))
         return [body for body in bodies if body.presence > _SURE and body.torso >= 1]
+
+    def by_crop(self, hips: Point, above: Point, face: float = 0) -> Body:
+        """Find the pose of a person whom the detector, or the previous frame, has located."""
+        return self._body(hips, 1.25 * (above - hips), face)
 
     def by_torso(self, shoulders: Point, hips: Point) -> Iterator[Body]:
         """Refine a guess at a torso in three looks, each framed by the last answer."""

@@ -3,6 +3,8 @@
 All arrays have the network's size. `places` says which pixel of the garment each one reads.
 """
 
+from typing import Any
+
 import cv2
 import numpy as np
 from numpy.typing import NDArray
@@ -19,15 +21,22 @@ _SMALLEST_COVER = 0.003  # of the frame: about half a hand
 _OLD_TOPS_SHARE = 0.1  # A colour that fills so much of the belly is the old top's.
 
 
+def warped_silhouette(cloth: Cloth, places: Floats) -> NDArray[Any]:
+    return cv2.remap(_silhouette(cloth), places, None, cv2.INTER_LINEAR)
+
+
+def _silhouette(cloth: Cloth) -> NDArray[Any]:
+    return cv2.resize(cv2.extractChannel(cloth.levels[-1], 3), cloth.framed.shape[1::-1])
+
+
 def hemmed(cloth: Cloth, places: Floats, on_mask: Mask) -> tuple[Floats, Mask]:
     """Shorten a top that runs out of the frame, so that it ends in its own hem."""
-    height, width = on_mask.shape
-    silhouette = cv2.resize(cloth.levels[-1][..., 3], (width, height))
-    hem = np.flatnonzero((silhouette > 127).any(1))[-1]
+    height = len(places)
+    hem = np.flatnonzero((_silhouette(cloth) > 127).any(1))[-1]
     missing = hem + 3 - places[-1, on_mask[-1], 1].min()
     shortened = places.copy()
     shortened[..., 1] += missing * ramp(np.arange(height), height / 2, height)[:, np.newaxis] ** 2
-    return shortened, cv2.remap(silhouette, shortened, None, cv2.INTER_LINEAR) > 127
+    return shortened, warped_silhouette(cloth, shortened) > 127
 
 
 def without_holes(scene: Scene, shown: Floats, on_mask: Mask) -> Floats:

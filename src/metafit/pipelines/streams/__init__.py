@@ -1,0 +1,1 @@
+"""Dressing one person in the frames of a video."""

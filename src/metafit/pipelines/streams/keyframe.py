@@ -1,0 +1,83 @@
+"""The network's latest answer, steadied and carried along with the person until the next."""
+
+import math
+from typing import Any, NamedTuple
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+from metafit.images.affine import Affine
+from metafit.images.decode import Pixels
+from metafit.pipelines.streams.motion import Reference
+from metafit.pipelines.tops.composite import Layers
+from metafit.pipelines.tops.filters import disc
+from metafit.pipelines.tops.person import USUAL_HEIGHT, Scene
+from metafit.pipelines.tops.pose import Body, Floats, Joint
+
+_SETTLING = 0.4  # seconds in which the layers go two thirds of the way to a new answer
+
+
+class Carried(NamedTuple):
+    """A keyframe's layers, moved to where the person is in a later frame."""
+
+    layers: Layers
+    changes: Floats
+    """From 0 where that frame looks like the keyframe, to 1."""
+
+    def reframed(self, to_old: Affine) -> "Carried":
+        def moved(layer: Floats) -> Floats:
+            return to_old.sample(layer, self.changes.shape, extend=True)
+
+        return Carried(self.layers.each(moved), moved(self.changes))
+
+
+class Keyframe:
+    """A frame on which the networks ran. All that it holds is in the network's frame."""
+
+    def __init__(
+        self, scene: Scene, body: Body, layers: Layers, seconds: float, before: Carried | None
+    ) -> None:
+        """Take over from `before`: at once where something has moved, and slowly elsewhere."""
+        self.seconds, self.joints = seconds, scene.to_photo.inverse()(body.joints)
+        unit = len(scene.framed) / USUAL_HEIGHT
+        corners = [j + side for j in (Joint.LEFT_SHOULDER, Joint.LEFT_HIP) for side in (0, 1)]
+        torso = np.zeros(scene.face.shape, np.uint8)
+        cv2.fillConvexPoly(torso, cv2.convexHull(self.joints[corners].astype(np.int32)), 1)
+        trunk = (cv2.dilate(torso, disc(6 * unit)) > 0) | (scene.face > 0)
+        self.reference = Reference(scene.framed, trunk)
+        # A hand that passes before the chest must not drag the print along.
+        self._loose = 1 - cv2.blur(torso.astype(np.float32), (round(15 * unit),) * 2)
+        self._figure, self._new = scene.figure > 0, layers
+        self.first = layers
+        if before:
+            mixed = before.layers.each(lambda a, b: a + _times(b - a, before.changes), layers)
+            old = before.layers.places
+            places = old + _times(layers.places - old, before.changes * self._loose)
+            self.first = mixed._replace(places=places)
+
+    def carried_to(self, picture: Pixels, seconds: float) -> Carried:
+        """Move the layers to a later picture, whose frame has followed the trunk."""
+        left = math.exp((self.seconds - seconds) / _SETTLING)
+        layers = self.first.each(lambda a, b: cv2.addWeighted(a, left, b, 1 - left, 0), self._new)
+        changes = self.reference.changes(picture)
+        if changes.max() > 0.1:
+            steps = _times(self.reference.flow_from(picture), changes)
+            places = _stepped(layers.places, _times(steps, self._loose))
+            layers = layers.each(lambda layer: _stepped(layer, steps))._replace(places=places)
+        return Carried(layers, changes)
+
+    def changed_share(self, carried: Carried) -> float:
+        """Measure how much of the person looks different, from 0 to 1."""
+        return cv2.mean(carried.changes, self._figure.view(np.uint8))[0]
+
+
+def _times(layer: Floats, share: NDArray[Any]) -> Floats:
+    return np.asarray(layer * cv2.merge([share] * (layer.size // share.size)), np.float32)
+
+
+def _stepped(layer: Floats, steps: Floats) -> Floats:
+    relative = cv2.INTER_LINEAR | cv2.WARP_RELATIVE_MAP
+    return np.asarray(
+        cv2.remap(layer, steps, None, relative, None, cv2.BORDER_REPLICATE), np.float32
+    )

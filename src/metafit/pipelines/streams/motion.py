@@ -1,0 +1,68 @@
+"""How a person has moved between two pictures in the network's frame."""
+
+from typing import Any
+
+import cv2
+import numpy as np
+
+from metafit.images.affine import Affine
+from metafit.images.decode import Pixels
+from metafit.pipelines.tops.filters import disc, halved, largest, ramp
+from metafit.pipelines.tops.person import USUAL_HEIGHT
+from metafit.pipelines.tops.pose import Floats
+from metafit.pipelines.tops.tailoring import Mask
+
+_FEWEST_POINTS = 6
+_NOISE, _MOVEMENT = 5, 14  # levels of difference, in a mean over a few pixels
+
+
+class Reference:
+    """A framed picture of the person, which later ones are compared with."""
+
+    def __init__(self, picture: Pixels, trunk: Mask) -> None:
+        """`trunk` marks what moves as one piece: the torso with its outline, and the head."""
+        self._unit = len(picture) / USUAL_HEIGHT
+        self._grey, self._small = _grey(picture), halved(picture)
+        self._points = cv2.goodFeaturesToTrack(
+            self._grey, 60, 0.002, 9 * self._unit, mask=trunk.view(np.uint8)
+        )
+
+    def found_in(self, picture: Pixels) -> Affine | None:
+        """Give the trunk's shift and zoom from here to `picture`, or None if it is not there."""
+        if self._points is None:
+            return None
+        grey, start = _grey(picture), self._points
+        end, found = _tracked(self._grey, grey, start)
+        back, found_again = _tracked(grey, self._grey, end)
+        is_sure = found & found_again & (np.abs(back - start).max((1, 2)) < self._unit)
+        if is_sure.sum() < _FEWEST_POINTS:
+            return None
+        start, end = start[is_sure, 0] + 0.5, end[is_sure, 0] + 0.5
+        matrix, agree = cv2.estimateAffinePartial2D(start, end, ransacReprojThreshold=self._unit)
+        if agree.sum() < _FEWEST_POINTS or not 0.7 < (zoom := np.hypot(*matrix[:, 0])) < 1.4:
+            return None
+        middle = np.divide(grey.shape[::-1], 2)  # The frame stays upright, so a lean is left out.
+        return Affine.scaling(zoom, matrix @ (*middle, 1) - zoom * middle)
+
+    def changes(self, picture: Pixels) -> Floats:
+        """Give 0 where `picture` is the same but for noise, and 1 near whatever has moved."""
+        difference = cv2.subtract(halved(picture), self._small, dtype=cv2.CV_32F)
+        moved = ramp(largest(cv2.blur(difference, (3, 3))), _NOISE, _MOVEMENT)
+        near = cv2.blur(cv2.dilate(cv2.blur(moved, (3, 3)), disc(3 * self._unit)), (5, 5))
+        return np.asarray(cv2.resize(near, picture.shape[1::-1]), np.float32)
+
+    def flow_from(self, picture: Pixels) -> Floats:
+        """Give the step from each pixel of `picture` to where it was here, x then y."""
+        search = cv2.DISOpticalFlow.create(cv2.DISOPTICAL_FLOW_PRESET_ULTRAFAST)
+        search.setFinestScale(0)
+        flow = search.calc(_grey(halved(picture)), _grey(self._small), None)  # type: ignore[call-overload]
+        return np.asarray(cv2.resize(2 * cv2.blur(flow, (3, 3)), picture.shape[1::-1]), np.float32)
+
+
+def _grey(picture: Pixels) -> Pixels:
+    return np.asarray(cv2.cvtColor(picture, cv2.COLOR_RGB2GRAY), np.uint8)
+
+
+def _tracked(before: Pixels, after: Pixels, points: Any) -> tuple[Floats, Mask]:
+    moved, found, _ = cv2.calcOpticalFlowPyrLK(before, after, points, None, winSize=(16, 16))
+    return np.asarray(moved), found[:, 0] > 0
