@@ -137,7 +137,7 @@ def test_pillows_limit_does_not_call_a_tiff_damaged(monkeypatch):
 def test_running_out_is_that_photos_error_and_keeps_no_pixels(monkeypatch):
     images = []
 
-    def failing(decoded):
+    def failing(decoded, longest):
         images.append(weakref.ref(decoded.image))
         raise MemoryError
 

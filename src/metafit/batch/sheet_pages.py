@@ -1,8 +1,7 @@
 """A run's sheets. They are drawn from the files, so they show kept results and Ray's too."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from functools import lru_cache
 from itertools import chain, count, islice, product, takewhile
 from pathlib import Path
 
@@ -17,11 +16,13 @@ from metafit.files import check_replaceable, write_atomically
 from metafit.images import Fit, garment_pixels, person_pixels
 from metafit.pipelines.table import pipeline_for
 from metafit.progress import printable, progress
+from metafit.runtime.bounded_cache import BoundedCache
 from metafit.sheets import Picture, sheet
 
 _PAIRS_ON_A_PAGE = 24
 _GRID_SIDE = 8  # people, and garments
 
+_Cells = Sequence[Picture | str]
 ResultOf = Callable[[Pair], Path | None]
 """Gives the path of a pair's result, or None if the pair failed."""
 
@@ -32,21 +33,25 @@ def write_sheets(
     """Write a grid of people by garments or, for listed pairs or just one, a row for each pair."""
     size, piped = bundle.network.signature.size, results.reader.piped
 
-    @lru_cache(4 * _PAIRS_ON_A_PAGE)
+    cell_bytes = 3 * size[0] * size[1]
+    recent = BoundedCache[_Cells](4 * _PAIRS_ON_A_PAGE * cell_bytes, lambda x: len(x) * cell_bytes)
+
     def framed(path: Path | None) -> Picture | str:
         with suppress(InputError):
             if path:
-                return person_pixels(piped.get(path) or path, size, fit)
+                photo = piped.get(path) or path
+                return (recent.get(path) or recent.put(path, [person_pixels(photo, size, fit)]))[0]
         return "failed"
 
-    @lru_cache(_GRID_SIDE)
-    def with_mask(garment: Path, mask: Path | None) -> tuple[Picture | str, ...]:
+    def with_mask(garment: Path, mask: Path | None) -> _Cells:
         if "mask" not in pipeline_for(bundle).stage_names:
             return (framed(garment),)
+        key, files = (
+            (garment, mask),
+            (piped.get(garment) or garment, mask and piped.get(mask, mask)),
+        )
         with suppress(InputError):
-            return garment_pixels(
-                piped.get(garment) or garment, mask and piped.get(mask, mask), size, fit
-            )
+            return recent.get(key) or recent.put(key, garment_pixels(*files, size, fit))
         return framed(garment), "no mask"
 
     def grids() -> Iterator[Image.Image]:

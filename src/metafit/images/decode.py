@@ -31,7 +31,6 @@ Pixels: TypeAlias = NDArray[np.uint8]
 Result = TypeVar("Result")
 
 PIXEL_LIMIT = 250_000_000
-_JPEG_BLOCK = 2**21  # bytes; Pillow takes the GIL back after each block, by default of 64 kB
 
 PHOTO_SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jfif", ".mpo", ".png", ".webp", ".avif", ".heic", ".heif", ".hif"}
@@ -90,7 +89,6 @@ def _load(content: Content, detail: int, longest: bool, share: ExitStack) -> Dec
                 detail = max(1, detail * min(size) // max(size))
             if isinstance(image, JpegImageFile):
                 needed += coefficient_bytes(image)
-                image.decodermaxblock = _JPEG_BLOCK if file else image.decodermaxblock
             if file:  # a JPEG decodes at as little as 1/8 scale; a HEIC may have a large thumbnail
                 image.draft(None, (detail, detail))
             share.enter_context(budget.share(needed + reading_bytes(image, detail)))
@@ -168,6 +166,12 @@ class _Tiff(TiffImageFile):
         super().load_prepare()
 
 
+def _jpeg(file: IO[bytes]) -> Image.Image:
+    image = JpegImageFile(file)
+    image.decodermaxblock = 2**21  # It takes the GIL back after each block, by default of 64 kB.
+    return image
+
+
 def _heic(file: IO[bytes]) -> Image.Image:
     try:  # an extra, since its wheels are GPL
         from pillow_heif import HeifImageFile
@@ -180,7 +184,7 @@ def _heic(file: IO[bytes]) -> Image.Image:
 
 
 _READERS: list[tuple[bytes, Callable[[IO[bytes]], Image.Image]]] = [
-    (rb"\xff\xd8", JpegImageFile),
+    (rb"\xff\xd8", _jpeg),
     (rb"\x89PNG", PngImageFile),
     (rb"RIFF....WEBP", WebPImageFile),
     (rb"....ftyp", AvifImageFile),

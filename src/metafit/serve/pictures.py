@@ -11,7 +11,6 @@ from metafit.sheets import Picture
 
 MEDIA_TYPES = {"png": "image/png", "jpeg": "image/jpeg", "webp": "image/webp"}
 
-_QUALITY = 92
 _THUMBNAIL = (384, 288)
 
 
@@ -25,8 +24,8 @@ def choose_format(named: str | None, accept: str) -> str:
     return next((name for name, media_type in MEDIA_TYPES.items() if media_type in accept), "png")
 
 
-def encode(picture: Picture, image_format: str) -> bytes:
-    return picture_bytes(picture, image_format, quality=_QUALITY)
+def encode(picture: Picture, image_format: str, quality: int = 92) -> bytes:
+    return picture_bytes(picture, image_format, quality=quality)
 
 
 def data_url(picture: Picture, image_format: str) -> str:
