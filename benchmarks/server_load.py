@@ -1,11 +1,9 @@
-"""Loads a server of its own on loopback.
+"""Soak a server of its own, on loopback.
 
-    python -m benchmarks.server_load soak BUNDLE OTHER_BUNDLE --requests 20000 --clients 16
-    python -m benchmarks.server_load speed BUNDLE
+    python -m benchmarks.server_load BUNDLE OTHER_BUNDLE --requests 20000 --clients 16
 
-`soak` holds every answer to its request, among stalled connections, edits of the catalogue and two
-reloads. `speed` serves a known person in a known garment, in turns with
-`metafit-bench --reuse both`.
+It holds every answer to its request, among stalled connections, edits of the catalogue and two
+reloads.
 """
 
 import argparse
@@ -13,7 +11,6 @@ import io
 import random
 import signal
 import socket
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -21,7 +18,7 @@ import threading
 import time
 from collections import Counter, deque
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from itertools import count, product
 from pathlib import Path
 
@@ -31,9 +28,7 @@ import psutil
 from PIL import Image
 
 from metafit import TryOn
-from metafit.bench.benchmark import Workload
 from metafit.machine import wall_clock
-from tools.drawing import poster
 from tools.drawing.sample import draw_sample
 
 PEOPLE, GARMENTS, VERSIONS = 12, 4, 5
@@ -181,38 +176,13 @@ def tinted_top(number):
     return np.where(drawn.mask[..., None], tinted, 255).astype(np.uint8)
 
 
-def speed(bundle, folder, rounds=6, each=10):
-    poster.tops()[0].save(folder / "top.jpg")
-    served, bench = [], []
-    with ExitStack() as stack:
-        work = Workload.of(stack.enter_context(TryOn.load(bundle)).session, 1, "both")
-        _, client = stack.enter_context(serving(bundle, folder, "--max-side=1024"))
-        me = client.post("/people", files={"person": jpeg(poster.person())}).json()["id"]
-        fields = {
-            "files": {"format": (None, "jpeg")},
-            "data": {"person_id": me, "garment_id": "top"},
-        }
-        size = Image.open(io.BytesIO(client.post("/tryon", **fields).content)).size
-        for _ in range(rounds):
-            served += [
-                wall_clock(lambda: client.post("/tryon", **fields).raise_for_status())()
-                for _ in range(each)
-            ]
-            bench += [wall_clock(work)() for _ in range(each)]
-    served, bench = (1 / statistics.fmean(seconds) for seconds in (served, bench))
-    print(f"{served:.2f} JPEGs of {size} a second: {served / bench:.2f} of the network's rate")
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("what", choices=["soak", "speed"])
-    parser.add_argument("bundles", type=Path, nargs="+")
+    parser.add_argument("bundles", type=Path, nargs=2)
     parser.add_argument("--requests", type=int, default=20_000)
     parser.add_argument("--clients", type=int, default=16)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        if args.what == "speed":
-            return speed(args.bundles[0], Path(folder))
         return Soak(args.bundles, Path(folder)).run(args.requests, args.clients)
 
 

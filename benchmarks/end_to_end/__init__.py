@@ -1,0 +1,1 @@
+"""Every feature through every way in, from files to files."""
