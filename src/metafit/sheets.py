@@ -1,15 +1,28 @@
 """Pictures for people to look at: side-by-side sheets and a try-on's stages."""
 
+import unicodedata
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache
+from typing import cast
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
+from metafit.progress import printable
+
 Picture = Image.Image | NDArray[np.uint8]
 
 _GAP = 4
 _TITLE_HEIGHT = 22
+_FONT_SIZE = 14
+# Pillow's own font has little more than ASCII. It looks for these in the system's folders.
+_SYSTEM_FONTS = (
+    *("DejaVuSans.ttf", "NotoSans-Regular.ttf", "NotoSansCJK-Regular.ttc"),  # Linux
+    "Arial Unicode.ttf",  # macOS
+    *("arial.ttf", "msyh.ttc", "malgun.ttf"),  # Windows
+)
 
 
 def sheet(rows: Sequence[Sequence[Picture | str]], titles: Sequence[str] = ()) -> Image.Image:
@@ -19,9 +32,10 @@ def sheet(rows: Sequence[Sequence[Picture | str]], titles: Sequence[str] = ()) -
     top = _TITLE_HEIGHT if titles else _GAP
     size = _GAP + across * max(map(len, rows)), top + down * len(rows)
     page = Image.new("RGB", size, "white")
-    draw, font = ImageDraw.Draw(page), ImageFont.load_default(14)
+    draw = ImageDraw.Draw(page)
 
-    def write(text: str, column: int, y: float) -> None:
+    def write(words: str, column: int, y: float) -> None:
+        text, font = lettering(words)
         while font.getlength(text) > across - _GAP and len(text) > 1:
             text = "…" + text[2:]  # Files' names tend to differ at the end.
         draw.text(((column + 0.5) * across + _GAP / 2, y), text, "black", font, "mm")
@@ -35,6 +49,41 @@ def sheet(rows: Sequence[Sequence[Picture | str]], titles: Sequence[str] = ()) -
             else:
                 page.paste(image_of(cell), (_GAP + column * across, top + line * down))
     return page
+
+
+def lettering(text: str) -> tuple[str, ImageFont.FreeTypeFont]:
+    """Find a font with all of `text`'s letters, and return both.
+
+    If none has them all, the rest lose their accents or are spelled as in `\\u886c`.
+    """
+    text = unicodedata.normalize("NFC", printable(text))
+    fonts = _fonts() if not text.isascii() else [_own_font()]
+    font = max(fonts, key=lambda font: sum(_has(font, letter) for letter in text))
+
+    def legible(letter: str) -> str:
+        bare = unicodedata.normalize("NFD", letter)[0]
+        return next((x for x in (letter, bare) if _has(font, x)), ascii(letter)[1:-1])
+
+    return "".join(map(legible, text)), font
+
+
+def _has(font: ImageFont.FreeTypeFont, letter: str) -> bool:
+    """Tell whether a font draws `letter` as anything but its box for a missing one."""
+    return letter.isascii() or bytes(font.getmask(letter)) != bytes(font.getmask("\U0010ffff"))
+
+
+@cache
+def _fonts() -> list[ImageFont.FreeTypeFont]:
+    fonts = [_own_font()]
+    for name in _SYSTEM_FONTS:
+        with suppress(OSError):
+            fonts.append(ImageFont.truetype(name, _FONT_SIZE))
+    return fonts
+
+
+@cache
+def _own_font() -> ImageFont.FreeTypeFont:
+    return cast(ImageFont.FreeTypeFont, ImageFont.load_default(_FONT_SIZE))
 
 
 def tensor_picture(tensor: NDArray[np.float32], kind: str = "picture") -> Image.Image:

@@ -1,7 +1,9 @@
 import numpy as np
+import pytest
 from drawn_photos import scene
 
-from metafit.sheets import flow_picture, sheet, tensor_picture
+from metafit import sheets
+from metafit.sheets import flow_picture, lettering, sheet, tensor_picture
 
 
 def test_a_sheet_holds_each_picture_in_its_place():
@@ -16,6 +18,17 @@ def test_a_sheet_holds_each_picture_in_its_place():
 
 def test_titles_are_drawn_above():
     assert np.asarray(sheet([[scene()]], ["person"]))[:22].min() < 100
+
+
+@pytest.mark.parametrize("letters", ["éñ", "жд", "衬衫", "\u0e01\u0e02"])
+def test_no_two_letters_are_the_same_box(letters):
+    first, second = (sheet([[scene()]], [letter]).tobytes() for letter in letters)
+    assert first != second
+
+
+def test_without_system_fonts_accents_go_and_other_letters_are_spelled_out(monkeypatch):
+    monkeypatch.setattr(sheets, "_fonts", lambda: [sheets._own_font()])
+    assert lettering("Zoe\u0308 Dvořák 衬\n")[0] == r"Zoe Dvorak \u886c\n"
 
 
 def test_flow_colours():
