@@ -2,9 +2,12 @@ import numpy as np
 import pytest
 import torch
 
+from metafit.bundle.measures import mask_iou
+from metafit.datasets.own_garments import worn_top
+from metafit.datasets.pairs import dataroot_pairs
+from metafit.images import garment_pixels, person_pixels
 from metafit.models.checkpoint import load_checkpoint
 from metafit.models.lite import BUILT_IN
-from tools import evaluate
 from tools.drawing.sample import draw_sample
 from tools.training import data
 
@@ -38,4 +41,10 @@ def test_it_dresses_figures_that_it_has_not_seen(network):
 
 
 def test_the_warped_mask_overlaps_real_worn_tops(network, reference_data):
-    assert np.mean(evaluate.overlaps(network, reference_data / "viton")) >= 0.70
+    viton, size, overlaps = reference_data / "viton", (256, 192), []
+    for pair in dataroot_pairs(viton, viton / "same_pairs.txt")[:24]:
+        garment, mask = garment_pixels(pair.garment, pair.mask, size)
+        pixels = {"garment_pixels": garment, "mask_pixels": mask}
+        made = network.answer(pixels | {"person_pixels": person_pixels(pair.person, size)})
+        overlaps.append(mask_iou(made["warped_mask"][0], worn_top(pair.person)))
+    assert np.mean(overlaps) >= 0.75

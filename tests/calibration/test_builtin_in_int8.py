@@ -2,18 +2,16 @@
 
 import numpy as np
 import pytest
-from PIL import Image
 
 from metafit import TryOn
 from metafit.building.build import build_bundle
 from metafit.building.options import BuildOptions
 from metafit.bundle.measures import mask_iou
+from metafit.datasets.own_garments import worn_top
 from metafit.datasets.pairs import dataroot_pairs
 from metafit.evaluation.parity import compare_on_photos
 from metafit.evaluation.samples import Photos
 from metafit.models.checkpoint import load_checkpoint
-
-WORN_TOP = (5, 6, 7)
 
 
 @pytest.mark.slow
@@ -28,8 +26,7 @@ def test_the_built_in_model_keeps_its_pictures_and_its_fit(reference_data, tmp_p
         _, unseen = compare_on_photos(model.session.backend, model.session.network, network, photos)
         for pair in dataroot_pairs(viton, viton / "same_pairs.txt"):
             pixels = photos.pixels(pair)
-            with Image.open(viton / "test_parse" / f"{pair.person.stem}.png") as labels:
-                worn = np.isin(labels, WORN_TOP)
+            worn = worn_top(pair.person)
             results = network.answer(pixels), *model.session.backend.run([pixels], ["warped_mask"])
             overlaps.append([mask_iou(result["warped_mask"][0], worn) for result in results])
     before, after = np.mean(overlaps, axis=0)

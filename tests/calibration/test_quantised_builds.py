@@ -217,7 +217,7 @@ class TestBeforeAnyLongWork:
     @pytest.mark.parametrize(
         ("options", "message"),
         [
-            ({"dataroot": None, "pairs": None}, "give --dataroot DIR and --pairs FILE"),
+            ({"dataroot": None, "pairs": None}, "as --dataroot DIR and --pairs FILE"),
             ({"precision": "fp8"}, "has no fp8 convolutions; use --precision fp32"),
             ({"backend": "onnxruntime-cuda"}, "onnxruntime-cuda has no int8"),
             ({"precision": "fp32", "range-method": "max"}, "go with --precision int8 or fp8"),

@@ -1,1 +1,1 @@
-"""Timing a bundle, alone or beside what a user would otherwise run."""
+"""Timing a bundle, alone, beside other bundles, or beside what a user would otherwise run."""

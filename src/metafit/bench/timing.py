@@ -32,6 +32,11 @@ class Latency:
 
 
 def interleaved(timers: Mapping[str, Timer], batch: int, runs: int | None) -> dict[str, Latency]:
+    """Time `timers` in turns, and give each one's percentiles."""
+    return {name: Latency.of(seconds, batch) for name, seconds in in_turns(timers, runs).items()}
+
+
+def in_turns(timers: Mapping[str, Timer], runs: int | None) -> dict[str, list[float]]:
     """Warm up, then run every timer once a round. By default the rounds fill about ten seconds."""
     one_round = wall_clock(lambda: [timer() for timer in timers.values()])
     fastest = min(one_round() for _ in progress(range(WARM_UPS), "warming up", WARM_UPS))
@@ -40,4 +45,4 @@ def interleaved(timers: Mapping[str, Timer], batch: int, runs: int | None) -> di
     for _ in progress(range(runs), "timing", runs):
         for name, timer in timers.items():
             seconds[name].append(timer())
-    return {name: Latency.of(samples, batch) for name, samples in seconds.items()}
+    return dict(seconds)

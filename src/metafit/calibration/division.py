@@ -36,8 +36,8 @@ def divide_photos(photos: Photos, precision: Precision) -> Division:
     """Split the pairs into calibrating and held-out ones, using no photo twice."""
     if not (pairs := photos.pairs):
         raise InputError(
-            f"{precision} is calibrated on your photos: give --dataroot DIR and --pairs FILE, "
-            "with a few dozen pairs"
+            f"{precision} is calibrated on your photos: give a few dozen, as --person DIR and "
+            "--garment DIR, or as --dataroot DIR and --pairs FILE"
         )
     pixels = dict(islice(photos.usable(_unrelated(pairs)), MOST_CALIBRATING + MOST_HELD_OUT))
     chosen = list(pixels)

@@ -1,4 +1,4 @@
-"""metafit-bench: how fast a bundle is."""
+"""metafit-bench: how fast a bundle is, and how several compare."""
 
 import argparse
 import dataclasses
@@ -12,7 +12,7 @@ from metafit.cli.common import (
     Parser,
     add_annotations_option,
     add_common_options,
-    add_engine_options,
+    add_device_options,
     add_fit_option,
     load_model,
     open_session,
@@ -29,12 +29,25 @@ if TYPE_CHECKING:
     from metafit.bench.steps import StepBenchmark
     from metafit.bench.timing import Latency
     from metafit.bundle.measures import Measure
+    from metafit.datasets.pairs import Pair
     from metafit.runtime.session import Session
+
+_DESCRIPTION = "Check a bundle and time it, or compare several in speed, size, memory and quality."
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = Parser(prog="metafit-bench", description="Check a bundle, then time it.")
-    add_engine_options(parser)
+    parser = Parser(prog="metafit-bench", description=_DESCRIPTION)
+    parser.add_argument(
+        "--engine",
+        dest="engines",
+        type=Path,
+        nargs="+",
+        action="extend",
+        required=True,
+        metavar="BUNDLE",
+        help="made by metafit-export build; several are timed in turns, and put in one table",
+    )
+    add_device_options(parser)
     parser.add_argument("--batch", type=positive, default=1, metavar="N", help="default: 1")
     parser.add_argument(
         "--reuse",
@@ -51,7 +64,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         metavar="CHECKPOINT",
         help="time PyTorch and plain exports too: a file, a folder, or the two halves",
     )
-    parser.add_argument("--chart", type=Path, metavar="FILE", help="with --compare: .png or .svg")
+    parser.add_argument(
+        "--chart", type=Path, metavar="FILE", help="a .png or .svg of the comparison"
+    )
     parser.add_argument(
         "--photos",
         nargs="+",
@@ -59,21 +74,51 @@ def main(argv: Sequence[str] | None = None) -> int:
         metavar="PHOTO",
         help="time each step from these files, the person's and any garment's, to the result",
     )
+    _add_quality_options(parser)
     add_fit_option(parser)
     add_annotations_option(parser)
     add_common_options(parser)
     return run_command(_bench, parser.parse_args(argv))
 
 
+def _add_quality_options(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("quality, against photos of people in their own garments")
+    group.add_argument("--dataroot", type=Path, metavar="DIR", help="a data set, such as VITON")
+    for option, held in (("person", "people"), ("garment", "garments"), ("mask", "their masks")):
+        group.add_argument(f"--{option}", type=Path, metavar="DIR", help=f"or a folder of {held}")
+    group.add_argument("--pairs", type=Path, metavar="FILE", help="lines of `person garment`")
+    group.add_argument(
+        "--sheet", type=Path, metavar="FILE", help="a .png of the pairs that differ most"
+    )
+    group.add_argument("--no-lpips", action="store_true", help="skip LPIPS and its download")
+
+
+def _check_outputs(args: argparse.Namespace) -> None:
+    """Refuse, before any long work, to write where something would be lost."""
+    if args.chart and args.chart.suffix not in (".png", ".svg"):
+        raise InputError("--chart takes a .png or .svg file")
+    if args.sheet and (args.sheet.suffix != ".png" or not args.pairs):
+        raise InputError("--sheet takes a .png file, and goes with --pairs")
+    report = None if args.json in (None, "-") else Path(args.json)
+    files = [path.resolve() for path in (report, args.chart, args.sheet) if path]
+    if len(set(files)) < len(files):
+        raise InputError("--json, --chart and --sheet each need a file of their own")
+    if report:
+        check_replaceable(report, "report of metafit-bench", rb'\A\{\s*"setting":')
+    for kind in ("chart", "sheet"):
+        if path := getattr(args, kind):
+            check_replaceable(path, kind, f"metafit-bench {kind}".encode())
+
+
 def _bench(args: argparse.Namespace) -> int:
-    if args.chart and (args.compare is None or args.chart.suffix not in (".png", ".svg")):
-        raise InputError("--chart takes a .png or .svg file, and goes with --compare")
+    _check_outputs(args)
+    args.engine, *others = args.engines
+    if others or args.dataroot or args.pairs or args.person or args.garment or args.mask:
+        return _in_one_table(args)
+    if args.chart and args.compare is None:
+        raise InputError("--chart goes with --compare, or with several bundles")
     if args.compare is not None and (len(args.compare) > 2 or args.reuse != "none"):
         raise InputError("--compare takes one checkpoint, and times with and without --reuse")
-    if args.json not in (None, "-"):
-        check_replaceable(Path(args.json), "report of metafit-bench", rb'\A\{\s*"setting":')
-    if args.chart:
-        check_replaceable(args.chart, "chart", rb"metafit-bench chart")
     from metafit.bundle.measures import measure_of
 
     result: Benchmark | Comparison | StepBenchmark
@@ -88,14 +133,66 @@ def _bench(args: argparse.Namespace) -> int:
             )
             result, table = timed(args, session, measure)
         figures = to_json(dataclasses.asdict(result, dict_factory=partial(_named, measure)))
+    _report(args, result.setting, table, figures)
+    return 0
+
+
+def _report(
+    args: argparse.Namespace, setting: dict[str, str], table: list[str], figures: bytes
+) -> None:
     if args.json == "-":
         print(figures.decode(), end="")
-        return 0
-    print(", ".join(f"{name}: {value}" for name, value in result.setting.items()), end="\n\n")
+        return
+    print(", ".join(f"{name}: {value}" for name, value in setting.items()), end="\n\n")
     print("\n".join(table), flush=True)
     if args.json:
         write_atomically(Path(args.json), figures)
+
+
+def _in_one_table(args: argparse.Namespace) -> int:
+    from metafit.bench.footprint import RunOptions
+    from metafit.bench.table import compare_bundles
+    from metafit.bench.table_sheet import draw_sheet
+    from metafit.cli.bundle_table import table_lines
+    from metafit.pipelines.settings import Settings
+
+    if args.compare is not None or args.photos:
+        raise InputError("--compare and --photos take one bundle, and no pairs")
+    if args.chart:
+        with needs_extra("bench"):
+            from metafit.bench.table_chart import draw_chart
+    table, shown = compare_bundles(
+        args.engines,
+        _given_pairs(args),
+        Settings(args.fit, args.max_side, args.mode, args.annotations, args.old_clothes),
+        RunOptions(args.backend, args.device, args.threads, args.batch, args.reuse),
+        runs=args.runs,
+        lpips=not args.no_lpips,
+    )
+    _report(args, table.setting, table_lines(table), to_json(table))
+    if args.chart:
+        write_atomically(args.chart, draw_chart(table, args.chart.suffix[1:]))
+    if args.sheet:
+        write_atomically(args.sheet, draw_sheet([row.name for row in table.rows], shown))
     return 0
+
+
+def _given_pairs(args: argparse.Namespace) -> "list[Pair]":
+    """List the pairs to score, and take a data set's own annotations as `metafit-run` does."""
+    from metafit.bundle import Bundle
+    from metafit.datasets.layouts import layouts_in
+    from metafit.datasets.pairs import given_pairs
+    from metafit.pipelines.table import pipeline_for_build
+
+    if (args.person or args.garment) and not args.pairs:
+        raise InputError("give --pairs too, to say which garment each person wears")
+    pipeline = pipeline_for_build(Bundle.described(args.engine).job)
+    photos = args.dataroot, args.pairs, args.person, args.garment, args.mask
+    pairs = given_pairs(*photos, modes=pipeline.modes)
+    if args.dataroot and "labels" in pipeline.helper_jobs:
+        first, *others = layouts_in(args.dataroot, args.pairs)
+        args.annotations = args.annotations or (None if others else first.annotations)
+    return pairs
 
 
 def _named(measure: "Measure", fields: list[tuple[str, object]]) -> dict[str, object]:

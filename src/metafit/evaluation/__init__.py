@@ -1,1 +1,1 @@
-"""Comparing a bundle with the PyTorch network that it was built from."""
+"""Comparing a bundle with the PyTorch network that it was built from, or with real photos."""
