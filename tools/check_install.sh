@@ -48,5 +48,16 @@ with np.load("bundle/probe.npz") as probe:
         Image.fromarray(probe[f"{role}_pixels"]).save(f"{role}.png")
 PYTHON
 runner/bin/metafit-run --engine bundle --person person.png --garment garment.png -o tryon.png
+runner/bin/pip install -q "$(echo metafit-*.whl)[video]"
+runner/bin/python - <<'PYTHON'
+import av
+from PIL import Image
+
+with av.open("clip.mp4", "w") as clip:
+    stream = clip.add_stream("libx264", width=192, height=256)
+    for frame in [*map(av.VideoFrame.from_image, [Image.open("person.png")] * 5), None]:
+        clip.mux(stream.encode(frame))
+PYTHON
+runner/bin/metafit-run --engine bundle --person clip.mp4 --garment garment.png -o tryon.mp4
 runner/bin/metafit-export verify bundle
 runner/bin/metafit-bench --engine bundle --runs 3

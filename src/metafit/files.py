@@ -86,6 +86,18 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 
 @contextmanager
+def replacing_file(path: Path) -> Iterator[Path]:
+    """Yield the name of a draft that takes `path`'s place only if the block succeeds."""
+    with _draft_beside(path) as folder, _blaming(path):
+        with _no_signal_lost():
+            yield (draft := folder / "draft")
+        with draft.open("r+b") as file:
+            os.fsync(file.fileno())
+        _keep_permissions(path, draft)
+        draft.replace(path)
+
+
+@contextmanager
 def replacing_folder(folder: Path) -> Iterator[Path]:
     """Yield an empty draft that takes `folder`'s place only if the block succeeds."""
     folder = folder.resolve()

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from metafit.cli.common import load_model, run_command, settings_of
+from metafit.cli.run_clip import FOR_PHOTOS, asks_for_clip, run_clip, warn_of_clips
 from metafit.cli.run_options import SUFFIXES, make_parser
 from metafit.errors import InputError, MetafitError
 from metafit.extras import needs_extra
@@ -39,6 +40,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit status."""
     parser = make_parser()
     args = parser.parse_args(argv)
+    if asks_for_clip(args):
+        for option in filter(vars(args).get, FOR_PHOTOS):
+            parser.error(f"--{option.replace('_', '-')} is for photos, not for a clip")
+        if not args.garment:
+            parser.error("a clip needs --garment, and a bundle that dresses a person")
+        return run_command(run_clip, args)
     if args.person and not (args.garment or args.dataroot) and _annotates(args.engine):
         for option in filter(vars(args).get, _FOR_PAIRS):
             parser.error(f"--{option.replace('_', '-')} is for bundles that dress a person")
@@ -120,7 +127,7 @@ def _run(args: argparse.Namespace) -> int:
 
 def _pairs(args: argparse.Namespace) -> "Pairs":
     from metafit.bundle import Bundle
-    from metafit.datasets.layouts import Layout, layouts_in
+    from metafit.datasets.layouts import layouts_in, named_layout
     from metafit.datasets.pairs import crossed_pairs, listed_pairs
     from metafit.pipelines.table import pipeline_for
 
@@ -133,12 +140,10 @@ def _pairs(args: argparse.Namespace) -> "Pairs":
             args.annotations = args.annotations or layouts[0].annotations
         return listed_pairs(layouts, args.pairs)
     if not args.pairs:
+        if args.person.is_dir():
+            warn_of_clips(args.person)
         return crossed_pairs(args.person, args.garment, args.mask)
-    layout = Layout(args.person, args.garment, args.mask or args.garment)
-    for option, folder in zip(("--person", "--garment", "--mask"), layout[:3], strict=True):
-        if not folder.is_dir():
-            raise InputError(f"with --pairs, {option} takes a folder, which {folder} is not")
-    return listed_pairs([layout], args.pairs)
+    return listed_pairs([named_layout(args.person, args.garment, args.mask)], args.pairs)
 
 
 def _outputs(args: argparse.Namespace) -> "Outputs":

@@ -18,6 +18,7 @@ _EXAMPLES = """examples:
   metafit-run --engine bundle --person me.jpg --garment shirt.jpg -o out.png
   metafit-run --engine bundle --person people/ --garment shirts/ -o results/ --sheet
   metafit-run --engine bundle --dataroot dataset/ --pairs pairs.txt -o results/
+  metafit-run --engine bundle --person clip.mp4 --garment shirt.jpg -o out.mp4
   metafit-run --engine pasta --person me.jpg --garment model.jpg --mode lower -o out.png
   metafit-run --engine openpose --person people/ -o keypoints/"""
 
@@ -25,7 +26,7 @@ _EXAMPLES = """examples:
 def make_parser() -> Parser:
     parser = Parser(
         prog="metafit-run",
-        description="Try garments on people: one pair, all combinations, or a list of pairs.",
+        description="Try garments on people: one pair, all combinations, listed pairs, or a clip.",
         epilog=_EXAMPLES,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
@@ -35,7 +36,7 @@ def make_parser() -> Parser:
     add_common_options(parser)
 
     add = parser.add_argument_group("photos").add_argument
-    add("--person", type=Path, metavar="PATH", help="a photo, or a folder of them")
+    add("--person", type=Path, metavar="PATH", help="a photo, a folder of them, or a clip")
     add("--garment", type=Path, metavar="PATH", help="a photo, or a folder of them")
     add(
         "--mask", type=Path, metavar="PATH", help="the garment's mask, or a folder (default: found)"
@@ -49,7 +50,13 @@ def make_parser() -> Parser:
     )
 
     add = parser.add_argument_group("results").add_argument
-    add("-o", "--output", required=True, metavar="PATH", help="a picture, or a folder for many")
+    add(
+        "-o",
+        "--output",
+        required=True,
+        metavar="PATH",
+        help="a picture, a folder for many, or a clip",
+    )
     add(
         "--sheet",
         type=Path,
