@@ -1,5 +1,6 @@
 """A large full-length figure in a room, and large tops with fine prints, for showing a result."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import cv2
@@ -8,10 +9,11 @@ from numpy.typing import ArrayLike
 from PIL import Image, ImageDraw, ImageFont
 
 from tools.drawing.body import FINGERTIPS, Arm, Body, bend_arm
-from tools.drawing.canvas import Array, oval, points
+from tools.drawing.canvas import Array, oval, points, rotation
 from tools.drawing.cut import Cut, Fit
 
 _SKIN, _HAIR, _DENIM = (222, 170, 138), (74, 48, 34), (58, 78, 118)
+_WALL = (226, 220, 208)
 _TEE = Cut(3.3, 0.85, 0.05, 0.96, 1.15, 0.42, 0.34, 2.0, 0.0, -1.0, 0.06)
 
 
@@ -19,17 +21,22 @@ class _Sheet:
     """Painted in body units, each shape with rounded shading."""
 
     def __init__(
-        self, size: tuple[int, int], origin: ArrayLike, unit: float, ground: ArrayLike
+        self,
+        size: tuple[int, int],
+        origin: ArrayLike,
+        unit: float,
+        ground: ArrayLike,
+        lean: float = 0.0,
     ) -> None:
         self.pixels = np.full((*size[::-1], 3), ground, np.float32)
-        self._origin, self._unit = np.asarray(origin), unit
+        self._origin, self._unit, self._axes = np.asarray(origin), unit, unit * rotation(lean)
 
     def paint(
         self, colour: ArrayLike, *outlines: Array, round_by: float = 0.0, soft: float = 0.0
     ) -> None:
         alpha = np.zeros(self.pixels.shape[:2], np.uint8)
         for outline in outlines:
-            corners = np.rint(16 * (outline * self._unit + self._origin)).astype(np.int32)
+            corners = np.rint(16 * (outline @ self._axes + self._origin)).astype(np.int32)
             cv2.fillPoly(alpha, [corners], 255, cv2.LINE_AA, 4)
         cover = self._blurred(alpha / np.float32(255), soft)
         shade = 0.72 + 0.28 * self._blurred(cover, round_by) if round_by else np.ones_like(cover)
@@ -93,7 +100,25 @@ def _head(sheet: _Sheet) -> None:
 
 
 def person() -> Image.Image:
-    sheet = _Sheet((1000, 1500), (520, 270), 118, (226, 220, 208))
+    sheet = _Sheet((1000, 1500), (520, 270), 118, _WALL)
+    _room(sheet)
+    _figure(sheet, _arms(0.2))
+    return sheet.picture()
+
+
+def swaying(frames: int) -> Iterator[Image.Image]:
+    """The same figure from the knees up, moving from side to side in a loop."""
+    size, origin, unit = (400, 480), np.array([208, 122]), 56
+    _room(room := _Sheet(size, origin, unit, _WALL))
+    for phase in np.linspace(0, 2 * np.pi, frames, endpoint=False):
+        side, lift = np.sin(phase), 0.5 - 0.5 * np.cos(2 * phase)
+        neck = origin + np.array([42 * side, 6 * lift])
+        sheet = _Sheet(size, neck, unit * (1 + 0.04 * np.cos(phase)), room.pixels, 0.05 * side)
+        _figure(sheet, _arms(0.17 + 0.13 * lift))
+        yield sheet.picture()
+
+
+def _room(sheet: _Sheet) -> None:
     sheet.paint((176, 140, 104), _box(-5, 8.4, 5, 11))
     sheet.paint((244, 242, 236), _box(-5, 8.05, 5, 8.4), _box(-3.8, -1.1, -2.1, 1.2))
     sheet.paint((132, 164, 170), _box(-3.65, -0.95, -2.25, 1.05), round_by=0.3)
@@ -102,8 +127,10 @@ def person() -> Image.Image:
     sheet.paint((188, 116, 84), points([2.45, 3.55, 3.4, 2.6], [7.7, 7.7, 8.9, 8.9]), round_by=0.3)
     sheet.paint((140, 110, 82), _ellipse(0, 9.6, 1.3, 0.2), soft=0.2)
 
+
+def _figure(sheet: _Sheet, arms: list[Arm]) -> None:
     body = Body(np.zeros(2), 1, 0, 0, 0, 0, np.array([0.93, 0.8, 0.72, 0.87, 0.9, 0.7]), 3.05)
-    arms, along = _arms(0.2), np.linspace(-0.25, FINGERTIPS, 60)
+    along = np.linspace(-0.25, FINGERTIPS, 60)
     sheet.paint(_HAIR, _ellipse(0, -0.78, 0.56, 0.74), round_by=0.2)
     limbs = [
         np.r_[arm.place(along, arm.radius(along)), arm.place(along, -arm.radius(along))[::-1]]
@@ -121,7 +148,6 @@ def person() -> Image.Image:
     sleeves = [_TEE.on_arm(arm, _TEE.sleeve_outline()) for arm in arms]
     sheet.paint((150, 152, 156), trunk, *sleeves, round_by=0.25)
     _head(sheet)
-    return sheet.picture()
 
 
 def tops() -> list[Image.Image]:
