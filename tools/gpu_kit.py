@@ -29,7 +29,8 @@ def main() -> None:
     parser.add_argument("--machine", default=platform.machine(), help="x86_64 or aarch64")
     options = parser.parse_args()
     project = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]
-    small = [line for line in project["dependencies"] if line.startswith(("cachetools", "msgspec"))]
+    names = "cachetools", "isal", "msgspec"
+    small = [line for line in project["dependencies"] if line.startswith(names)]
     small += [*project["optional-dependencies"]["serve"], "flatbuffers"]
     for version in options.python:
         shutil.rmtree(wheel_folder(version), ignore_errors=True)
