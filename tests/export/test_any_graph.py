@@ -53,6 +53,8 @@ NODES = [
     ("Clip", (None, floats(0.6)[0, ...]), {}),
     ("HardSigmoid", (), {"alpha": 0.4}),
     ("HardSwish", (), {}),
+    ("Elu", (), {"alpha": 0.5}),
+    *((name, (), {}) for name in ("Cos", "Mish", "Sign", "Sin", "Softplus")),
     ("Softmax", (), {"axis": 1}),
     ("Max", (floats(0.3), floats(-1)), {}),
     ("Pow", (floats(2),), {}),

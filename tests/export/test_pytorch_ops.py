@@ -49,7 +49,8 @@ def reshaping(random, dims):
         ("Expand", (ints(2, 1, 1, 1, dims[3]),), {}),
         ("Flatten", (), {"axis": int(random.integers(-4, 5))}),
         ("Round", (), {}),
-    ][random.integers(4)]
+        ("LayerNormalization", tuple(random.random((2, *dims[2:]), np.float32)), {"axis": 2}),
+    ][random.integers(5)]
 
 
 @pytest.mark.parametrize(

@@ -29,6 +29,7 @@ _NEUTRAL |= {
     "exclude_outside": 0,
     "noop_with_empty_axes": 0,
     "select_last_index": 0,
+    "stash_type": 1,
     "storage_order": 0,
     "training_mode": 0,
 }
@@ -246,7 +247,7 @@ def _numbers(operand: Tensor | None) -> Any:
 
 
 _AS_NAMED = "Abs Add Erf Exp Floor Greater Less Log MatMul Mul Neg Pow Reciprocal Relu Sigmoid Sqrt"
-_AS_NAMED += " Round Sub Tanh Where"
+_AS_NAMED += " Cos Round Sign Sin Sub Tanh Where"
 _OPS: dict[str, Callable[..., Tensor]] = {
     **{name: getattr(torch, name.lower()) for name in _AS_NAMED.split()},
     "Div": lambda a, b: torch.div(a, b, rounding_mode=None if a.is_floating_point() else "trunc"),
@@ -260,6 +261,9 @@ _OPS: dict[str, Callable[..., Tensor]] = {
     "PRelu": lambda x, slope: torch.where(x < 0, slope * x, x),
     "HardSigmoid": lambda x, *, alpha=0.2, beta=0.5: (alpha * x + beta).clamp(0, 1),
     "HardSwish": functional.hardswish,
+    "Elu": lambda x, *, alpha=1.0: functional.elu(x, alpha),
+    "Mish": functional.mish,
+    "Softplus": functional.softplus,
     "Softmax": lambda x, *, axis=-1: x.softmax(axis),
     "Cast": lambda x, *, to: x.to(getattr(torch, ir.DataType(to).numpy().name)),
     "Conv": partial(_conv, False),
@@ -271,6 +275,9 @@ _OPS: dict[str, Callable[..., Tensor]] = {
     ),
     "InstanceNormalization": lambda x, gain, offset, *, epsilon=1e-5: functional.instance_norm(
         x, weight=gain, bias=offset, eps=epsilon
+    ),
+    "LayerNormalization": lambda x, gain, offset=None, *, axis=-1, epsilon=1e-5: (
+        functional.layer_norm(x, x.shape[axis:], gain, offset, epsilon)
     ),
     "MaxPool": _max_pool,
     "AveragePool": _average_pool,
