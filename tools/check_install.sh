@@ -49,13 +49,16 @@ with np.load("bundle/probe.npz") as probe:
 PYTHON
 runner/bin/metafit-run --engine bundle --person person.png --garment garment.png -o tryon.png
 runner/bin/pip install -q "$(echo metafit-*.whl)[video]"
-runner/bin/python - <<'PYTHON'
+PYTHONPATH=$checkout runner/bin/python - <<'PYTHON'
+from itertools import islice
+
 import av
-from PIL import Image
+
+from tools.drawing import poster
 
 with av.open("clip.mp4", "w") as clip:
-    stream = clip.add_stream("libx264", width=192, height=256)
-    for frame in [*map(av.VideoFrame.from_image, [Image.open("person.png")] * 5), None]:
+    stream = clip.add_stream("libx264", width=400, height=480)
+    for frame in [*map(av.VideoFrame.from_image, islice(poster.swaying(50), 5)), None]:
         clip.mux(stream.encode(frame))
 PYTHON
 runner/bin/metafit-run --engine bundle --person clip.mp4 --garment garment.png -o tryon.mp4
