@@ -1,6 +1,6 @@
 """The Python rows, in a process that imports the version under test: a JSON line in, and one out.
 
-It uses only what commit 11b38e8 has too. There, files are written as its server wrote them.
+It uses only what commit 11b38e8 has too. Files have its server's encoder and quality.
 """
 
 import json
@@ -59,7 +59,7 @@ def loaded(replayed):
 
 def file_of(pixels, image_format):
     if hasattr(metafit, "picture_bytes"):
-        return metafit.picture_bytes(pixels, image_format)
+        return metafit.picture_bytes(pixels, image_format, quality=92)
     from metafit.serve.pictures import encode
 
     return encode(Image.fromarray(pixels), image_format)

@@ -69,6 +69,15 @@ def release_free_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
+def reuse_large_blocks() -> None:
+    """Have glibc keep freed pictures' memory for the next ones, which saves their page faults.
+
+    It does so for blocks up to the largest that it has seen freed, if that was under 32 MiB.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        bytes(31 * 2**20)  # Its pages are never touched.
+
+
 def spare_memory_bytes() -> float:
     """Return what `ulimit -v` and `ulimit -d` still let this process allocate, on Linux."""
     if sys.platform != "linux":

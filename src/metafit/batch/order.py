@@ -40,9 +40,12 @@ def largest_photo_bytes(settings: Settings) -> int:
 
 
 def schedule(
-    pairs: Pairs, network: BundledNetwork, cache_bytes: int, person_bytes: int = 1
+    pairs: Pairs, network: BundledNetwork, cache_bytes: int, person_bytes: int = 1, threads: int = 2
 ) -> Schedule:
-    """Choose the order that encodes the fewest photos, if a decoded person takes `person_bytes`."""
+    """Choose the order that encodes the fewest photos, when `threads` pairs run at once.
+
+    A decoded person takes `person_bytes`.
+    """
     widest = min(_WIDEST, DECODED_BYTES // person_bytes - _PASSING), _WIDEST
     sizes = network.encoding_bytes("person"), network.encoding_bytes("garment")
     # Pairs that share few photos do as well with blocks of one, which need less memory.
@@ -51,7 +54,10 @@ def schedule(
     has_encoder = {cut.photo for cut in network.signature.cuts}
     costs = int("person" in has_encoder), int("garment" in has_encoder)
     return min(
-        (_blocked(pairs, kept, sizes, costs, room, widest[kept]) for kept, room in options),
+        (
+            _blocked(pairs, kept, sizes, costs, room, widest[kept], threads)
+            for kept, room in options
+        ),
         key=lambda option: (option.encodings, option.cache_bytes),
     )
 
@@ -63,6 +69,7 @@ def _blocked(
     costs: tuple[int, int],
     cache_bytes: int,
     widest: int,
+    threads: int,
 ) -> Schedule:
     counts, passing = (len(pairs.people), len(pairs.garments)), 1 - kept
     width = max(1, min(widest, (cache_bytes - _PASSING * sizes[passing]) // sizes[kept]))
@@ -72,7 +79,9 @@ def _blocked(
     else:
         rows, passes = _listed(pairs.listed[:, kept], pairs.listed[:, passing], width)
     ordered = (pairs.pair(row[kept], row[passing]) for row in rows)
-    needed = min(width, counts[kept]) * sizes[kept] + _PASSING * sizes[passing]
+    block = max(1, min(width, counts[kept]))
+    partners = _PASSING + max(0, threads - 2) // block
+    needed = block * sizes[kept] + partners * sizes[passing]
     return Schedule(
         ordered, min(needed, cache_bytes), costs[kept] * counts[kept] + costs[passing] * passes
     )

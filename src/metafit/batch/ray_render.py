@@ -86,7 +86,7 @@ def ray_renderer(
                 yield from _render(shards, arguments, pool)
                 shards = list(islice(_shards(tasks, size), _SHARDS_A_WORKER * count))
 
-    return Renderer(bundle, settings, render_there)
+    return Renderer(bundle, settings, render_there, threads or _CORES)
 
 
 def size_pool(

@@ -108,6 +108,10 @@ class _Steps:
             else:
                 writers.append(partial(self._write, task, person.hashes + garment.hashes))
                 pairs.append((person.photo, garment.photo))
+        if self._model.concurrency > 1:
+            # Then a thread that shares a new photo waits for its encoder, not for a whole pair.
+            encoded = self._model.encode(chain.from_iterable(pairs))
+            pairs = list(zip(encoded[::2], encoded[1::2], strict=True))
         if self._results.outputs.stages:
             finishers = [partial(self._with_stages, *pair) for pair in pairs]
         else:

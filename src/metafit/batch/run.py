@@ -33,6 +33,8 @@ class Renderer(NamedTuple):
     settings: Settings
     render: Callable[[Iterator[Task], Results, int], Outcomes]
     """Its last argument is the size of the cache of encodings that the tasks' order needs."""
+    concurrency: int
+    """How many pairs one model runs at once."""
 
 
 class Report(NamedTuple):
@@ -46,7 +48,7 @@ class Report(NamedTuple):
 
 def local_renderer(model: TryOn) -> Renderer:
     """Render with a model that is loaded in this process."""
-    return Renderer(model.bundle, model.settings, partial(render, model))
+    return Renderer(model.bundle, model.settings, partial(render, model), model.concurrency)
 
 
 def run_single(renderer: Renderer, pairs: Pairs, outputs: Outputs) -> None:
@@ -73,10 +75,10 @@ def run_batch(
 
     Each pair is looked at only shortly before its turn, so the first picture comes at once.
     """
-    bundle, settings, _ = renderer
+    bundle, settings, _, threads = renderer
     results = Results(outputs, PhotoReader(pairs.photos), bundle, settings)
     names, hash_of = PlainNames(pairs), cache(results.reader.hash)
-    plan = schedule(pairs, bundle.network, cache_bytes, largest_photo_bytes(settings))
+    plan = schedule(pairs, bundle.network, cache_bytes, largest_photo_bytes(settings), threads)
     written, errors, suffixed = 0, dict[Pair, str](), dict[Pair, Path]()
 
     def hashes(pair: Pair) -> list[str]:

@@ -28,7 +28,7 @@ def srgb(decoded: Decoded, longest: int | None = None) -> Pixels:
 
     opacity = image.getchannel("A") if image.mode in ("LA", "RGBA") else None
     if opacity is not None:
-        if not any(opacity.histogram()[16:]):
+        if np.asarray(opacity).max() < 16:
             raise InputError("it is wholly transparent, or nearly so")
         image = image.convert(image.mode[:-1])
     space, profile = named_space(decoded.image), decoded.image.info.get("icc_profile")
@@ -69,11 +69,13 @@ def grey_levels(decoded: Decoded) -> Image.Image:
 
 def _brightened(grey: Image.Image) -> Image.Image:
     """Stretch a dim mask's levels: if none reaches 128, the brightest becomes white."""
+    if np.asarray(grey).max() >= 128:  # much quicker than a histogram
+        return grey
     used = [level for level, count in enumerate(grey.histogram()) if count]
     if used[-1] <= 3:  # 0/1, perhaps with JPEG's ripple
         return grey.point([0] + [255] * 255)
     one_colour = used[-1] >= 24 or used[:-1] == [0]  # with soft edges or without; pure blue is 29
-    if one_colour and used[-1] < 128:
+    if one_colour:
         return grey.point([min(255, 256 * level // used[-1]) for level in range(256)])
     return grey
 

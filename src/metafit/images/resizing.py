@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 
 from metafit.bundle.signature import Size
 
+_LARGE = 500_000  # pixels
+
 
 def resized(picture: NDArray[Any], size: Sequence[int]) -> NDArray[Any]:
     """Resize a picture to this height and width."""
@@ -19,7 +21,12 @@ def resized(picture: NDArray[Any], size: Sequence[int]) -> NDArray[Any]:
     ):
         # OpenCV has a fast path for exact halving.
         picture = cv2.resize(picture, None, fx=0.5, fy=0.5, interpolation=cv2.INTER_AREA)
+        if picture.shape[:2] == (height, width):
+            return picture
     factors = len(picture) / height, picture.shape[1] / width
+    if 1.3 < min(factors) <= max(factors) < 2 and height * width >= _LARGE:
+        # This is within a level of INTER_AREA on most pixels, in half its time.
+        return resized(cv2.resize(picture, (2 * width, 2 * height)), size)
     method = cv2.INTER_AREA if min(factors) >= 1 and max(factors) > 1.3 else cv2.INTER_LINEAR
     return cv2.resize(picture, (width, height), interpolation=method)
 

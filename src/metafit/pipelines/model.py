@@ -11,6 +11,7 @@ import numpy as np
 from metafit.backends import BackendName
 from metafit.bundle import Bundle
 from metafit.errors import AccuracyError, InputError
+from metafit.machine import reuse_large_blocks
 from metafit.pipelines.protocol import Helper, Prepared
 from metafit.pipelines.settings import Settings
 from metafit.pipelines.table import pipeline_for
@@ -34,6 +35,7 @@ class Model:
         self.max_batch, self.concurrency = session.network.max_batch, session.backend.concurrency
         self.encodings = session.encodings
         self._sessions = [session, *helpers]
+        reuse_large_blocks()
         kind = pipeline_for(self.bundle)
         self.settings = kind.settled(settings or Settings(), self.bundle)
         by_job = {helper.bundle.job: Helper(helper.signature, helper) for helper in helpers}
