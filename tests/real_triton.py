@@ -90,7 +90,8 @@ def _infer(client, model, inputs):
     ]
     head = json.dumps({"inputs": tensors, "parameters": {"binary_data_output": True}}).encode()
     body = b"".join([head, *(x.tobytes() for x in arrays.values())])
-    answer = client.post(f"/models/{model}/infer", content=body, headers={HEAD: str(len(head))})
+    headers = {HEAD: str(len(head)), "Accept-Encoding": "identity"}  # or Triton gzips the pixels
+    answer = client.post(f"/models/{model}/infer", content=body, headers=headers)
     if answer.is_error:
         return answer.status_code, answer.json()["error"]
     length = int(answer.headers[HEAD])

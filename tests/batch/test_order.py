@@ -73,3 +73,8 @@ def test_where_only_people_have_an_encoder_each_is_encoded_once():
     )
     people = [pair.person for pair in schedule(pairs_of(100, 10), network, 250).pairs]
     assert len(list(groupby(people))) == 100
+
+
+def test_the_cache_has_room_for_each_threads_partner():
+    two, eight = (schedule(pairs_of(1, 500), MANIFEST, 1000, threads=n).cache_bytes for n in (2, 8))
+    assert eight - two >= 6 * BYTES["garment"]

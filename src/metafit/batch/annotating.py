@@ -6,11 +6,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from metafit.batch.outputs import check_apart
+from metafit.batch.pools import map_ahead, thread_pool
 from metafit.batch.reading import PhotoReader
 from metafit.batch.stamps import Stamp, digest, read_stamp, recipe, save_result, stamped
 from metafit.datasets.pairs import photos_at
 from metafit.errors import AccuracyError, InputError
 from metafit.files import write_atomically
+from metafit.machine import pool_threads
 from metafit.pipelines.annotators import Annotator
 from metafit.pipelines.protocol import Pipeline
 from metafit.progress import progress
@@ -50,19 +52,21 @@ def annotate(
     model: Annotator[Any], wanted: Targets, *, resume: bool = True
 ) -> tuple[int, list[str]]:
     """Write the files. Return how many photos were annotated, and why each failure failed."""
-    written, failures, reader = 0, [], PhotoReader(wanted.files)
-    for photo, files in progress(wanted.files.items(), "annotating", len(wanted.files)):
+    reader, threads = PhotoReader(wanted.files), min(pool_threads(), 4 * model.concurrency)
+
+    def write(photo: Path) -> bool | str:
+        """Return whether the photo's files were written, or else why it failed."""
+        files = wanted.files[photo]
         try:
             with reader.open(photo) as read:
                 stamp = Stamp(digest(read.hash), recipe(model.bundle))
                 # OpenPose's JSON has no stamp, so it is always made again, which is quick.
                 if resume and all(read_stamp(file) == stamp for file in files):
-                    continue
+                    return False
                 result = model(read)
                 made = [model.pipeline.file(ending, read, result) for ending in wanted.endings]
         except (InputError, AccuracyError) as error:
-            failures.append(str(error))
-            continue
+            return str(error)
         contents = {
             file: each if isinstance(each, bytes) else stamped(each, ".png", stamp)
             for file, each in zip(files, made, strict=True)
@@ -70,12 +74,15 @@ def annotate(
         if wanted.named:
             write_atomically(files[0], contents.pop(files[0]))
         if resume and (own := [file for file, new in contents.items() if _is_users(file, new)]):
-            failures.append(f"{own[0]} may hold your own changes; --force renames it *.stale")
-            continue
+            return f"{own[0]} may hold your own changes; --force renames it *.stale"
         for file, content in contents.items():
             save_result(file, content)
-        written += 1
-    return written, failures
+        return True
+
+    with thread_pool(threads) as pool:
+        done = map_ahead(pool, write, wanted.files, 2 * threads)
+        outcomes = list(progress(done, "annotating", len(wanted.files)))
+    return outcomes.count(True), [cause for cause in outcomes if isinstance(cause, str)]
 
 
 def _is_users(file: Path, content: bytes) -> bool:

@@ -1,18 +1,18 @@
 """Pairs through one model, with decoding and writing on threads beside the inference."""
 
-from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 from itertools import chain, islice
 from operator import call
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 from metafit.batch.names import Task
 from metafit.batch.order import DECODED_BYTES, DECODED_PHOTOS, largest_photo_bytes
+from metafit.batch.pools import map_ahead, thread_pool
 from metafit.batch.results import Results
 from metafit.errors import AccuracyError, InputError
 from metafit.images.decode import Pixels
@@ -22,9 +22,6 @@ from metafit.pipelines.settings import Mode
 from metafit.pipelines.tryon import TryOn
 from metafit.runtime.bounded_cache import BoundedCache
 from metafit.sheets import Picture
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 _LOOK_AHEAD = 64  # pairs whose photos are being decoded, and again pairs waiting to be written
 _LOOK_AHEAD_BYTES = 14 * 10**6  # the same for each thread, where results are of full size
@@ -59,13 +56,11 @@ def render(
     """
     model.encodings.max_bytes = cache_bytes
     threads = threads or pool_threads()
-    with ExitStack() as stack:
-        writers, decoders, device = pools = [
-            ThreadPoolExecutor(count) for count in (threads, threads, model.concurrency)
-        ]
-        for pool in pools:
-            stack.callback(pool.shutdown, cancel_futures=True)
-
+    with (
+        thread_pool(threads) as writers,
+        thread_pool(threads) as decoders,
+        thread_pool(model.concurrency) as device,
+    ):
         ahead = _LOOK_AHEAD
         if model.settings.fit == "auto" or model.pipeline.is_heavy:
             room = _LOOK_AHEAD_BYTES * max(threads, _FEWEST_SHARES)
@@ -76,8 +71,8 @@ def render(
         steps = _Steps(model, results, decoders)
         started = map(steps.start, tasks)
         batches = iter(lambda: list(islice(started, model.max_batch)), [])
-        drawn = _ahead(device, steps.draw, batches, model.concurrency + ahead // model.max_batch)
-        yield from _ahead(writers, call, chain.from_iterable(drawn), ahead)
+        drawn = map_ahead(device, steps.draw, batches, model.concurrency + ahead // model.max_batch)
+        yield from map_ahead(writers, call, chain.from_iterable(drawn), ahead)
 
 
 class _Steps:
@@ -166,16 +161,3 @@ def _alone(finish: Callable[[], Pixels]) -> list[Picture]:
 
 def _failure(task: Task, cause: str) -> Callable[[], Outcome]:
     return lambda: (task, cause)
-
-
-def _ahead(
-    pool: ThreadPoolExecutor, work: Callable[[Item], Result], items: Iterable[Item], depth: int
-) -> Iterator[Result]:
-    """Map `work` over `items` on a pool, in order, with at most `depth` items in flight."""
-    waiting: deque[Future[Result]] = deque()
-    for item in items:
-        waiting.append(pool.submit(work, item))
-        while waiting and (len(waiting) >= depth or waiting[0].done()):
-            yield waiting.popleft().result()
-    while waiting:
-        yield waiting.popleft().result()

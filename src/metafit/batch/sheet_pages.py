@@ -7,6 +7,7 @@ from pathlib import Path
 
 from PIL import Image
 
+from metafit.batch.pools import thread_pool
 from metafit.batch.results import Results
 from metafit.batch.stamps import SHEET_MARK, encoded, set_aside
 from metafit.bundle import Bundle
@@ -14,6 +15,7 @@ from metafit.datasets.pairs import Pair, Pairs
 from metafit.errors import InputError
 from metafit.files import check_replaceable, write_atomically
 from metafit.images import Fit, garment_pixels, person_pixels
+from metafit.machine import pool_threads
 from metafit.pipelines.table import pipeline_for
 from metafit.progress import printable, progress
 from metafit.runtime.bounded_cache import BoundedCache
@@ -58,23 +60,27 @@ def write_sheets(
         starts = [range(0, len(side), _GRID_SIDE) for side in (pairs.garments, pairs.people)]
         for left, top in progress([*product(*starts)], "drawing sheets"):
             garments = [each[:2] for each in pairs.garments[left : left + _GRID_SIDE]]
-            heads = zip(("garment", "mask"), *(with_mask(*each) for each in garments), strict=False)
+            shown = pool.map(with_mask, *zip(*garments, strict=True))
             rows = [
-                [framed(person), *(framed(result_of(Pair(person, *each))) for each in garments)]
+                pool.map(framed, [person, *(result_of(Pair(person, *each)) for each in garments)])
                 for person in pairs.people[top : top + _GRID_SIDE]
             ]
-            yield sheet([*heads, *rows], ["", *(printable(path.stem) for path, _ in garments)])
+            heads = zip(("garment", "mask"), *shown, strict=False)
+            titles = ["", *(printable(path.stem) for path, _ in garments)]
+            yield sheet([*heads, *map(list, rows)], titles)
 
     def lists() -> Iterator[Image.Image]:
         done = filter(result_of, progress(pairs, "drawing sheets", len(pairs)))
         across = 3 if len(pairs) <= 4 else 9
         while shown := list(islice(done, _PAIRS_ON_A_PAGE)):
-            cells = [framed(path) for pair in shown for path in (*pair[:2], result_of(pair))]
+            paths = [path for pair in shown for path in (*pair[:2], result_of(pair))]
+            cells = list(pool.map(framed, paths))
             rows = [cells[at : at + across] for at in range(0, len(cells), across)]
             yield sheet(rows, ["person", "garment", "result"] * (len(rows[0]) // 3))
 
     is_grid = pairs.listed is None and not results.outputs.single and any(map(result_of, pairs))
-    _write_pages(grids() if is_grid else lists(), Path(results.outputs.sheet or ""))
+    with thread_pool(pool_threads()) as pool:
+        _write_pages(grids() if is_grid else lists(), Path(results.outputs.sheet or ""))
 
 
 def _write_pages(pages: Iterator[Image.Image], first: Path) -> None:
