@@ -105,7 +105,7 @@ def test_opcheck(where, layout):
         LAYOUTS[layout](normal(2, channels, 4, 5, device=where)).requires_grad_()
         for channels in (3, 3, 49)
     )
-    torch.library.opcheck(correlation, (a, b))
+    torch.library.opcheck(torch.ops.metafit.cost_volume.default, (a, b))
     torch.library.opcheck(torch.ops.metafit.correlation_gradient.default, (upstream, a, True))
 
 

@@ -42,15 +42,37 @@ def _shifts(padded: Tensor) -> Iterator[Tensor]:
             yield padded[:, :, dy : dy + height, dx : dx + width]
 
 
-@torch.library.custom_op("metafit::correlation", mutates_args=())
 def correlation(a: Tensor, b: Tensor) -> Tensor:
     """Correlate two feature maps over 7 × 7 displacements, giving an N × 49 × H × W cost volume.
 
     out[n, 7·(dy+3) + (dx+3), y, x] = mean over c of a[n, c, y, x] · b[n, c, y+dy, x+dx].
 
     Types promote as in `a * b`, also under autocast, and sums are at least FP32. The result is
-    channels-last if `a` is.
+    channels-last if `a` is. `torch.onnx.export` writes it as one node, which ONNX Runtime runs and
+    TensorRT takes as our plugin.
     """
+    costs: Tensor = torch.ops.metafit.correlation(a, b)
+    return costs
+
+
+def _run_or_export(a: Tensor, b: Tensor) -> Tensor:
+    if torch.onnx.is_in_onnx_export():
+        from metafit.plugins.torch_onnx import exported_correlation
+
+        return exported_correlation(a, b)
+    costs: Tensor = _cost_volume(a, b)
+    return costs
+
+
+# A composite op stays whole in an exported program, and both ONNX exporters look inside it.
+_library = torch.library.Library("metafit", "FRAGMENT")  # type: ignore[no-untyped-call]
+_library.define("correlation(Tensor a, Tensor b) -> Tensor", tags=torch.Tag.pt2_compliant_tag)  # type: ignore[no-untyped-call]
+torch.library.impl("metafit::correlation", "CompositeImplicitAutograd", _run_or_export)
+torch.library.impl("metafit::correlation", "Tracer", _run_or_export)
+
+
+@torch.library.custom_op("metafit::cost_volume", mutates_args=())
+def _cost_volume(a: Tensor, b: Tensor) -> Tensor:
     _check(a, b)
     operands = _operands(a, b)
     if _has_kernel(operands[0]):
@@ -99,7 +121,7 @@ def _empty(like: Tensor, channels: int, dtype: torch.dtype) -> Tensor:
     return torch.empty(shape, dtype=dtype, device=like.device, memory_format=memory_format(like))
 
 
-@correlation.register_fake
+@_cost_volume.register_fake
 def _(a: Tensor, b: Tensor) -> Tensor:
     _check(a, b)
     return _empty(a, DISPLACEMENTS, torch.result_type(a, b))
@@ -131,7 +153,7 @@ def _gradient_backward(ctx: Any, outer: Tensor) -> tuple[Tensor, Tensor, None]:
     return of_upstream, _gradient(upstream, outer, not of_b), None
 
 
-correlation.register_autograd(_correlation_backward, setup_context=_save)
+_cost_volume.register_autograd(_correlation_backward, setup_context=_save)
 _gradient.register_autograd(_gradient_backward, setup_context=_save)
 
 

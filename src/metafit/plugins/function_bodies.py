@@ -10,7 +10,7 @@ from onnx import TensorProto
 from onnxscript import opset18, script
 from onnxscript.values import Opset
 
-from metafit.graphs.nodes import DOMAIN
+from metafit.plugins.tensorrt.ops import NAMESPACE
 
 # The library's types do not describe what a script may write.
 op: Any = opset18
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 else:
     from onnxscript.onnx_types import TensorType as Tensor
 
-_METAFIT = Opset(DOMAIN, 1)
+_METAFIT = Opset(NAMESPACE, 1)
 _FLOAT, _INT32 = TensorProto.FLOAT, TensorProto.INT32
 
 
