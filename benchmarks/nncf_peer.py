@@ -20,7 +20,8 @@ from metafit.bench.benchmark import Workload  # noqa: E402
 from metafit.bench.timing import interleaved  # noqa: E402
 from metafit.bundle.measures import psnr  # noqa: E402
 from metafit.calibration.division import divide_photos  # noqa: E402
-from metafit.evaluation.samples import Photos, given_pairs  # noqa: E402
+from metafit.datasets.pairs import given_pairs  # noqa: E402
+from metafit.evaluation.samples import Photos  # noqa: E402
 from metafit.export.pipeline import optimised, single_graph  # noqa: E402
 from metafit.export.trace import trace  # noqa: E402
 from metafit.graphs.nodes import nodes_of, serialise  # noqa: E402

@@ -38,7 +38,12 @@ PUBLIC = {
         "person_pixels": "source size fit",
         "garment_pixels": "source mask size fit",
     },
-    "metafit.models.checkpoint": {"load_checkpoint": "paths corners"},
+    "metafit.models.checkpoint": {
+        "load_checkpoint": "paths corners allow_changed_source network trainable",
+        "save_checkpoint": "network path size",
+        "unfold_norms": "network inputs",
+    },
+    "metafit.building.build": {"build": "checkpoint output options"},
     "metafit.models.lite": {"PfafnLite": "encoder_widths head_widths generator_widths"},
     "metafit.plugins.tensorrt": {"register_plugins": "name"},
     "metafit.plugins.torch_ops": {"correlation": ""},

@@ -75,6 +75,23 @@ RESAVED = {
     "under state_dict": lambda state: {"state_dict": state, "optimizer": {"state": {}}},
     "with a score": lambda state: {"net": state, "best": np.float64(0.3), "log": Path("runs")},
     "no batch counts": lambda state: {k: v for k, v in state.items() if "num_batches" not in k},
+    "any prefix": lambda state: {f"netG.module.{key}": value for key, value in state.items()},
+    "model prefix": lambda state: {"state_dict": {f"model.{k}": v for k, v in state.items()}},
+    "prefix with no dot": lambda state: {f"G_{key}": value for key, value in state.items()},
+    "compiled parts": lambda state: {k.replace(".", "._orig_mod.", 1): v for k, v in state.items()},
+    "with arrays": lambda state: {
+        "weights": state,
+        "losses": [np.zeros(3), np.arange(2, dtype=np.uint8), np.array(["a"]), np.ones(1, bool)],
+        "rng": np.random.RandomState(0).get_state(),
+        "best": torch.tensor(torch.inf),
+    },
+    "others among them": lambda state: state | {"mean": np.ones(3), "adam": {0: torch.ones(1)}},
+    "profiled": lambda state: (
+        state
+        | {key.rpartition(".")[0] + ".total_ops": torch.zeros(1) for key in state}
+        | {"total_params": torch.zeros(1)}
+    ),
+    "beside its average": lambda state: {"ema": {k: 0 * v for k, v in state.items()}, "net": state},
     "double": lambda state: {key: value.double() for key, value in state.items()},
 }
 
@@ -83,6 +100,45 @@ RESAVED = {
 def test_resaved_checkpoints_load_and_keep_their_hash(form, tmp_path, states, checkpoint_of):
     loaded = load_checkpoint(saved(tmp_path, map(RESAVED[form], states)))
     assert loaded.sha256 == load_checkpoint(checkpoint_of("pfafn")).sha256
+
+
+def prefixed(prefix, state):
+    return {prefix + key: value for key, value in state.items()}
+
+
+BOTH = {
+    "side by side": lambda warp, gen: {"warp": warp, "gen": gen, "epoch": 3},
+    "each wrapped": lambda warp, gen: {
+        "G": {"state_dict": gen},
+        "model": prefixed("module.", warp),
+    },
+    "merged": lambda warp, gen: warp | gen,
+    "as Lightning": lambda warp, gen: {
+        "state_dict": prefixed("warp_model.", warp)
+        | prefixed("gen_model.", gen)
+        | {"vgg.0.weight": torch.ones(1)}
+    },
+}
+
+
+@pytest.mark.parametrize("form", BOTH)
+def test_both_halves_in_one_file(form, tmp_path, states, network, caplog):
+    torch.save(BOTH[form](*states), tmp_path / "best.pth.tar")
+    assert_same_weights(load_checkpoint(tmp_path).network, network)
+    assert ("vgg.0.weight" in caplog.text) == (form == "as Lightning")
+
+
+def test_two_networks_in_one_file_are_not_guessed_at(tmp_path, states):
+    torch.save({"old": states[0], "new": dict(states[0]), "gen": states[1]}, tmp_path / "all.pt")
+    with pytest.raises(CheckpointError, match="more than one warp network, under old/ and new/"):
+        load_checkpoint(tmp_path)
+
+
+def test_an_onnx_file_is_named(tmp_path):
+    stage = Path(__file__).parents[1] / "runtime/format_2/bundle/warp.onnx"
+    for given in (stage, stage.parent, shutil.copy(stage, tmp_path / "model.pt")):
+        with pytest.raises(CheckpointError, match="is an ONNX file, not a checkpoint"):
+            load_checkpoint(given)
 
 
 def test_other_weights_have_another_hash(tmp_path, checkpoint_of):

@@ -2,18 +2,20 @@
 
 import gc
 import logging
+import os
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from metafit.backends import BACKENDS, QUANTISED
 from metafit.building.builder import NetworkBuilder, Running
 from metafit.building.networks import describe, load_helpers, load_network
-from metafit.building.options import DEFAULT_RANGE_METHOD, BuildOptions
+from metafit.building.options import DEFAULT_RANGE_METHOD, PATH_OPTIONS, BuildOptions
 from metafit.building.output import check_replaceable
 from metafit.building.trials import Trials
 from metafit.bundle import PROBE_FILE, Bundle
@@ -23,10 +25,11 @@ from metafit.bundle.measures import Arrays
 from metafit.calibration.half import fit_into_half
 from metafit.calibration.quantiser import Quantiser
 from metafit.calibration.report import QuantisationReport, Sidecars, write_report
+from metafit.datasets.pairs import given_pairs
 from metafit.engines.targets import choose_backend, open_compiler
 from metafit.errors import CheckpointError
 from metafit.evaluation.parity import stage_samples, worst_of_each_stage
-from metafit.evaluation.samples import Photos, given_pairs
+from metafit.evaluation.samples import Photos
 from metafit.export.pipeline import optimised, stage_forms
 from metafit.export.trace import trace
 from metafit.files import replacing_folder, sha256, write_atomically
@@ -54,6 +57,20 @@ class Built:
     """For a quantised network: its report, and its sheet as a PNG."""
 
 
+def build(
+    *checkpoint: str | os.PathLike[str], output: str | os.PathLike[str], **options: Any
+) -> Built:
+    """Do what `metafit-export build` does: `build("shop.safetensors", output="bundle")`.
+
+    The options have the command's names and defaults, as in `precision="fp16"`, `max_batch=4` or
+    `size=(256, 192)`. `network` takes your own class itself, or MODULE:CLASS.
+    """
+    pose = options.pop("pose", os.environ.get("METAFIT_POSE")) or None
+    paths = {name: Path(options[name]) for name in PATH_OPTIONS if options.get(name)}
+    options |= paths | {"pose": pose if pose in (None, "none") else Path(pose)}
+    return build_bundle(BuildOptions(Path(output), tuple(map(Path, checkpoint)), **options))
+
+
 def build_bundle(options: BuildOptions, companions: Sequence[Checkpoint] = ()) -> Built:
     """Build a bundle and compare it with PyTorch. Only one that passes replaces the output.
 
@@ -64,7 +81,9 @@ def build_bundle(options: BuildOptions, companions: Sequence[Checkpoint] = ()) -
     options = replace(options, backend=backend, precision=precision)
     if precision == "fp16" and not BACKENDS[backend].on_gpu:
         log.warning("a CPU only emulates FP16: this bundle shows its rounding, but is no faster")
-    pairs = given_pairs(options.dataroot, options.pairs)
+    pairs = given_pairs(
+        options.dataroot, options.pairs, options.person, options.garment, options.mask
+    )
     compiler_for = partial(
         open_compiler,
         backend,

@@ -25,6 +25,7 @@ def load_network(
         options.corners,
         options.size,
         allow_changed_source=options.allow_changed_source,
+        network=options.network,
     )
     network, described = checkpoint.network, describe(checkpoint, size, precision, max_batch)
     if precision not in network.precisions:

@@ -18,7 +18,7 @@ from metafit.export.pipeline import optimised, single_graph
 from metafit.export.trace import trace
 from metafit.files import write_atomically
 from metafit.graphs.nodes import serialise
-from metafit.models.weight_files import SUFFIXES
+from metafit.models.weight_files import is_named_like_weights
 from metafit.runtime.onnxruntime_cpu import load_graph
 from metafit.runtime.probe import in_each_place
 
@@ -26,7 +26,10 @@ log = logging.getLogger(__name__)
 
 
 def export_onnx(
-    options: BuildOptions, *, portable: bool = False, dynamic_batch: bool = False
+    options: BuildOptions,
+    *,
+    portable: bool = False,
+    dynamic_batch: bool = False,
 ) -> tuple[Score, tuple[str, ...]]:
     """Write the network as one file, once it has matched PyTorch on the CPU.
 
@@ -35,17 +38,18 @@ def export_onnx(
     output, precision = options.output, options.precision or "fp32"
     if precision in QUANTISED:
         raise InputError(f"{precision} needs calibration: use metafit-export build")
-    if output.is_dir() or output.suffix.lower() in {*SUFFIXES, ".pkl"}:
+    if output.is_dir() or is_named_like_weights(output) or output.suffix.lower() == ".pkl":
         raise InputError(f"-o {output}: name an .onnx file to write")
     network, described = load_network(options, precision, max_batch=2 if dynamic_batch else 1)
     size, half = described.signature.size, precision == "fp16"
     log.info("exporting %s at %dx%d", network.architecture, *size)
-    traced, pixels = trace(network, size), network.probe(size)
-    answer = network.answer(pixels)
+    answer = network.answer(pixels := network.probe(size))
+    traced = trace(network, size)
+    wanted = [described.signature.result.name]
     form = partial(single_graph, half=half, portable=portable, dynamic_batch=dynamic_batch)
 
     def worst_score(model: ir.Model) -> Score:
-        graph, wanted = serialise(form(model, emulated=True)), [described.signature.result.name]
+        graph = serialise(form(model, emulated=True))
 
         def run(items: Sequence[Arrays], wanted: Sequence[str]) -> list[Arrays]:
             inputs = [network.inputs(item) for item in items]

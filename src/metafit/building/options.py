@@ -1,19 +1,28 @@
 """The options of a build."""
 
 import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal, get_args
 
 from metafit.backends import QUANTISED, BackendName, Precision, TargetName
 from metafit.bundle.signature import Corners
 from metafit.errors import InputError
+
+if TYPE_CHECKING:
+    from metafit.models.checkpoint import OwnClass
 
 LONGEST_SIDE = 2048
 LARGEST_BATCH = 256
 
 RangeMethod = Literal["percentile", "mse", "max"]
 DEFAULT_RANGE_METHOD: RangeMethod = "percentile"
+_CHOICES = {
+    "target": TargetName,
+    "backend": BackendName,
+    "precision": Precision,
+    "range_method": RangeMethod,
+}
 
 
 @dataclass(frozen=True)
@@ -36,6 +45,9 @@ class BuildOptions:
     native_plugins: Path | None = None
     dataroot: Path | None = None
     pairs: Path | None = None
+    person: Path | None = None
+    garment: Path | None = None
+    mask: Path | None = None
     min_psnr: float | None = None
     range_method: RangeMethod | None = None
     ranges: Path | None = None
@@ -44,8 +56,13 @@ class BuildOptions:
     """Google's wheel with the pose networks, or None to download it; for PASTA-GAN++, OpenPose."""
     parser: Path | None = None
     allow_changed_source: bool = False
+    network: "OwnClass | None" = None
+    """The user's own class that the checkpoint belongs to, or its name as MODULE:CLASS."""
 
     def __post_init__(self) -> None:
+        for name, kind in _CHOICES.items():
+            if (given := getattr(self, name)) not in (None, *get_args(kind)):
+                raise InputError(f"{name} must be {' or '.join(get_args(kind))}, not {given!r}")
         if self.size and not all(64 <= side <= LONGEST_SIDE for side in self.size):
             size = "{}x{}".format(*self.size)
             raise InputError(f"--size {size}: height and width must be from 64 to {LONGEST_SIDE}")
@@ -70,6 +87,7 @@ class BuildOptions:
         if self.allow_changed_source:
             words.append("--allow-changed-source")
         flags = {
+            "--network": self.network and _shippable_class(self.network),
             "--backend": self.backend,
             "--precision": self.precision,
             "--size": self.size and "x".join(map(str, self.size)),
@@ -78,6 +96,9 @@ class BuildOptions:
             "--native-plugins": self.native_plugins,
             "--dataroot": self.dataroot,
             "--pairs": self.pairs,
+            "--person": self.person,
+            "--garment": self.garment,
+            "--mask": self.mask,
             "--min-psnr": self.min_psnr,
             "--range-method": self.range_method,
             "--ranges": self.ranges,
@@ -89,8 +110,17 @@ class BuildOptions:
         return shlex.join(str(_shippable(w) if isinstance(w, Path) else w) for w in words)
 
 
+PATH_OPTIONS = [field.name for field in fields(BuildOptions) if field.type == Path | None]
+
+
 def _shippable(path: Path) -> Path:
     return Path(path.resolve().name) if path.is_absolute() or ".." in path.parts else path
+
+
+def _shippable_class(network: "OwnClass") -> str:
+    if isinstance(network, str):
+        return str(_shippable(Path(network)))
+    return f"{network.__module__}:{network.__qualname__}"
 
 
 def check_floor(decibels: float | None) -> None:

@@ -98,7 +98,7 @@ def _verify(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(command=export_commands.verify)
     parser.add_argument("bundle", type=Path, metavar="BUNDLE")
     parser.add_argument("--checkpoint", type=Path, help="also compare each stage with PyTorch")
-    _add_halves(parser)
+    _add_weights(parser)
     _add_photos(parser, "photos to compare on")
     _add_corners(parser, "fail unless the bundle samples this way")
     parser.add_argument(
@@ -134,6 +134,12 @@ def _triton(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(command=export_commands.triton)
     parser.add_argument("bundle", type=Path, metavar="BUNDLE")
     parser.add_argument("-o", "--output", type=Path, required=True, metavar="REPO")
+    parser.add_argument(
+        "--instances",
+        type=positive,
+        metavar="N",
+        help="processes of the model for photos, on each GPU (default: 4, or 1 on a CPU)",
+    )
 
 
 def _add_network(parser: argparse.ArgumentParser) -> None:
@@ -144,7 +150,7 @@ def _add_network(parser: argparse.ArgumentParser) -> None:
         metavar="CHECKPOINT",
         help="a file or folder of weights (default: the built-in demonstration model)",
     )
-    _add_halves(parser)
+    _add_weights(parser)
     parser.add_argument(
         "--size",
         type=_size,
@@ -166,14 +172,22 @@ def _add_corners(parser: argparse.ArgumentParser, meaning: str) -> None:
     parser.add_argument("--corners", choices=get_args(Corners), help=meaning)
 
 
-def _add_halves(parser: argparse.ArgumentParser) -> None:
+def _add_weights(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--warp", type=Path, metavar="FILE", help="the warp network's weights")
     parser.add_argument("--gen", type=Path, metavar="FILE", help="the generator's weights")
+    parser.add_argument(
+        "--network",
+        metavar="MODULE:CLASS",
+        help="import your own class for the weights, looking in the current folder first",
+    )
 
 
 def _add_photos(parser: argparse.ArgumentParser, purpose: str) -> None:
     parser.add_argument("--dataroot", type=Path, metavar="DIR", help=purpose)
     parser.add_argument("--pairs", type=Path, metavar="FILE", help="lines of `person garment`")
+    parser.add_argument("--person", type=Path, metavar="DIR", help="or a folder of people")
+    parser.add_argument("--garment", type=Path, metavar="DIR", help="with one of garments")
+    parser.add_argument("--mask", type=Path, metavar="DIR", help="their masks, if not beside them")
 
 
 def _size(text: str) -> tuple[int, int]:

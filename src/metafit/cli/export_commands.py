@@ -30,7 +30,9 @@ def onnx(args: argparse.Namespace) -> int:
         from metafit.building.onnx_file import export_onnx
     with _suggesting_the_released(args):
         score, layers = export_onnx(
-            options, portable=args.portable, dynamic_batch=args.dynamic_batch
+            options,
+            portable=args.portable,
+            dynamic_batch=args.dynamic_batch,
         )
     tables.print_fp32_layers(layers)
     shown = f"{score.value:.1f}{score.unit}"
@@ -47,8 +49,9 @@ def verify(args: argparse.Namespace) -> int:
     try:
         weights = _weights(args)
         check_floor(args.min_psnr)
-        names = ("dataroot", "pairs", "corners", "min_psnr", "backend", "device", "threads")
-        if weights or args.pairs:
+        names = ["dataroot", "pairs", "person", "garment", "mask", "network", "corners"]
+        names += ["min_psnr", "backend", "device", "threads"]
+        if weights or args.network or args.pairs or args.person:
             _import_torch(args)
         verdict = verify(args.bundle, *weights, **{name: getattr(args, name) for name in names})
     except BaseException as error:
@@ -78,7 +81,7 @@ def triton(args: argparse.Namespace) -> int:
     from metafit.bundle import Bundle
     from metafit.engines.triton import write_repository
 
-    write_repository(Bundle.open(args.bundle), args.output)
+    write_repository(Bundle.open(args.bundle), args.output, args.instances)
     print(f"wrote {args.output}")
     return 0
 

@@ -3,11 +3,10 @@
 import logging
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from metafit.bundle.measures import Arrays
-from metafit.datasets.pairs import Pair, dataroot_pairs
+from metafit.datasets.pairs import Pair
 from metafit.errors import InputError
 from metafit.pipelines.protocol import Pipeline
 
@@ -26,7 +25,7 @@ class Photos:
 
     def __post_init__(self) -> None:
         if self.pairs and self.pipeline.is_heavy:
-            raise InputError("PASTA-GAN++ is compared on its probe alone; leave --dataroot out")
+            raise InputError("PASTA-GAN++ is compared on its probe alone; leave the photos out")
 
     def pixels(self, pair: Pair) -> Arrays:
         photos = (
@@ -51,11 +50,3 @@ class Photos:
                 self._unusable.add(pair)
         if errors and len(errors) == count:
             raise InputError(f"none of the {count} pairs tried can be used: {errors[0]}")
-
-
-def given_pairs(dataroot: Path | None, pairs_file: Path | None) -> list[Pair]:
-    if dataroot is None and pairs_file is None:
-        return []
-    if dataroot is None or pairs_file is None:
-        raise InputError("--dataroot and --pairs go together")
-    return dataroot_pairs(dataroot, pairs_file)

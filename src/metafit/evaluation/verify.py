@@ -13,8 +13,9 @@ from metafit.bundle.comparison import Score, require_floors
 from metafit.bundle.manifest import BundledNetwork
 from metafit.bundle.measures import measure_of
 from metafit.bundle.signature import Corners
+from metafit.datasets.pairs import given_pairs
 from metafit.errors import AccuracyError, BundleError, InputError
-from metafit.evaluation.samples import Photos, given_pairs
+from metafit.evaluation.samples import Photos
 from metafit.extras import needs_extra
 from metafit.pipelines.protocol import Helper
 from metafit.pipelines.settings import Settings
@@ -23,6 +24,7 @@ from metafit.runtime.session import Session
 
 if TYPE_CHECKING:
     from metafit.evaluation.fidelity import Fidelity
+    from metafit.models.checkpoint import OwnClass
 
 AnyPath = str | PathLike[str]
 
@@ -48,6 +50,10 @@ def verify(
     *checkpoint: AnyPath,
     dataroot: AnyPath | None = None,
     pairs: AnyPath | None = None,
+    person: AnyPath | None = None,
+    garment: AnyPath | None = None,
+    mask: AnyPath | None = None,
+    network: "OwnClass | None" = None,
     corners: Corners | None = None,
     min_psnr: float | None = None,
     backend: BackendName | None = None,
@@ -56,11 +62,17 @@ def verify(
 ) -> Verdict:
     """Check a bundle's files and run each of its networks' probes on this machine.
 
-    With a `checkpoint`, or photos in `dataroot` and `pairs`, also compare each stage with PyTorch.
+    With a `checkpoint`, or with photos, also compare each stage with PyTorch. `network` is your own
+    class that the checkpoint belongs to, or its name as MODULE:CLASS.
+
     A damaged or inaccurate bundle gives a verdict that has not `passed`; other errors are raised.
     """
-    if min_psnr and not pairs:
-        raise InputError("--min-psnr is a mean over photos: give --dataroot and --pairs")
+    folders = [Path(path) if path else None for path in (dataroot, pairs, person, garment, mask)]
+    if min_psnr and not any(folders):
+        raise InputError(
+            "--min-psnr is a mean over photos: give --dataroot and --pairs, or --person and "
+            "--garment"
+        )
     verdict, sessions = Verdict(), {}
     with ExitStack() as stack:
         try:
@@ -68,23 +80,21 @@ def verify(
             for job in opened.manifest.networks:
                 session = Session.open(opened.for_job(job), backend, device=device, threads=threads)
                 sessions[job] = stack.enter_context(closing(session))
-            session, network = sessions.pop(opened.job), opened.network
-            measure = measure_of(network.signature.result)
+            session, bundled = sessions.pop(opened.job), opened.network
+            measure = measure_of(bundled.signature.result)
             verdict.measure, verdict.unit = measure.key, measure.unit
-            verdict.probe, verdict.probe_floor = session.probe_score, network.probe_floor
-            if corners not in (None, network.corners):
+            verdict.probe, verdict.probe_floor = session.probe_score, bundled.probe_floor
+            if corners not in (None, bundled.corners):
                 raise AccuracyError(
-                    f"{bundle} samples with {network.corners} corners, so its pictures are wrong "
+                    f"{bundle} samples with {bundled.corners} corners, so its pictures are wrong "
                     f"for these weights; build it again with --corners {corners}"
                 )
-            if checkpoint or dataroot or pairs:
-                listed = given_pairs(*(Path(path) if path else None for path in (dataroot, pairs)))
+            if checkpoint or network or any(folders):
                 helpers = {job: Helper(other.signature, other) for job, other in sessions.items()}
                 kind = pipeline_for_build(opened.job)
-                photos = Photos(
-                    listed, kind(network.signature, network.corners, Settings(), helpers)
-                )
-                _compare(verdict, session, [*map(Path, checkpoint)], photos, min_psnr)
+                pipeline = kind(bundled.signature, bundled.corners, Settings(), helpers)
+                photos = Photos(given_pairs(*folders), pipeline)
+                _compare(verdict, session, [*map(Path, checkpoint)], network, photos, min_psnr)
             verdict.passed = True
         except (AccuracyError, BundleError) as error:
             verdict.error = str(error)
@@ -95,6 +105,7 @@ def _compare(
     verdict: Verdict,
     session: Session,
     checkpoint: Sequence[Path],
+    own_class: "OwnClass | None",
     photos: Photos,
     min_psnr: float | None,
 ) -> None:
@@ -102,7 +113,7 @@ def _compare(
         from metafit.evaluation.parity import compare_on_photos
         from metafit.models.checkpoint import network_behind
     bundled, measure = session.network, measure_of(session.signature.result)
-    network = network_behind(session.bundle, checkpoint, "--checkpoint")
+    network = network_behind(session.bundle, checkpoint, "--checkpoint", own_class)
     verdict.stages, verdict.photos = compare_on_photos(session.backend, bundled, network, photos)
     if verdict.photos:
         verdict.mean_floor = least = min_psnr or _mean_floor(bundled)

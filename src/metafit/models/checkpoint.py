@@ -1,9 +1,9 @@
-"""Loading a checkpoint's files as a PyTorch network."""
+"""Loading a checkpoint's files as a PyTorch network, and saving one."""
 
 import hashlib
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from os import PathLike
 from pathlib import Path
@@ -17,11 +17,17 @@ from metafit.models.flowstyle import FlowStyle
 from metafit.models.graphonomy.network import Graphonomy
 from metafit.models.halves import is_teacher
 from metafit.models.lite import BUILT_IN, PfafnLite
-from metafit.models.network import Network, Training
+from metafit.models.network import Network, Training, WeightFile
+from metafit.models.norms import unfold_if_folded, unfold_norms
 from metafit.models.openpose import OpenPose
+from metafit.models.own_classes import OwnClass, import_class, load_own, require_own_layers
 from metafit.models.pasta.network import PastaGan
 from metafit.models.pfafn import Pfafn
+from metafit.models.saving import save_checkpoint
+from metafit.models.warping import WarpingNetwork
 from metafit.models.weight_files import find_weight_files, read_weight_file
+
+__all__ = ["Checkpoint", "OwnClass", "load_checkpoint", "save_checkpoint", "unfold_norms"]
 
 log = logging.getLogger(__name__)
 
@@ -50,20 +56,28 @@ class Checkpoint:
 
     @property
     def old_clothes(self) -> OldClothes:
-        """The built-in model cannot paint skin, so by default its tops lie over the old ones."""
-        return "keep" if self.source == str(BUILT_IN) else "remove"
+        return self.network.old_clothes
 
 
 def load_checkpoint(
-    *paths: str | PathLike[str], corners: Corners | None = None, allow_changed_source: bool = False
+    *paths: str | PathLike[str],
+    corners: Corners | None = None,
+    allow_changed_source: bool = False,
+    network: OwnClass | None = None,
+    trainable: bool = False,
 ) -> Checkpoint:
     """Load a folder, one file, a warp and a generator file, or with no path the built-in model.
 
     `corners` is the sampling convention that the weights were trained with. PF-AFN, DM-VTON and
-    Flow-Style-VTON need it, unless the files have the names and the format of the authors' release.
+    Flow-Style-VTON need it, unless the files are the authors' release or from `save_checkpoint`.
     `allow_changed_source` accepts a PASTA-GAN++ snapshot whose source is not the published code.
+    `network` is your own subclass to load the weights into, or its name as MODULE:CLASS.
+
+    The network is frozen and in eval mode, unless it is `trainable`. Then the tensors that your
+    subclass adds may be missing from the files, and folded batch norms are unfolded on drawings;
+    call `unfold_norms` to fit those to your own pictures.
     """
-    checkpoint = _read([Path(path) for path in paths], corners)
+    checkpoint = _read([Path(path) for path in paths], corners, network, trainable=trainable)
     _check_source(checkpoint, allow_changed_source)
     if not (corners or checkpoint.training.corners):
         raise UnknownTrainingError(
@@ -72,6 +86,9 @@ def load_checkpoint(
         )
     if checkpoint.training.assumed and not corners:
         log.warning(_ASSUMING, 'corners="aligned"')
+    if trainable:
+        unfold_if_folded(checkpoint.network, checkpoint.training.size)
+        checkpoint.network.train()
     return checkpoint
 
 
@@ -81,14 +98,19 @@ def load_for_export(
     size: Size | None,
     *,
     allow_changed_source: bool = False,
+    network: OwnClass | None = None,
 ) -> tuple[Checkpoint, Size]:
     """Load a checkpoint and choose the size to export it at, from the command's options.
 
     No later check would catch the wrong corners or size, so what is unknown is asked for.
     """
-    checkpoint = _read(paths, corners)
+    checkpoint = _read(paths, corners, network)
     _check_source(checkpoint, allow_changed_source)
     training = checkpoint.training
+    if training.recorded and corners not in (None, training.corners):
+        raise InputError(
+            f"{checkpoint.source} was saved with {training.corners} corners; leave --corners out"
+        )
     if size:
         _check_size(checkpoint, size)
     defaults = {} if corners else {"--corners": "aligned"}
@@ -158,9 +180,11 @@ def pose_checkpoints(wheel: Path | None) -> list[Checkpoint]:
     ]
 
 
-def network_behind(bundle: Bundle, paths: Sequence[Path], option: str) -> Network:
+def network_behind(
+    bundle: Bundle, paths: Sequence[Path], option: str, network: OwnClass | None = None
+) -> Network:
     """Load the checkpoint that `option` named, provided that `bundle` was built from it."""
-    loaded = _read(paths, bundle.network.corners if paths else None)
+    loaded = _read(paths, bundle.network.corners if paths else None, network)
     if loaded.sha256 != bundle.network.checkpoint_sha256:
         raise CheckpointError(
             f"{bundle.folder} was built from another checkpoint; give that one with {option}"
@@ -168,7 +192,14 @@ def network_behind(bundle: Bundle, paths: Sequence[Path], option: str) -> Networ
     return loaded.network
 
 
-def _read(paths: Sequence[Path], corners: Corners | None) -> Checkpoint:
+def _read(
+    paths: Sequence[Path],
+    corners: Corners | None,
+    own_class: OwnClass | None = None,
+    *,
+    trainable: bool = False,
+) -> Checkpoint:
+    own = None if own_class is None else import_class(own_class)
     if corners not in (None, *get_args(Corners)):
         raise InputError(f"corners must be aligned or unaligned, not {corners!r}")
     if not paths:
@@ -177,31 +208,61 @@ def _read(paths: Sequence[Path], corners: Corners | None) -> Checkpoint:
         log.warning("no checkpoint given: using the built-in demonstration model (pfafn-lite)")
         paths = (BUILT_IN,)
     found = find_weight_files(paths[0]) if len(paths) == 1 and paths[0].is_dir() else paths
-    unused = {key for kind in ARCHITECTURES for key in kind.unused_keys}
-    files = [read_weight_file(path, unused) for path in found]
+    kinds = [own, *ARCHITECTURES] if own else ARCHITECTURES
+    unused = {key for kind in kinds for key in kind.unused_keys}
+    files = [
+        read_weight_file(path, unused, lambda part: any(x.recognises(part) for x in kinds))
+        for path in found
+    ]
     for file in filter(is_teacher, files):
         raise CheckpointError(
             f"{file.path} is a teacher network (PBAFN), which needs human parsing and pose; "
             "use the student's files (PFAFN_* or *pf_*)"
         )
-    kind = next((kind for kind in ARCHITECTURES if any(map(kind.recognises, files))), None)
-    if kind is None:
-        raise CheckpointError(
-            f"{files[0].path} holds another network than those that metafit runs ({files[0].hint})"
-        )
-    network = kind.load(files)
-    training = network.trained_as(files)
-    network.corners = corners or training.corners or "aligned"
+    if own and issubclass(own, WarpingNetwork):
+        network = load_own(own, files, start=trainable)
+    else:
+        network = (own or _architecture_of(files)).load(files)
+    require_own_layers(network, files[0])
+    if not trainable:
+        network.requires_grad_(False)
+
+    if saved := files[0].saved:
+        training = Training(saved.corners, saved.size, saved.size_is, recorded=True)
+        network.old_clothes = saved.old_clothes
+    else:
+        training = network.trained_as(files)
+        if network.corners == "unaligned":  # as a subclass's constructor has set them
+            training = replace(training, corners="unaligned", assumed=False)
+        if files[0].path == BUILT_IN:  # It cannot paint skin.
+            network.old_clothes = "keep"
+    network.corners, network.loaded_as = corners or training.corners or "aligned", training
     return Checkpoint(network, _hash(network), " with ".join(map(str, paths)), training)
+
+
+def _architecture_of(files: Sequence[WeightFile]) -> type[Network]:
+    path, saved = files[0].path, files[0].saved
+    if saved and saved.own_class:
+        module, _, name = saved.own_class.partition(":")
+        raise CheckpointError(
+            f"{path} was saved from your own class {name}, and metafit imports nothing that a file "
+            f"names; give --network {'MODULE' if module == '__main__' else module}:{name}"
+        )
+    for kind in ARCHITECTURES:
+        if kind.architecture == saved.architecture if saved else any(map(kind.recognises, files)):
+            return kind
+    held = saved.architecture if saved else files[0].hint
+    raise CheckpointError(f"{path} holds another network than those that metafit runs ({held})")
 
 
 def _hash(network: Network) -> str:
     """Hash the values in layer order, so that renaming a layer keeps stored hashes valid."""
     digest = hashlib.sha256()
-    for tensor in network.state_dict().values():
-        digest.update(tensor.numpy().tobytes())
+    for key, tensor in network.state_dict().items():
+        is_count = key.endswith("num_batches_tracked")  # which some ways of saving drop
+        digest.update((0 * tensor if is_count else tensor).numpy().tobytes())
     return digest.hexdigest()
 
 
-def job_of(paths: Sequence[Path]) -> str:
-    return _read(paths, "aligned").network.job
+def job_of(paths: Sequence[Path], network: OwnClass | None = None) -> str:
+    return _read(paths, "aligned", network).network.job

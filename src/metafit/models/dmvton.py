@@ -67,7 +67,7 @@ class DmVton(CorrelatingNetwork):
 
     @classmethod
     def recognises(cls, file: WeightFile) -> bool:
-        return file.has("image_mobile.", "cond_mobile.")
+        return file.has("image_mobile.", "cond_mobile.", "person_encoder.stem.")
 
     @classmethod
     def warp_names(cls) -> Names:

@@ -117,7 +117,7 @@ class FlowStyle(TwoFileNetwork):
 
     @classmethod
     def recognises(cls, file: WeightFile) -> bool:
-        return file.has("aflow_net.netStyle.")
+        return file.has("aflow_net.netStyle.", "person_style.")
 
     @classmethod
     def warp_names(cls) -> Names:

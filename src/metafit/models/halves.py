@@ -1,6 +1,7 @@
 """Checkpoints in two files, a warp network's and a generator's, under their authors' names."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import ClassVar, Self
 
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 from metafit.errors import CheckpointError
 from metafit.models.generator import Names, ResidualGenerator
 from metafit.models.mobile import MobileGenerator
-from metafit.models.network import Container, State, Training, WeightFile
+from metafit.models.network import AsInFile, Container, State, Training, WeightFile
 from metafit.models.warping import VITON_SIZE, WarpingNetwork
 
 GENERATORS = (ResidualGenerator, MobileGenerator)
@@ -37,7 +38,23 @@ class TwoFileNetwork(WarpingNetwork):
 
     @classmethod
     def load(cls, files: Sequence[WeightFile]) -> Self:
+        state, as_in_file = cls.state_in(files)
+        return cls.filled(state, " with ".join(str(file.path) for file in files), as_in_file)
+
+    @classmethod
+    def state_in(cls, files: Sequence[WeightFile]) -> tuple[State, AsInFile]:
+        if files[0].saved or files[0].has("person_encoder."):  # our own names
+            return super().state_in(files)
+        if len(files) == 1 and _has_both(files[0]):
+            files = [files[0], files[0]]
+        files = [
+            _half(file, bool(at)) if _has_both(file) else file for at, file in enumerate(files)
+        ]
         if len(files) == 1:
+            if half_of(files[0]) is None:
+                raise CheckpointError(
+                    f"{files[0].path} holds another network than {cls.__name__} ({files[0].hint})"
+                )
             other = "warp" if half_of(files[0]) == "generator" else "gen"
             raise CheckpointError(
                 f"{files[0].path} is one half of a checkpoint, its {half_of(files[0])}, with no "
@@ -59,8 +76,7 @@ class TwoFileNetwork(WarpingNetwork):
             ours = dict(names)
             state |= {renamed(ours, key): value for key, value in file.state.items()}
             theirs |= {our_name: their_name for their_name, our_name in ours.items()}
-        source = " with ".join(str(file.path) for file in files)
-        return cls.filled(state, source, partial(renamed, theirs))
+        return state, partial(renamed, theirs)
 
     def trained_as(self, files: Sequence[WeightFile]) -> Training:
         """Assume the release's settings only for its own file names in its own container.
@@ -71,8 +87,9 @@ class TwoFileNetwork(WarpingNetwork):
         release = [(name, self.released_container) for name in self.released_names]
         if [(file.path.name, file.container) for file in files] != release:
             return Training(None, VITON_SIZE, "unknown")
+        released = next(kind for kind in type(self).__mro__ if "released_names" in vars(kind))
         with torch.device("meta"):
-            same_widths = _shapes(type(self)()) == _shapes(self)
+            same_widths = _shapes(released()) == _shapes(self)
         return Training("aligned", VITON_SIZE, "known" if same_widths else "usual", assumed=True)
 
 
@@ -90,6 +107,17 @@ def half_of(file: WeightFile) -> str | None:
     if file.has("aflow_net."):
         return "warp network"
     return "generator" if any(kind.recognises(file) for kind in GENERATORS) else None
+
+
+def _has_both(file: WeightFile) -> bool:
+    return file.has("aflow_net.") and any(kind.recognises(file) for kind in GENERATORS)
+
+
+def _half(file: WeightFile, generator: bool) -> WeightFile:
+    """Keep only the generator's tensors, or only the others."""
+    roots = {theirs.partition(".")[0] for kind in GENERATORS for theirs, _ in kind.names()}
+    kept = {k: x for k, x in file.state.items() if (k.partition(".")[0] in roots) == generator}
+    return replace(file, state=kept)
 
 
 def is_teacher(file: WeightFile) -> bool:

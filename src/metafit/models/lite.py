@@ -139,7 +139,7 @@ class PfafnLite(WarpingNetwork):
 
     @classmethod
     def recognises(cls, file: WeightFile) -> bool:
-        return file.has("person_encoder.", "heads.")
+        return file.has("person_encoder.", "heads.0.reduce.")
 
     @classmethod
     def shaped_like(cls, state: State) -> Self:

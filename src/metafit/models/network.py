@@ -1,7 +1,7 @@
 """The base class of all networks, and the weight files that they are loaded from."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self, get_args
 
@@ -11,27 +11,32 @@ from torch import Tensor, nn
 
 from metafit.backends import Precision
 from metafit.bundle.measures import Arrays
-from metafit.bundle.signature import Corners, Signature, Size
-from metafit.errors import CheckpointError
+from metafit.bundle.signature import Corners, OldClothes, Signature, Size
+from metafit.errors import BuildError, CheckpointError
 from metafit.models.sampling import Sampler
+from metafit.models.saved_format import Saved
 from metafit.models.snapshots import PickledModule
 from metafit.plugins.torch_ops import correlation
 
 State = Mapping[str, Tensor]
 Correlate = Callable[[Tensor, Tensor], Tensor]
+AsInFile = Callable[[str], str]
+"""Gives the name that one of a network's tensors has in its files, for messages."""
 Container = Literal["zip", "legacy", "safetensors", "snapshot"]
 """A file's format. `torch.save` writes "zip", and wrote "legacy" before PyTorch 1.6."""
 
 
 @dataclass(frozen=True)
 class WeightFile:
-    """The floating-point tensors of one checkpoint file."""
+    """The tensors of one checkpoint file."""
 
     path: Path
     state: State
     container: Container
     modules: Mapping[str, PickledModule] = field(default_factory=dict)
     """A snapshot's pickled modules by their dotted names; empty for other containers."""
+    saved: Saved | None = None
+    """The record in a file that `save_checkpoint` wrote."""
 
     def has(self, *prefixes: str) -> bool:
         return any(key.startswith(prefixes) for key in self.state)
@@ -53,6 +58,8 @@ class Training:
     one that the weights' shapes fix, is refused."""
     assumed: bool = False
     """Whether this rests only on the files looking like the authors' release."""
+    recorded: bool = False
+    """Whether the file itself says so."""
 
 
 class Network(nn.Module):
@@ -79,10 +86,21 @@ class Network(nn.Module):
     """The licence notice that a bundle of this network must carry."""
     changed_source: Sequence[str] = ()
     """The classes and functions whose source, stored in the checkpoint, is not as published."""
+    old_clothes: OldClothes = "remove"
+    """Its bundles' default: "keep" lays the new top over the old, if it paints skin badly."""
+    loaded_as: Training | None = None
+    """The training settings of the checkpoint that it was loaded from."""
+    arguments: dict[str, Any]
+    """What its constructor was given, by position or name."""
 
     # Benchmarks put other implementations here, to time the network with and without our kernels.
-    correlate: Correlate = correlation
+    correlate: Correlate = staticmethod(correlation)
     sampler: Sampler = Sampler()
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        network = super().__new__(cls)
+        vars(network)["arguments"] = {str(at): x for at, x in enumerate(args)} | kwargs
+        return network
 
     @classmethod
     def signature(cls, size: Size) -> Signature:
@@ -95,7 +113,8 @@ class Network(nn.Module):
 
     @classmethod
     def recognises(cls, file: WeightFile) -> bool:
-        raise NotImplementedError
+        """Tell by its keys whether a file holds this architecture, or a half of it."""
+        return False
 
     @classmethod
     def shaped_like(cls, state: State) -> Self:
@@ -117,34 +136,39 @@ class Network(nn.Module):
         return cls.filled(file.state, str(file.path))
 
     @classmethod
-    def filled(cls, state: State, source: str, as_in_file: Callable[[str], str] = str) -> Self:
+    def filled(cls, state: State, source: str, as_in_file: AsInFile = str) -> Self:
         """Make the network from `state`, refusing any missing, extra or misshapen tensor."""
-
-        def refusal(key: str, fault: str) -> CheckpointError:
-            return CheckpointError(
-                f"{source} is not a whole {cls.architecture} checkpoint: {as_in_file(key)} {fault}"
-            )
-
+        refusal = f"{source} is not a whole {cls.architecture} checkpoint"
         try:
             with torch.device("meta"):  # no initial weights exist, so none can be left in place
                 network = cls.shaped_like(state)
         except KeyError as error:
-            raise refusal(error.args[0], "is missing") from error
+            raise CheckpointError(f"{refusal}: {as_in_file(error.args[0])} is missing") from error
+        network.load_state_dict(network.matched(state, refusal, as_in_file), assign=True)
+        return network.eval()
 
-        slots = network.state_dict()
-        for key in sorted(state.keys() - slots.keys() - set(cls.unused_keys)):
-            raise refusal(key, "does not belong in it")
+    def matched(self, state: State, refusal: str, as_in_file: AsInFile) -> dict[str, Tensor]:
+        """Pick a tensor for each of this network's. Errors start with `refusal`."""
+
+        def error(key: str, fault: str) -> CheckpointError:
+            return CheckpointError(f"{refusal}: {as_in_file(key)} {fault}")
+
+        slots = self.state_dict()
+        for key in sorted(state.keys() - slots.keys() - set(self.unused_keys)):
+            if state[key].is_floating_point() and not key.endswith("num_batches_tracked"):
+                raise error(key, "does not belong in it.\nIf a subclass has it, give --network.")
         for key, slot in slots.items():
             if key.endswith("num_batches_tracked"):
-                slots[key] = torch.tensor(0)
+                count = state.get(key)
+                is_count = count is not None and (count.dtype, count.ndim) == (torch.int64, 0)
+                slots[key] = count if is_count else torch.tensor(0)
             elif key not in state:
-                raise refusal(key, "is missing")
+                raise error(key, "is missing")
             elif state[key].shape != slot.shape:
-                raise refusal(key, f"has shape {list(state[key].shape)}, not {list(slot.shape)}")
+                raise error(key, f"has shape {list(state[key].shape)}, not {list(slot.shape)}")
             else:
-                slots[key] = state[key]
-        network.load_state_dict(slots, assign=True)
-        return network.eval().requires_grad_(False)
+                slots[key] = state[key].to(slot.dtype)
+        return slots
 
     @property
     def corners(self) -> Corners:
@@ -152,7 +176,7 @@ class Network(nn.Module):
 
     @corners.setter
     def corners(self, corners: Corners) -> None:
-        self.sampler = Sampler(corners)
+        self.sampler = replace(self.sampler, corners=corners)
 
     @classmethod
     def inputs(cls, pixels: Arrays) -> dict[str, Tensor]:
@@ -167,6 +191,14 @@ class Network(nn.Module):
 
     def answer(self, pixels: Arrays) -> dict[str, NDArray[Any]]:
         """Run one item in PyTorch, for the reference that a bundle is compared with."""
+        inputs = self.inputs(pixels)
         with torch.inference_mode():
-            made = self(*self.inputs(pixels).values())
+            made = self(*inputs.values())
+        needed = [x.name for x in self.signature(next(iter(pixels.values())).shape[:2]).outputs]
+        named = isinstance(made, dict) and all(name in made for name in needed)
+        if not (named and all(isinstance(x, Tensor) and x.ndim for x in made.values())):
+            raise BuildError(
+                f"in eval mode, {type(self).__name__}.forward must return a dict of batches of "
+                f"tensors, among them {', '.join(needed)}"
+            )
         return {name: value[0].numpy() for name, value in made.items()}

@@ -166,8 +166,8 @@ class Pfafn(CorrelatingNetwork):
 
     @classmethod
     def recognises(cls, file: WeightFile) -> bool:
-        """Match either file. Its relatives' files match too, so they are tried first."""
-        return half_of(file) is not None
+        """Match either half or the whole. Its relatives match too, so they are tried first."""
+        return half_of(file) is not None or file.has("person_encoder.smooth.")
 
     @classmethod
     def warp_names(cls) -> Names:

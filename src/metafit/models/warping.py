@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from itertools import pairwise
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from metafit.bundle.measures import Arrays
 from metafit.bundle.signature import Cut, Input, Output, Signature, Size
-from metafit.models.network import Network, State
+from metafit.errors import CheckpointError
+from metafit.models.network import AsInFile, Network, State, Training, WeightFile
 
 LEVELS = 5
 COST_CHANNELS = 49
@@ -19,13 +21,29 @@ VITON_SIZE = (256, 192)
 class WarpingNetwork(Network):
     """Two encoders make pyramids, a flow warps the garment, and a generator blends it in."""
 
-    job = "tryon"
+    architecture, job = "custom", "tryon"
 
     person_encoder: nn.Module
     garment_encoder: nn.Module
     """Each gives a feature pyramid, coarsest level first."""
     generator: nn.Module
     """Gives the rendered picture, and how much of the warped garment to lay over it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.last_trained_at: list[Size] = []
+        """The size of its last call with gradients; a list, which DataParallel's copies share."""
+        self.register_forward_hook(_note_training_size)
+
+    @classmethod
+    def state_in(cls, files: Sequence[WeightFile]) -> tuple[State, AsInFile]:
+        """Collect the tensors of a checkpoint's files under this network's names."""
+        if len(files) > 1:
+            raise CheckpointError(f"a {cls.architecture} checkpoint is one file; give only that")
+        return files[0].state, str
+
+    def trained_as(self, files: Sequence[WeightFile]) -> Training:
+        return Training(None, VITON_SIZE, "unknown")
 
     @classmethod
     def signature(cls, size: Size) -> Signature:
@@ -84,6 +102,13 @@ class WarpingNetwork(Network):
                 for level, features in enumerate(pyramid)
             },
         }
+
+
+def _note_training_size(network: WarpingNetwork, _: object, made: object) -> None:
+    picture = made.get("tryon") if isinstance(made, dict) else None
+    exporting = torch.compiler.is_exporting() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+    if isinstance(picture, Tensor) and picture.requires_grad and not exporting:
+        network.last_trained_at[:] = [(picture.shape[-2], picture.shape[-1])]
 
 
 def composite(warped_garment: Tensor, rendered: Tensor, blend_mask: Tensor) -> Tensor:

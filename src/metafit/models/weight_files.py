@@ -6,38 +6,44 @@ import pathlib
 import re
 import warnings
 import zipfile
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors.torch
+import safetensors
 import torch
 from torch import Tensor
 
 from metafit.errors import CheckpointError
-from metafit.models.halves import is_teacher
+from metafit.models.halves import half_of, is_teacher
+from metafit.models.nesting import Recognises, flattened, network_in
 from metafit.models.network import Container, WeightFile
-from metafit.models.snapshots import PickledModule, read_snapshot
+from metafit.models.saved_format import read_saved
+from metafit.models.snapshots import read_snapshot
 
 log = logging.getLogger(__name__)
 
-SUFFIXES = {".pth", ".pt", ".ckpt", ".safetensors"}
-WRAPPERS = ("state_dict", "model_state_dict", "model", "net")
+_SUFFIXES = (".pth", ".pt", ".ckpt", ".safetensors", ".pth.tar", ".pt.tar")
 
 _TEACHER_NAME = re.compile(r"pbafn|(?<![a-z])pb_", re.IGNORECASE)
 _OLD_MAGIC = torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")
 _SHORTEST_HOLE = 128  # values: a 512-byte sector of FP32
 _ARCHIVES = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"7z\xbc\xaf", b"Rar!")
 
-# Training scripts save their options and scores beside the weights. None of these runs code.
-_numpy_scalar = np.float64(0).__reduce__()[0]
+# Training scripts save options, scores and arrays beside the weights. None of these runs code.
+_NUMPY = {"scalar": np.float64(0).__reduce__()[0], "_reconstruct": np.empty(0).__reduce__()[0]}
 _PLAIN_DATA: list[Any] = [
-    *(argparse.Namespace, pathlib.PosixPath, np.dtype),
-    *(type(np.dtype(kind)) for kind in ("float32", "float64", "int32", "int64")),
-    *((_numpy_scalar, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")),
+    *(argparse.Namespace, pathlib.PosixPath, np.dtype, np.ndarray),
+    *(type(np.dtype(code)) for code in "?bhilqBHILQefdFDSU"),
+    *((x, f"numpy.{core}.multiarray.{n}") for n, x in _NUMPY.items() for core in ("core", "_core")),
 ]
+
+
+def is_named_like_weights(path: Path) -> bool:
+    return path.name.lower().endswith(_SUFFIXES)
 
 
 def find_weight_files(folder: Path) -> list[Path]:
@@ -45,7 +51,7 @@ def find_weight_files(folder: Path) -> list[Path]:
     files = sorted(
         file
         for file in folder.iterdir()
-        if (file.suffix.lower() in SUFFIXES or file.match("network-snapshot*.pkl"))
+        if (is_named_like_weights(file) or file.match("network-snapshot*.pkl"))
         and not file.name.startswith(".")
     )
     # Training leaves the teacher beside the student; alone, it is read and refused by name.
@@ -84,12 +90,13 @@ def _refuse_near_misses(folder: Path) -> None:
     inner = [
         str(entry)
         for entry in entries
-        if entry.is_dir() and any(file.suffix.lower() in SUFFIXES for file in entry.glob("*"))
+        if entry.is_dir() and any(map(is_named_like_weights, entry.glob("*")))
     ]
     if inner:
         raise CheckpointError(f"{folder} has no weights of its own; give {' or '.join(inner[:5])}")
     for file in filter(Path.is_file, entries):
         _refuse_archive(file)
+        _refuse_exported(file)
 
 
 def _newest_pair(folder: Path, warps: list[Path], generators: list[Path]) -> list[Path]:
@@ -113,35 +120,36 @@ def _epoch(file: Path) -> int:
     return int(found[1]) + 1 if found else 0
 
 
-def read_weight_file(path: Path, unused: Collection[str] = ()) -> WeightFile:
-    """Read a file's state dict, unwrapped, on the CPU and in FP32. `unused` keys may hold NaN."""
+def read_weight_file(
+    path: Path, unused: Collection[str] = (), recognises: Recognises = half_of
+) -> WeightFile:
+    """Read the tensors of the network in a file, on the CPU and in FP32.
+
+    `recognises` picks that network out of whatever else the file holds. `unused` keys may hold NaN.
+    """
     _refuse_other_files(path)
-    container = _container(path)
     with _explaining_failure(path):
-        content, modules = _load(path, container)
-    while isinstance(content, Mapping):
-        inner = [content[key] for key in WRAPPERS if isinstance(content.get(key), Mapping)]
-        if not inner:
-            break
-        content = inner[0]
-    if not isinstance(content, Mapping) or not any(map(torch.is_tensor, content.values())):
-        raise CheckpointError(f"{path} holds no state dict, bare or under {', '.join(WRAPPERS)}")
+        file = _load(path, _container(path))
+    if not (file.saved or file.modules):
+        file = network_in(file, recognises)
+    has_checksums = file.saved or file.container == "zip"
 
     tensors = {}
-    for key, value in content.items():
-        if isinstance(value, Tensor) and value.is_floating_point():
-            name = re.sub(r"^((module|_orig_mod)\.)+", "", str(key))
-            tensors[name] = value.detach().float().contiguous()
-            if name not in unused and not tensors[name].isfinite().all():
-                raise CheckpointError(f"{path}: {name} has NaN or infinite weights")
-            if name.endswith("running_var") and (value < 0).any():
-                raise CheckpointError(f"{path}: {name} has a negative variance")
-            if container != "zip" and name not in unused and _has_hole(tensors[name]):
-                raise CheckpointError(
-                    f"{path} is damaged: a stretch of {name} is all zeros; download it again. "
-                    "If the zeros are meant, save it with torch.save, whose format has checksums"
-                )
-    return WeightFile(path, tensors, container, modules)
+    for name, value in file.state.items():
+        if not value.is_floating_point():
+            tensors[name] = value
+            continue
+        tensors[name] = value.detach().float().contiguous()
+        if name not in unused and not tensors[name].isfinite().all():
+            raise CheckpointError(f"{path}: {name} has NaN or infinite weights")
+        if name.endswith("running_var") and (value < 0).any():
+            raise CheckpointError(f"{path}: {name} has a negative variance")
+        if not has_checksums and name not in unused and _has_hole(tensors[name]):
+            raise CheckpointError(
+                f"{path} is damaged: a stretch of {name} is all zeros; download it again. "
+                "If the zeros are meant, save it with torch.save, whose format has checksums"
+            )
+    return replace(file, state=tensors)
 
 
 def _container(path: Path) -> Container:
@@ -202,17 +210,38 @@ def _refuse_other_files(path: Path) -> None:
     if path.suffix.lower() == ".caffemodel":
         raise CheckpointError(f"{path} is a Caffe model; for OpenPose, give body_pose_model.pth")
     _refuse_archive(path)
+    _refuse_exported(path)
 
 
-def _load(path: Path, container: Container) -> tuple[Any, dict[str, PickledModule]]:
+def _refuse_exported(path: Path) -> None:
+    head = _head(path)
+    # A ModelProto starts with its IR version, and goes on with the producer, opsets or graph.
+    if re.match(rb"\x08[\x01-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]", head) and head[8:9] != b"{":
+        raise CheckpointError(
+            f"{path} is an ONNX file, not a checkpoint; give the PyTorch weights that it was "
+            "exported from"
+        )
+
+
+def _load(path: Path, container: Container) -> WeightFile:
     if container == "snapshot":
-        return read_snapshot(path)
+        tensors, modules = read_snapshot(path)
+        return WeightFile(path, tensors, container, modules)
     if container == "safetensors":
-        return safetensors.torch.load_file(path), {}
+        with safetensors.safe_open(path, "pt") as opened:
+            # Copies, or the network would map the file, and change when that is written again.
+            tensors = {key: opened.get_tensor(key).clone() for key in opened.keys()}  # noqa: SIM118
+            metadata = opened.metadata()
+        return WeightFile(path, tensors, container, saved=read_saved(path, metadata or {}, tensors))
     if _head(path).startswith(b"PK"):
         _check_crcs(path)
-    with torch.serialization.safe_globals(_PLAIN_DATA), warnings.catch_warnings(action="ignore"):
-        return torch.load(path, map_location="cpu", weights_only=True), {}
+    with (
+        path.open("rb") as file,  # Given a path, torch.load goes by its suffix.
+        torch.serialization.safe_globals(_PLAIN_DATA),
+        warnings.catch_warnings(action="ignore"),
+    ):
+        content = torch.load(file, map_location="cpu", weights_only=True)
+    return WeightFile(path, flattened(content), container)
 
 
 @contextmanager
