@@ -50,15 +50,19 @@ def compare(
     session: Session,
     checkpoint: Sequence[Path],
     *,
+    own_class: str | None = None,
     backend: BackendName | None = None,
     batch: int = 1,
     runs: int | None = None,
     device: int = 0,
     threads: int | None = None,
 ) -> Comparison:
-    """Score and time the bundle and its peers. Pass the options that `session` was opened with."""
+    """Score and time the bundle and its peers. Pass the options that `session` was opened with.
+
+    `own_class` is `--network`'s MODULE:CLASS, for a checkpoint of your own network.
+    """
     network, result = (
-        network_behind(session.bundle, checkpoint, "--compare"),
+        network_behind(session.bundle, checkpoint, "--compare", own_class),
         session.signature.result,
     )
     ours = {OURS: Workload.of(session, batch, "none")}

@@ -112,6 +112,8 @@ def _check_outputs(args: argparse.Namespace) -> None:
 
 def _bench(args: argparse.Namespace) -> int:
     _check_outputs(args)
+    if args.network and args.compare is None:
+        raise InputError("--network goes with --compare")
     args.engine, *others = args.engines
     if others or args.dataroot or args.pairs or args.person or args.garment or args.mask:
         return _in_one_table(args)
@@ -208,7 +210,7 @@ def _compared_job(args: argparse.Namespace) -> str | None:
         return None
     with needs_extra("export"):
         from metafit.models.checkpoint import job_of
-    return job_of(args.compare)
+    return job_of(args.compare, args.network)
 
 
 def _from_photos(args: argparse.Namespace) -> "tuple[StepBenchmark, list[str]]":
@@ -256,6 +258,7 @@ def _beside_peers(
     result = compare(
         session,
         args.compare,
+        own_class=args.network,
         backend=args.backend,
         batch=args.batch,
         runs=args.runs,
