@@ -238,6 +238,11 @@ class TestBeforeAnyLongWork:
         )
         assert "at least 8 pairs with no photo in common, and found 7" in refusal(**few)
 
+    def test_folders_serve_as_well_as_a_data_set(self, refusal, photos):
+        kinds = {"person": "img", "garment": "clothes", "mask": "edge"}
+        folders = {option: photos["dataroot"] / f"test_{kind}" for option, kind in kinds.items()}
+        assert "of 20 pairs, 10 calibrate" in refusal(dataroot=None, pairs=None, **folders)
+
     def test_unusable_photos_are_left_out_while_enough_remain(self, refusal, tmp_path):
         some = write_dataroot(tmp_path / "some", range(10))
         (tmp_path / "some" / "test_img" / "9.png").unlink()

@@ -65,6 +65,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         help="time PyTorch and plain exports too: a file, a folder, or the two halves",
     )
     parser.add_argument(
+        "--network",
+        metavar="MODULE:CLASS",
+        help="with --compare: your own class that the checkpoint belongs to",
+    )
+    parser.add_argument(
         "--chart", type=Path, metavar="FILE", help="a .png or .svg of the comparison"
     )
     parser.add_argument(
