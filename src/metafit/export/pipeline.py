@@ -106,10 +106,11 @@ def single_graph(
     portable: bool,
     dynamic_batch: bool = False,
     emulated: bool = False,
+    outputs: Sequence[str] = (),
 ) -> ir.Model:
-    """The whole network as one graph, from its float inputs to its result."""
+    """The whole network as one graph, from its float inputs to its result, or to `outputs`."""
     model = model.clone()
-    keep_outputs(model, [signature_of(model.graph).result.name])
+    keep_outputs(model, outputs or [signature_of(model.graph).result.name])
     _rewrite(model, [transpose_upsampling])
     if half:
         convert_to_half(model)
