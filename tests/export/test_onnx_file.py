@@ -47,6 +47,7 @@ def test_custom_nodes_carry_a_function_and_a_plugin_namespace(export, architectu
     model = ir.load(file)
     assert op_counts(model)["Correlation"] == 5
     assert model.opset_imports[""] < 20
+    assert [value.name for value in model.graph.outputs] == ["tryon"]
     for node in (node for node in model.graph if node.domain):
         assert node.attributes["plugin_namespace"].value == "metafit"
         assert node.op_identifier() in model.functions
@@ -59,15 +60,19 @@ def test_custom_nodes_carry_a_function_and_a_plugin_namespace(export, architectu
 
 
 def test_a_portable_file_has_no_custom_node_and_takes_a_batch(export, architecture):
-    file = export("--portable", "--dynamic-batch")
+    file = export("--portable", "--dynamic-batch", "--all-outputs")
     model = onnx.load(file)
     assert not model.functions
     assert b"CastLike" not in file.read_bytes()
     assert {node.domain for node in model.graph.node} == {""}
     inputs, expected = zip(pair(architecture), pair(architecture, mirrored=True), strict=True)
     batch = {name: np.concatenate([item[name] for item in inputs]) for name in inputs[0]}
-    [tryon] = onnxruntime.InferenceSession(file).run(None, batch)
+    tryon, *others = onnxruntime.InferenceSession(file).run(None, batch)
     assert psnr(tryon, expected) > 100
+    answer = narrow_network(architecture).answer(figure_and_shirt(SIZE))
+    names = ["flow", "warped_garment", "warped_mask", "blend_mask"]
+    assert [value.name for value in model.graph.output] == ["tryon", *names]
+    assert all(psnr(made[0], answer[name]) > 80 for name, made in zip(names, others, strict=True))
 
 
 def test_fp16_has_half_convolutions_and_float_flows_and_reaches_60_db(export, architecture):

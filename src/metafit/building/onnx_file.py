@@ -30,9 +30,11 @@ def export_onnx(
     *,
     portable: bool = False,
     dynamic_batch: bool = False,
+    all_outputs: bool = False,
 ) -> tuple[Score, tuple[str, ...]]:
     """Write the network as one file, once it has matched PyTorch on the CPU.
 
+    It gives the network's result, or with `all_outputs` also the others of its signature.
     Returns its score, and the layers that FP16 could not hold.
     """
     output, precision = options.output, options.precision or "fp32"
@@ -45,8 +47,10 @@ def export_onnx(
     log.info("exporting %s at %dx%d", network.architecture, *size)
     answer = network.answer(pixels := network.probe(size))
     traced = trace(network, size)
-    wanted = [described.signature.result.name]
-    form = partial(single_graph, half=half, portable=portable, dynamic_batch=dynamic_batch)
+    wanted = [x.name for x in described.signature.outputs[: None if all_outputs else 1]]
+    form = partial(
+        single_graph, half=half, portable=portable, dynamic_batch=dynamic_batch, outputs=wanted
+    )
 
     def worst_score(model: ir.Model) -> Score:
         graph = serialise(form(model, emulated=True))

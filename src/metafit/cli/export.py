@@ -92,6 +92,9 @@ def _onnx(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--precision", choices=get_args(Precision), default="fp32")
     parser.add_argument("--portable", action="store_true", help="standard ops only, no custom node")
     parser.add_argument("--dynamic-batch", action="store_true", help="take any number of pairs")
+    parser.add_argument(
+        "--all-outputs", action="store_true", help="give the flow and the masks beside the picture"
+    )
 
 
 def _verify(parser: argparse.ArgumentParser) -> None:

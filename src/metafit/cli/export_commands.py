@@ -33,6 +33,7 @@ def onnx(args: argparse.Namespace) -> int:
             options,
             portable=args.portable,
             dynamic_batch=args.dynamic_batch,
+            all_outputs=args.all_outputs,
         )
     tables.print_fp32_layers(layers)
     shown = f"{score.value:.1f}{score.unit}"
