@@ -19,7 +19,7 @@ from metafit.errors import InputError
 
 HEIGHT, FACE = 900, 13
 CLEAR = ("alone", "far away", "printed face", "small poster", "beside a top")
-DOUBTFUL = ("large poster", "pair", "far pair", "close pair")
+DOUBTFUL = ("large poster", "huge poster", "pair", "far pair", "close pair")
 
 
 class Person(NamedTuple):
@@ -80,18 +80,21 @@ def with_print(person, other):
 def collage(kind, how, people, tops, rng):
     labelled, shop = people
     one, other = (labelled[at] for at in rng.integers(len(labelled), size=2))
-    far = kind.startswith("far") or kind == "large poster"
+    far = kind.startswith("far") or kind in ("large poster", "huge poster")
     how = "whole" if far and how == "cut" else how
     if kind == "printed face":
         one = with_print(one, other)
     elif how == "cut" and rng.random() < 0.3:
         one = shop[rng.integers(len(shop))]
     size = rng.uniform(0.35, 0.65) if far else 1 if how == "cut" else rng.uniform(0.8, 1)
+    size *= 0.7 if kind == "huge poster" else 1
     customer = at_height(one.shown(how, rng), size)
 
     beside, hung = Image.new("RGB", (0, 0)), rng.uniform(0, 0.5)
     if kind.endswith("poster"):
         share = min(0.9, size * rng.uniform(1, 2)) if far else size * rng.uniform(0.2, 0.42)
+        if kind == "huge poster":  # two to four times the customer's height, and down to the floor
+            share, hung = rng.uniform(0.9, 0.98), rng.uniform(0, 1)
         beside = ImageOps.expand(at_height(other.photo, share), 8, "black")
     elif kind.endswith("pair"):
         shown = other.shown("cut" if how == "cut" else rng.choice(["whole", "hidden"]), rng)

@@ -37,6 +37,7 @@ def test_the_customer_wins_over_a_posters_face(customer, networks):
         ([CUSTOMER, body(1.8, (400, 50), face=0)], [], "several_people"),
         ([CUSTOMER, body(2, (240, 0))], [], "several_people"),  # shoulder to shoulder
         ([body(1.6), body(0.7, (500, 333))], [], "several_people"),  # the smaller stands nearer
+        ([CUSTOMER, body(0.7, (500, 333))], [], "several_people"),  # the larger may be a poster
         ([CUSTOMER], [(500, 100, 700, 511)], "person_unclear"),
         ([body(0.8, (300, 0))], [(200, 150, 550, 511)], "person_unclear"),  # little is explained
         ([body(2, LEFT_HIP=(210, 150, 170, 170))], [], "not_upright"),
@@ -48,6 +49,18 @@ def test_doubt_is_a_refusal(bodies, things, code):
 
 def test_a_small_thing_on_the_wall_is_no_rival():
     assert outcome([CUSTOMER], [(550, 50, 700, 230)]) == 238
+
+
+def test_someone_small_is_found_at_the_foot_of_a_poster():
+    class Blinded(StandInSearch):
+        def marked(self, view=None):
+            return super().marked() if view and view.shift[1] else self.bodies[0].region.copy()
+
+        def by_faces(self, view=None):
+            return super().by_faces()[: 2 if view else 1]
+
+    with pytest.raises(InputError, match="more than one"):
+        find_customer(Blinded(PHOTO, [CUSTOMER, body(0.7, (500, 333))]))
 
 
 def test_a_face_printed_on_a_worn_top_is_nobody():

@@ -31,7 +31,7 @@ def find_customer(search: Search) -> Body | None:
     if not bodies:
         return None
     body, *others = sorted(bodies, key=lambda body: -len(_rows(body.region)))
-    if any(other.torso > 0.8 * body.torso or _rivals(other.region, body) for other in others):
+    if any(_rivals(other.region, body, other.torso) for other in others + _beside(search, body)):
         raise InputError(FAULTS["several_people"], "several_people")
     if any(_rivals(figure, body) for figure in unposed):
         raise InputError(FAULTS["person_unclear"], "person_unclear")
@@ -91,11 +91,29 @@ def fault_of(body: Body, photo_size: Size) -> str | None:
     return None
 
 
-def _rivals(figure: Region, body: Body) -> bool:
-    """Tell whether a figure is half as tall as a body, or reaches lower and so stands nearer."""
+def _rivals(figure: Region, body: Body, torso: float = 0) -> bool:
+    """Tell whether a figure is half as tall as a body, or reaches lower and so stands nearer.
+
+    With a pose, and so a `torso`, it need only reach as low: the body may be on a poster.
+    """
     rows, own = _rows(figure), _rows(body.region)
-    is_lower = rows.stop > own.stop + 0.05 * len(own)
-    return len(rows) > (0.25 if is_lower else 0.5) * len(own)
+    is_near = rows.stop > own.stop + (-0.05 if torso else 0.05) * len(own)
+    return len(rows) > (0.25 if is_near else 0.5) * len(own) or torso > 0.8 * body.torso
+
+
+def _beside(search: Search, body: Body) -> list[Body]:
+    """Find small people at the foot of a large figure, which blinds the networks to them."""
+    box = cv2.boundingRect(body.region.view(np.uint8))
+    (left, _), (across, down) = search.grid_to_photo(np.reshape(box, (2, 2)))
+    found = []
+    for room, outwards in (left, -1), (search.size[1] - left - across, 1):
+        if room > down / 3:
+            side = max(room, down / 2)
+            corner = left + across if outwards > 0 else left - side, search.size[0] - side
+            view = Affine.scaling(side, corner)
+            if (marked := search.marked(view) & ~body.region).any():
+                found += _explained(search, marked, search.by_faces(view))[0]
+    return [other for other in found if not _is_on(other, body)]
 
 
 def _first_look(search: Search) -> tuple[list[Body], Region]:
