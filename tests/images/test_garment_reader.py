@@ -1,5 +1,3 @@
-import multiprocessing
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import cv2
@@ -12,13 +10,11 @@ from PIL import Image, ImageDraw, ImageOps
 from benchmarks.masks import BACKDROPS, cases, measure, restaged, with_margins
 from metafit.errors import InputError
 from metafit.images import garment_mask, garment_pixels, garment_reader, masks
-from metafit.images.framing import Box
 from metafit.images.garment_reader import WEIGHTS, Kind, Reading, network_input, read_cloth
 from tools.drawing.sample import draw_sample
 
 MASK = shirt_mask()
 INSIDE = np.asarray(MASK) > 0
-RAGGED = pytest.mark.xfail(strict=True, reason="its invisible shoulder comes out ragged: IoU 0.957")
 
 
 def refusal(photo):
@@ -54,7 +50,7 @@ def test_the_network_is_small_and_comes_with_its_notice():
 def test_opencv_computes_what_onnx_runtime_does():
     batch = cv2.LUT(*network_input(np.asarray(shirt()))).transpose(2, 0, 1)[None].copy()
     logits, _ = onnxruntime.InferenceSession(WEIGHTS).run(None, {"photo": batch})
-    _, found, _ = garment_reader._look(shirt(), Box(), SIZE)
+    found, *_ = garment_reader._look(np.asarray(shirt()))
     np.testing.assert_allclose(found, logits[0, 0], atol=0.01)
 
 
@@ -177,15 +173,6 @@ def test_threads_get_their_own_results():
         assert list(pool.map(read_cloth, photos * 3)) == [read_cloth(each) for each in photos] * 3
 
 
-@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-def test_a_child_forked_while_another_thread_reads_can_read():
-    expected = read_cloth(shirt())
-    garment_reader._running.acquire()
-    threading.Timer(0.2, garment_reader._running.release).start()
-    with multiprocessing.get_context("fork").Pool(1) as pool:
-        assert pool.apply_async(read_cloth, [shirt()]).get(60) == expected
-
-
 def test_real_garments_keep_their_cloth(reference_data):
     results = [measure(*case)[:2] for case in cases(reference_data / "viton", "original")]
     overlaps, losses = np.transpose(results)
@@ -206,9 +193,7 @@ def test_real_people_are_not_taken_for_garments(reference_data):
         assert refusal(path) == "garment_is_worn"
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param("white_on_off_white", marks=RAGGED), "studio_sweep", "white_strip"]
-)
+@pytest.mark.parametrize("name", ["white_on_off_white", "studio_sweep", "white_strip"])
 def test_pale_cloth_in_a_studio(reference_data, name):
     folder = reference_data / "cases/masks"
     truth = Image.open(folder / "true_mask.png").convert("L")

@@ -3,10 +3,8 @@
 tools/garment_reader has its recipe, and garment_reader.NOTICE its origins.
 """
 
-import os
-import threading
+import math
 from enum import IntEnum
-from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,8 +14,9 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from metafit.bundle.signature import Size
+from metafit.images.affine import Affine
 from metafit.images.decode import Pixels
-from metafit.images.framing import Box
+from metafit.images.resizing import resized, within
 
 Floats = NDArray[np.float32]
 
@@ -25,6 +24,7 @@ WEIGHTS = Path(__file__).with_suffix(".onnx")
 NETWORK_SIZE = (256, 192)
 _LOOK_CLOSER_BELOW = 0.65  # of the network's frame, for the garment's longer extent
 _UNSURE_LOGIT = 2
+_idle_networks: list[cv2.dnn.Net] = []  # Each holds its own inputs, so threads cannot share one.
 
 
 class Kind(IntEnum):
@@ -52,24 +52,36 @@ class Reading(NamedTuple):
     """The area that may or may not be cloth, as a share of the mask's."""
 
 
-def read_cloth(image: Image.Image, size: Size | None = None) -> Reading:
+def read_cloth(image: Pixels | Image.Image, size: Size | None = None) -> Reading:
     """Read an RGB photo. `size` gives its true proportions, if `image` is squeezed."""
-    size = size or (image.height, image.width)
-    view = Box()
-    pixels, logits, kind = _look(image, view, size)
-    found = Image.fromarray(_main_pieces(logits) * np.uint8(255))
-    span = max(np.divide(Box.around(found).size(logits.shape[:2]), NETWORK_SIZE))
-    if span < _LOOK_CLOSER_BELOW and kind not in (Kind.WORN, Kind.SEVERAL):
-        view = Box.around(found, margin=0.12)
-        pixels, logits, kind = _look(image, view, size)
+    whole = part = within(photo := np.asarray(image), max(photo.shape[:2]), size)
+    logits, kind, pixels, doubled = _look(whole)
+    left, top, across, down = cv2.boundingRect(_main_pieces(logits).view(np.uint8))
+    span = max(down / NETWORK_SIZE[0], across / NETWORK_SIZE[1])
+    if 0 < span < _LOOK_CLOSER_BELOW and kind not in (Kind.WORN, Kind.SEVERAL):
+        box = [left, top] + np.outer([-0.12, 1.12], [across, down])
+        corners = box * np.divide(whole.shape[1::-1], logits.shape[::-1])
+        (left, top), (right, bottom) = corners.clip(0).astype(int)
+        part = whole[top : bottom + 1, left : right + 1]
+        logits, kind, pixels, doubled = _look(part)
 
     cloth = _main_pieces(logits)
     unsure = (np.abs(logits) < _UNSURE_LOGIT).view(np.uint8)
     unsure_area = cv2.morphologyEx(unsure, cv2.MORPH_OPEN, np.ones((4, 4), np.uint8)).sum()
     logits[(logits > 0) & ~cloth] = -_UNSURE_LOGIT
     logits[_unsure_holes(cloth, logits)] = _UNSURE_LOGIT
-    mask = _grey_mask(image, view, pixels, logits)
-    return Reading(mask, kind, float(unsure_area / cloth.sum()) if cloth.any() else 1.0)
+    coverage = 1 / (1 + np.exp(-logits.clip(-20, 20)))
+    if len(part) >= 1.5 * len(logits):
+        coverage = _snapped_to_edges(coverage, pixels, doubled)
+    mask = cv2.convertScaleAbs(coverage, alpha=255)
+    if part is not whole:
+        to_mask = Affine.scaling(np.divide(mask.shape[::-1], part.shape[1::-1]))
+        zoom = min(1, to_mask.zoom.max())
+        to_part = Affine.scaling(1 / zoom, (-left, -top))
+        height, width = (math.ceil(zoom * side) for side in whole.shape[:2])
+        mask = to_part.then(to_mask).sample(mask, (height, width))
+    doubt = float(unsure_area / cloth.sum()) if cloth.any() else 1.0
+    return Reading(Image.fromarray(mask), kind, doubt)
 
 
 def network_input(pixels: Pixels) -> tuple[Pixels, Floats]:
@@ -89,37 +101,22 @@ def network_input(pixels: Pixels) -> tuple[Pixels, Floats]:
     return np.asarray(framed), table[None]
 
 
-_running = threading.Lock()  # OpenCV's networks keep their inputs and results in themselves
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_running.acquire, after_in_parent=_running.release, after_in_child=_running.release
-    )
-
-
-@cache
-def _network() -> cv2.dnn.Net:
-    # From bytes, since on Windows OpenCV cannot open every path.
-    return cv2.dnn.readNetFromONNX(np.frombuffer(WEIGHTS.read_bytes(), np.uint8))
-
-
-def _look(image: Image.Image, view: Box, size: Size) -> tuple[Pixels, Floats, Kind]:
-    """Run the network on a part of a photo: the pixels that it saw, their logits, and the kind."""
-    extent = np.array(view.size(size))
-    height, width = np.maximum(np.rint(extent * min(NETWORK_SIZE / extent)), 1).astype(int).tolist()
-    pixels = _resampled(image, view, (height, width))
-    batch = cv2.dnn.blobFromImage(cv2.LUT(*network_input(pixels)))
-    with _running:
-        _network().setInput(batch)
-        logits, scores = (np.array(x, np.float32) for x in _network().forward(["mask", "kind"]))
+def _look(photo: Pixels) -> tuple[Floats, Kind, Pixels, Pixels]:
+    """Run the network: the logits and the kind, then the photo at their size and at twice that."""
+    zoom = min(np.divide(NETWORK_SIZE, photo.shape[:2]))
+    height, width = (max(1, round(zoom * side)) for side in photo.shape[:2])
+    doubled = resized(photo, (2 * height, 2 * width))
+    pixels = resized(doubled if zoom < 0.5 else photo, (height, width))
+    try:
+        network = _idle_networks.pop()
+    except IndexError:  # From bytes, since on Windows OpenCV cannot open every path.
+        network = cv2.dnn.readNetFromONNX(np.frombuffer(WEIGHTS.read_bytes(), np.uint8))
+    network.setInput(cv2.dnn.blobFromImage(cv2.LUT(*network_input(pixels))))
+    logits, scores = (np.array(x, np.float32) for x in network.forward(["mask", "kind"]))
+    _idle_networks.append(network)
     top, left = (NETWORK_SIZE[0] - height) // 2, (NETWORK_SIZE[1] - width) // 2
     kind = Kind(int(np.argmax(scores.ravel() + _HEAD_STARTS)))
-    return pixels, logits[0, 0, top : top + height, left : left + width], kind
-
-
-def _resampled(image: Image.Image, view: Box, size: Size) -> Pixels:
-    shrinks = view.size((image.height, image.width))[0] > size[0]
-    method = Image.Resampling.BOX if shrinks else Image.Resampling.BILINEAR
-    return np.asarray(image.resize(size[::-1], method, view.within(image)))
+    return logits[0, 0, top : top + height, left : left + width], kind, pixels, doubled
 
 
 def _main_pieces(logits: Floats) -> NDArray[np.bool_]:
@@ -135,41 +132,14 @@ def _unsure_holes(cloth: NDArray[np.bool_], logits: Floats) -> NDArray[np.bool_]
     """The gaps that cloth surrounds, but for those that are clearly backdrop, as by a sleeve."""
     outside = np.pad(~cloth, 1, constant_values=True).view(np.uint8)
     labels = cv2.connectedComponents(outside, connectivity=4)[1]
-    within = labels[1:-1, 1:-1].astype(np.intp)
-    holes = ~cloth & (within != labels[0, 0])
-    votes = np.bincount(within[holes], logits[holes] + _UNSURE_LOGIT, labels.max() + 1)
-    return np.asarray((votes > 0).take(within))
+    gaps = labels[1:-1, 1:-1].astype(np.intp)
+    holes = ~cloth & (gaps != labels[0, 0])
+    votes = np.bincount(gaps[holes], logits[holes] + _UNSURE_LOGIT, labels.max() + 1)
+    return np.asarray((votes > 0).take(gaps))
 
 
-def _grey_mask(image: Image.Image, view: Box, pixels: Pixels, logits: Floats) -> Image.Image:
-    """Turn the logits of a part of a photo into a mask of all of it."""
-    in_view = view.size((image.height, image.width))
-    if in_view[0] >= 1.5 * len(logits):
-        doubled = _resampled(image, view, (2 * logits.shape[0], 2 * logits.shape[1]))
-        coverage = _snapped_to_edges(logits, pixels, doubled)
-    else:
-        coverage = _sigmoid(logits)
-    part = Image.fromarray(cv2.convertScaleAbs(coverage, alpha=255))
-    if view == Box():
-        return part
-    zoom = min(1, part.height / in_view[0])
-    mask = Image.new("L", (max(1, round(image.width * zoom)), max(1, round(image.height * zoom))))
-    left, top, right, bottom = view.within(mask)
-    across, down = part.width / (right - left), part.height / (bottom - top)
-    placing = np.array(
-        [[across, 0, (0.5 - left) * across - 0.5], [0, down, (0.5 - top) * down - 0.5]]
-    )
-    flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
-    return Image.fromarray(cv2.warpAffine(np.asarray(part), placing, mask.size, flags=flags))
-
-
-def _sigmoid(logits: Floats) -> Floats:
-    return np.asarray(1 / (1 + np.exp(-logits.clip(-20, 20))), np.float32)
-
-
-def _snapped_to_edges(logits: Floats, pixels: Pixels, doubled: Pixels) -> Floats:
+def _snapped_to_edges(coverage: Floats, pixels: Pixels, doubled: Pixels) -> Floats:
     """Coverage at twice the size: a guided filter's slope, applied to the detail that was lost."""
-    coverage = _sigmoid(logits)
     size = doubled.shape[1::-1]
     grey, fine = (cv2.cvtColor(x, cv2.COLOR_RGB2GRAY).astype(np.float32) for x in (pixels, doubled))
     mean, share, square, product = (

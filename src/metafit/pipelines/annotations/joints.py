@@ -48,9 +48,9 @@ class JointPipeline(Pipeline[Placement]):
         if ending != self.skeleton_ending:
             return skeletons.keypoints_json(result)
         read = read_photo(photo, DEFAULT_MAX_SIDE)
-        canvas = np.array(image := read.in_proportion())
-        stroke = max(2, max(image.size) // 128)
-        for joints in result * [*np.divide(image.size, read.size[::-1]), 1]:
+        canvas = read.proportioned().copy()
+        stroke = max(2, max(canvas.shape) // 128)
+        for joints in result * [*np.divide(canvas.shape[:2], read.size)[::-1], 1]:
             skeletons.draw_limbs(canvas, joints, stroke)
             skeletons.draw_joints(canvas, joints, stroke + 1)
         return Image.fromarray(canvas)

@@ -152,9 +152,8 @@ class FigureFinder:
 
 
 def content_key(read: ReadPhoto) -> bytes:
-    return hashlib.sha256(
-        repr((read.size, read.image.size)).encode() + read.image.tobytes()
-    ).digest()
+    sizes = repr((read.size, read.pixels.shape)).encode()
+    return hashlib.sha256(sizes + read.pixels.tobytes()).digest()
 
 
 def _in_pixels(given: NDArray[np.float64], size: Size) -> Joints:
