@@ -8,6 +8,7 @@ from typing import Generic, TypeVar
 import cv2
 import numpy as np
 from numpy.random import Generator
+from numpy.typing import ArrayLike
 
 from metafit.images.garment_reader import Kind
 from tools.drawing import canvas
@@ -47,6 +48,14 @@ class _Pool(Generic[T]):
 
 def _floats(pixels: Array) -> Array:
     return pixels * np.float32(1 / 255)
+
+
+def _pasted(picture: Array, pixels: Array, box: ArrayLike, hidden: Array | float = 0) -> Array:
+    """Lay RGBA `pixels` over a picture, stretched to a box of left, top, width and height."""
+    corner, extent = np.reshape(box, (2, 2))
+    matrix = np.c_[np.diag(extent / pixels.shape[1::-1]), corner]
+    layer = _floats(cv2.warpAffine(pixels, matrix, SIZE))
+    return mix(picture, layer[..., :3].copy(), layer[..., 3] * (1 - hidden))
 
 
 def _backdrop_patches(photo: Photo) -> list[Array]:
@@ -91,11 +100,11 @@ class Examples:
 
     def draw(self) -> Example:
         shares = {
-            lambda: self._composite(self._garment()): 0.6,
+            lambda: self._composite(self._garment()): 0.59,
             lambda: self._reframed(self._pick(self._labelled)): 0.13,
             # These teach the kind alone.
             self._photo: 0.11,
-            self._worn: 0.06,
+            self._worn: 0.07,
             self._turned: 0.035,
             self._several: 0.025,
             self._nothing: 0.04,
@@ -119,8 +128,8 @@ class Examples:
             self._rng, kind, self._real_cloth() if self._chance(0.55) else None
         )
 
-    def _draw_figure(self) -> tuple[Array, Array]:
-        """A drawn person, and the point where the neck meets the top."""
+    def _draw_figure(self) -> tuple[Array, Array, Array]:
+        """A drawn person, the mask of their head and forearms, and where the neck meets the top."""
         rng = self._rng
         garment = Garment(rng, random_cut(rng, random_sleeve(rng)))
         if self._chance(0.65):
@@ -133,13 +142,25 @@ class Examples:
             Kind.BOTTOM: (left - 4, y + 0.9 * height, chest + 16, rng.uniform(0.6, 1.6) * height),
             Kind.TOP: (x, y, width, height),
         }
-        for kind, (x0, y0, *extent) in boxes.items():
+        for kind, box in boxes.items():
             if self._chance(0.4):
                 pixels = self._pick(self._cutouts[kind]).pixels
-                matrix = np.c_[np.diag(np.divide(extent, pixels.shape[1::-1])), [x0, y0]]
-                cloth = _floats(cv2.warpAffine(pixels, matrix, SIZE))
-                picture = mix(picture, cloth[..., :3].copy(), cloth[..., 3] * (1 - worn.uncovered))
-        return to_bytes(picture), np.array([left + chest / 2, y])
+                picture = _pasted(picture, pixels, box, worn.uncovered)
+        return to_bytes(picture), to_bytes(worn.uncovered), np.array([left + chest / 2, y])
+
+    def _paper_doll(self, figure: Array, neck: Array) -> Array:
+        """Real clothes under the head of an RGBA figure, at full length and on any backdrop."""
+        rng, picture = self._rng, self._backdrop(studio=self._chance(0.25))
+        unit = rng.uniform(55, 115)  # the top's length
+        x, y = rng.normal(WIDTH / 2, 15), rng.uniform(0.45 * unit, 75)
+        hips, shoulders = rng.uniform([0.5, 0.7], [0.7, 1]) * unit
+        for kind, box in {
+            Kind.BOTTOM: (x - hips / 2, y + 0.85 * unit, hips, rng.uniform(1.1, 1.6) * unit),
+            Kind.TOP: (x - shoulders / 2, y, shoulders, unit),
+        }.items():
+            picture = _pasted(picture, self._pick(self._cutouts[kind]).pixels, box)
+        zoom = unit / rng.uniform(130, 170)
+        return to_bytes(_pasted(picture, figure, [[x, y] - zoom * neck, zoom * FRAME]))
 
     def _top(self) -> Cutout:
         rng, choice = self._rng, self._rng.random()
@@ -341,7 +362,7 @@ class Examples:
             return Example(
                 to_bytes(scenery.stick_figure(rng, scenery.studio(rng))), None, Kind.WORN
             )
-        pixels, neck = self._figures.take()
+        pixels, head, neck = self._figures.take()
         choice = rng.random()
         if choice < 0.35:  # shops often cut off the face
             top = np.clip(neck[1] - rng.uniform(6, 35), 0, 100)
@@ -354,6 +375,8 @@ class Examples:
             )
             colour = flat([rng.random()] * 3 if self._chance(0.7) else rng.random(3))
             pixels = to_bytes(mix(_floats(pixels), colour, fill(self._pick([box, box, disc]))))
+        if choice >= 0.35 and self._chance(0.4):
+            pixels = self._paper_doll(np.dstack([pixels, head]), neck)
         if self._chance(0.15):
             margins = rng.integers(0, [50, 1, 90, 90]).tolist()
             pixels = cv2.copyMakeBorder(pixels, *margins, cv2.BORDER_REPLICATE)
