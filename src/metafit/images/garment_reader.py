@@ -59,7 +59,7 @@ def read_cloth(image: Pixels | Image.Image, size: Size | None = None) -> Reading
     left, top, across, down = cv2.boundingRect(_main_pieces(logits).view(np.uint8))
     span = max(down / NETWORK_SIZE[0], across / NETWORK_SIZE[1])
     if 0 < span < _LOOK_CLOSER_BELOW and kind not in (Kind.WORN, Kind.SEVERAL):
-        box = [left, top] + np.outer([-0.12, 1.12], [across, down])
+        box = np.outer([-0.12, 1.12], [across, down]) + np.array([left, top])
         corners = box * np.divide(whole.shape[1::-1], logits.shape[::-1])
         (left, top), (right, bottom) = corners.clip(0).astype(int)
         part = whole[top : bottom + 1, left : right + 1]

@@ -51,7 +51,7 @@ def _photo(decoded: Decoded, longest: int | None = None) -> ReadPhoto:
 
 def _with_own_mask(decoded: Decoded) -> tuple[ReadPhoto, Image.Image]:
     photo = _photo(decoded)
-    return photo, own_mask(decoded, photo.image)
+    return photo, own_mask(decoded, photo.pixels)
 
 
 def photo_pixels(
@@ -118,7 +118,7 @@ def read_garment(
             return decode(source, detail, _with_own_mask, longest=longest)
         garment = decode(source, detail, _photo, longest=longest)
     with blaming("mask", mask):
-        photo = garment.image, garment.size, garment.orientation
+        photo = garment.pixels, garment.size, garment.orientation
         return garment, decode(mask, detail, lambda read: given_mask(read, *photo), longest=longest)
 
 

@@ -12,7 +12,8 @@ from metafit.errors import InputError
 from metafit.images import colour
 from metafit.images.decode import Decoded, Pixels
 from metafit.images.framing import Box
-from metafit.images.garment_reader import Floats, Kind, Reading, read_cloth
+from metafit.images.garment_reader import Kind, Reading, read_cloth
+from metafit.images.resizing import resized
 from metafit.images.turns import turned, turned_back, turned_size
 
 _MOST_DOUBT = 0.12
@@ -32,14 +33,10 @@ _REFUSALS = {
 }
 
 
-def own_mask(garment: Decoded, photo: Image.Image) -> Image.Image:
+def own_mask(garment: Decoded, photo: Pixels) -> Image.Image:
     """Return a top's mask from its photo or its alpha channel, and refuse all that is no top."""
-    alpha = _cutout(garment)
-    reading = (
-        read_cloth(photo, garment.size)
-        if alpha is None
-        else _read_cutout(photo, alpha, garment.size)
-    )
+    alpha, size = _cutout(garment), garment.size
+    reading = read_cloth(photo, size) if alpha is None else _read_cutout(photo, alpha, size)
     if reading.kind in _REFUSALS:
         cause, code = _REFUSALS[reading.kind]
     elif reading.doubt > _MOST_DOUBT:
@@ -51,7 +48,7 @@ def own_mask(garment: Decoded, photo: Image.Image) -> Image.Image:
     raise InputError(f"{cause}. To use it anyway, give a mask with it (--mask)", code)
 
 
-def _read_cutout(photo: Image.Image, alpha: Image.Image, size: Size) -> Reading:
+def _read_cutout(photo: Pixels, alpha: Image.Image, size: Size) -> Reading:
     """Take the alpha channel as the mask, unless it keeps backdrop around the garment."""
     levels = np.asarray(alpha)
     opaque = levels >= 128
@@ -59,25 +56,26 @@ def _read_cutout(photo: Image.Image, alpha: Image.Image, size: Size) -> Reading:
         raise InputError(
             "its transparency is inverted: the garment is clear, the backdrop opaque", "no_garment"
         )
-    behind = Image.new("RGB", photo.size, _colour_behind(np.asarray(photo), opaque))
     # Soft edges are already mixed with white, and would show as an outline.
-    solid = Image.fromarray(levels > 0.98 * levels.max())
-    reading = read_cloth(Image.composite(photo, behind, solid), size)
+    solid = levels > 0.98 * levels.max()
+    staged = cv2.copyTo(photo, solid.view(np.uint8))
+    cv2.add(staged, _colour_behind(photo, opaque), staged, (~solid).view(np.uint8))
+    reading = read_cloth(np.asarray(staged), size)
     found = ImageChops.darker(reading.mask.resize(alpha.size, Image.Resampling.BILINEAR), alpha)
     if (np.asarray(found) >= 128).sum() > 0.8 * opaque.sum():
         return Reading(alpha, reading.kind, doubt=0)
     return reading._replace(mask=found)
 
 
-def _colour_behind(pixels: Pixels, opaque: NDArray[np.bool_]) -> tuple[int, ...]:
+def _colour_behind(pixels: Pixels, opaque: NDArray[np.bool_]) -> NDArray[np.float64]:
     """Continue the rim of a convex cut-out, which is a whole photo; contrast with any other's."""
     outlines, _ = cv2.findContours(opaque.view(np.uint8), cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_NONE)
     outline = np.concatenate(outlines).reshape(-1, 2)
     inset = np.rint(0.97 * outline + 0.03 * outline.mean(axis=0)).astype(int)
     rim = np.median(pixels[inset[:, 1], inset[:, 0]], axis=0)
     if opaque.sum() > 0.985 * cv2.contourArea(cv2.convexHull(outline)):
-        return tuple(map(int, rim))
-    return (120, 120, 120) if rim.min() > 200 else (255, 255, 255)
+        return np.append(rim, 0)  # OpenCV takes a colour as four numbers.
+    return np.full(4, 120.0 if rim.min() > 200 else 255.0)
 
 
 def _chest_covered(mask: Image.Image) -> float:
@@ -88,7 +86,7 @@ def _chest_covered(mask: Image.Image) -> float:
     return float(middle[int(0.4 * hem) : math.ceil(0.7 * hem)].mean())
 
 
-def given_mask(mask: Decoded, photo: Image.Image, size: Size, orientation: int) -> Image.Image:
+def given_mask(mask: Decoded, photo: Pixels, size: Size, orientation: int) -> Image.Image:
     """Check a user's mask, and orient it to match the photo of this `size` and `orientation`."""
     grey = _cutout(mask) or colour.grey_levels(mask)
     levels = np.asarray(grey)
@@ -156,21 +154,16 @@ def _same_shape(one: Size, other: Size) -> bool:
     return math.isclose(one[1] / one[0], other[1] / other[0], rel_tol=0.02 + rounding)
 
 
-def _edges_along(grey: Image.Image, photo: Image.Image) -> float:
+def _edges_along(grey: Image.Image, photo: Pixels) -> float:
     """Score how much of the mask's outline follows an edge of the photo, however faint."""
-    outline, edges = (
-        np.gradient(np.atleast_3d(_blurred_thumbnail(picture)), axis=(0, 1))
-        for picture in (grey, photo)
-    )
+    small = (resized(np.asarray(each), (192, 192)).astype(np.float32) for each in (grey, photo))
+    blurred = (np.atleast_3d(cv2.GaussianBlur(each, (0, 0), 1)) for each in small)
+    outline, edges = (np.gradient(each, axis=(0, 1)) for each in blurred)
     along = np.linalg.norm(outline[0] * edges[0] + outline[1] * edges[1], axis=2)
     return float((along / (np.linalg.norm(np.hypot(*edges), axis=2) + 2)).sum())
 
 
-def _blurred_thumbnail(image: Image.Image) -> Floats:
-    return np.asarray(cv2.GaussianBlur(np.asarray(image.resize((192, 192)), np.float32), (0, 0), 1))
-
-
-def _lines_up(grey: Image.Image, photo: Image.Image, size: Size) -> bool:
+def _lines_up(grey: Image.Image, photo: Pixels, size: Size) -> bool:
     """Whether a mask of another shape is the photo's own, squeezed as segmenters' outputs are."""
     silhouette = read_cloth(photo, size).mask
     found, given = (np.asarray(mask) >= 128 for mask in (silhouette, grey.resize(silhouette.size)))

@@ -104,7 +104,7 @@ def cloth_of(colours: Pixels, alpha: Pixels, garment: Pixels, silhouette: Pixels
     filled = cv2.resize(framed, alpha.shape[::-1])
     cv2.copyTo(colours, cv2.threshold(sure, 200, 1, cv2.THRESH_BINARY)[1], filled)
     # A mask's steps would show when it is enlarged.
-    smooth = cv2.stackBlur(alpha, (2 * detail + 1,) * 2)
+    smooth = cv2.GaussianBlur(alpha, (2 * detail + 1,) * 2, detail / 2 + 0.35)
     rgba, gain = cv2.cvtColor(filled, cv2.COLOR_RGB2RGBA), 1 + detail / 3
     rgba[..., 3] = cv2.addWeighted(smooth, gain, smooth, 0, 127.5 * (1 - gain))
     levels: list[Any] = [rgba]
