@@ -1,5 +1,8 @@
 """OpenVINO's compiled stages, kept between loads."""
 
+import math
+import shutil
+
 import numpy as np
 import pytest
 from drawn_photos import scene, shirt
@@ -17,7 +20,6 @@ from metafit.runtime import openvino_cpu
 @pytest.fixture
 def blobs(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(openvino_cpu, "_WORTH_KEEPING", 0)
     return lambda: {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.blob")}
 
 
@@ -58,11 +60,34 @@ def test_the_cache_is_bounded_and_may_be_unwritable(bundle, blobs, monkeypatch, 
         (Pfafn, (1024, 768), True),
     ],
 )
-def test_only_large_networks_free_their_scratch(kind, size, frees, tmp_path, monkeypatch):
-    monkeypatch.setattr(openvino_cpu, "CompiledGraph", lambda *_, **options: options)
-    (file := tmp_path / "stage.onnx").touch()
-    bundle = bundle_of(tmp_path, signature=kind.signature(size), max_batch=1)
-    assert openvino_cpu._compiled(bundle, file, 1)["frees_scratch"] == frees
+def test_only_large_networks_free_their_scratch(kind, size, frees, tmp_path):
+    network = bundle_of(tmp_path, signature=kind.signature(size), max_batch=1).network
+    assert openvino_cpu._is_large(network) == frees
+
+
+@pytest.mark.parametrize(
+    ("size", "weight_bytes", "spare", "lanes"),
+    [
+        ((256, 192), 9e6, math.inf, 8),
+        ((256, 192), 5e8, math.inf, 4),
+        ((256, 192), 5e8, 2e9, 2),
+        ((256, 192), 5e8, -1, 1),
+        ((1024, 768), 9e3, math.inf, 1),
+    ],
+)
+def test_lanes_fit_the_memory(size, weight_bytes, spare, lanes, tmp_path, monkeypatch):
+    monkeypatch.setattr(openvino_cpu, "spare_container_bytes", lambda: spare)
+    network = bundle_of(tmp_path, signature=Pfafn.signature(size), max_batch=1).network
+    assert openvino_cpu._most_lanes(network, weight_bytes) == lanes
+
+
+def test_lanes_load_after_the_bundle_and_the_cache_are_gone(bundle, blobs, tmp_path):
+    expected = picture(copy := shutil.copytree(bundle, tmp_path / "copy"))
+    with TryOn.load(copy) as model:
+        for folder in list(tmp_path.iterdir()):
+            shutil.rmtree(folder)
+        model.warm_up()
+        assert np.array_equal(model(scene(), shirt()), expected)
 
 
 def test_giving_the_scratch_memory_back_changes_no_picture(bundle, monkeypatch):

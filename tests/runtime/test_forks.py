@@ -47,11 +47,13 @@ def keep_busy():
         check()
 
 in_a_child()
-done, busy = threading.Event(), threading.Thread(target=keep_busy, daemon=True)
-busy.start()
-in_a_child(check, serve, batcher.close, model.close)
+done, busy = threading.Event(), [threading.Thread(target=keep_busy, daemon=True) for _ in "12"]
+for thread in busy:
+    thread.start()
+in_a_child(check, check, check, model.warm_up, serve, batcher.close, model.close)
 done.set()
-busy.join()
+for thread in busy:
+    thread.join()
 in_a_child(load_again, check)
 check()
 model.close()

@@ -49,7 +49,7 @@ class Backend(Protocol):
         """
 
     def warm_up(self) -> None:
-        """Prepare every batch size now, so that no later call is slow."""
+        """Prepare every batch size and lane now, so that no later call is slow."""
 
     def timer(self, items: Sequence[Tensors], wanted: Sequence[str]) -> Callable[[], float]:
         """Return a function that times `run` without its transfers, in seconds."""

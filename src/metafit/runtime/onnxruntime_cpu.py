@@ -9,7 +9,8 @@ from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 from metafit.bundle import Bundle
 from metafit.bundle.measures import Arrays
 from metafit.machine import usable_cores
-from metafit.runtime.host import HostBackend, StageRunner
+from metafit.runtime.cores import StageRunner
+from metafit.runtime.host import HostBackend
 
 
 def open_backend(bundle: Bundle, threads: int | None) -> HostBackend:
