@@ -124,7 +124,7 @@ class CompiledGraph:
         ]
 
     def __call__(self, inputs: Arrays) -> Arrays:
-        results = {}
+        results: dict[str, NDArray[Any]] = {}
         for port, names, shape, dtype in self._outputs:
             array = _aligned(shape, dtype)  # written in place, so that no result is copied
             self._request.set_tensor(port, openvino.Tensor(array, shared_memory=True))
