@@ -25,7 +25,8 @@ class Tinted(PfafnLite):
         made = super().forward(person, garment, mask)
         change = self.retouch(torch.cat([made["tryon"], person], 1)) * self.half_of
         change = change + self.tint[self.order].view(3, 1, 1)
-        return made | {"tryon": made["tryon"] + self.strength * change}
+        aids = {"coarse": made["tryon"], "field": made["flow"], "given": mask}  # for its losses
+        return aids | made | {"tryon": made["tryon"] + self.strength * change}
 
 
 class Gained(Pfafn):

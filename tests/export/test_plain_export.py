@@ -18,15 +18,15 @@ pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::F
 
 
 class Matcher(nn.Module):
-    """As in PWC-Net, the costs are concatenated with one of the maps that they come from."""
+    """Concatenates two cost volumes, which TensorRT-RTX would like to make views with gaps."""
 
     def __init__(self):
         super().__init__()
-        self.encode, self.head = nn.Conv2d(3, 8, 3, padding=1), nn.Conv2d(57, 2, 3, padding=1)
+        self.encode, self.head = nn.Conv2d(3, 8, 3, padding=1), nn.Conv2d(98, 8, 3, padding=1)
 
     def forward(self, first, second):
         a, b = self.encode(first), self.encode(second)
-        return self.head(torch.cat([correlation(a, b), a], 1))
+        return self.head(torch.cat([correlation(a, b), correlation(b, a)], 1))
 
 
 def pictures(batch=2, height=12, width=10):
@@ -59,7 +59,7 @@ def exported(request, tmp_path_factory):
 def test_stock_onnx_runtime_runs_it_at_any_batch_and_size(exported):
     module, file = exported
     onnx.checker.check_model(file, full_check=True)
-    assert len(custom_nodes(onnx.load(file))) == 1
+    assert len(custom_nodes(onnx.load(file))) == 2
     for shape in ((1, 12, 10), (3, 9, 17)):
         assert_runs(file, module, pictures(*shape))
 
@@ -92,7 +92,7 @@ def test_an_exported_program_keeps_the_node_through_optimising_and_saving(tmp_pa
     assert_runs(program.model_proto.SerializeToString(), module, pictures())
     program.optimize()
     program.save(file := tmp_path / "saved.onnx")
-    assert len(custom_nodes(onnx.load(file))) == 1
+    assert len(custom_nodes(onnx.load(file))) == 2
     assert_runs(file, module, pictures())
 
     # When this fails, the exporter keeps functions, and the workaround can go.
@@ -125,6 +125,11 @@ def test_the_node_gets_a_type_that_the_plugin_takes(types, plugins, tmp_path):
     given = {"a": inputs[0].numpy(), "b": inputs[1].numpy()}
     [costs] = onnxruntime.InferenceSession(file).run(None, given)
     torch.testing.assert_close(torch.from_numpy(costs), correlation(*inputs), atol=2e-3, rtol=0)
+
+
+def test_real_tensors_get_real_costs_while_an_export_is_running(monkeypatch):
+    monkeypatch.setattr(torch.onnx, "is_in_onnx_export", lambda: True)
+    assert correlation(*torch.ones(2, 1, 1, 1, 1)).sum() == 1
 
 
 def test_an_opset_that_is_too_old_is_named(tmp_path):

@@ -3,6 +3,7 @@
 import ast
 import logging
 import warnings
+from collections.abc import Sequence
 from itertools import count
 from typing import Any
 
@@ -15,7 +16,7 @@ from onnx_ir.passes import common as passes
 
 from metafit.bundle.signature import Size
 from metafit.export.precision import TOUCHY, keep_in_fp32
-from metafit.graphs.nodes import DOMAIN, OPSET, nodes_of, operands, set_signature, tidy
+from metafit.graphs.nodes import DOMAIN, OPSET, Editor, nodes_of, operands, set_signature, tidy
 from metafit.models.network import Network
 
 _Parameter = onnx.defs.OpSchema.FormalParameter
@@ -42,11 +43,11 @@ def trace(network: Network, size: Size) -> ir.Model:
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it warns without torchvision
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore", FutureWarning)
+        names = list(network(*inputs))
         program = torch.onnx.export(
             network,
             inputs,
             input_names=[x.name for x in signature.inputs],
-            output_names=list(network(*inputs)),
             opset_version=OPSET,
             custom_translation_table={torch.ops.metafit.correlation.default: _correlation_node},
             dynamo=True,
@@ -56,6 +57,7 @@ def trace(network: Network, size: Size) -> ir.Model:
     assert program is not None
     model: ir.Model = program.model
     fold_constants(model)
+    _name_outputs(model, names, signature.results)
     in_fp32 = [node for node in model.graph if set(_modules(node)) & set(network.fp32_modules)]
     touchy = [node for node in model.graph if set(_modules(node)) & set(network.touchy_modules)]
     _name_computed_weights(model.graph)
@@ -66,6 +68,17 @@ def trace(network: Network, size: Size) -> ir.Model:
         node.metadata_props[TOUCHY] = "yes"
     set_signature(model.graph, signature)
     return model
+
+
+def _name_outputs(model: ir.Model, names: Sequence[str], results: Sequence[str]) -> None:
+    """Name the outputs. `forward` may return an input, or one tensor under several names."""
+    graph, taken = model.graph, set(model.graph.inputs)
+    for at, name in sorted(enumerate(names), key=lambda pair: pair[1] not in results):
+        if graph.outputs[at] in taken or graph.outputs[at].is_initializer():
+            graph.outputs[at] = Editor(graph).add("Identity", graph.outputs[at])
+        graph.outputs[at].name = name
+        taken.add(graph.outputs[at])
+    tidy(model)
 
 
 def _modules(node: ir.Node) -> list[str]:

@@ -34,6 +34,8 @@ def unfold_if_folded(network: Network, size: Size) -> None:
 def _unfold(norm: nn.BatchNorm2d, inputs: tuple[Tensor]) -> None:
     assert norm.running_mean is not None
     assert norm.running_var is not None
+    if inputs[0][:, 0].numel() == 1:  # One value has no variance to go by.
+        return
     variance, mean = torch.var_mean(inputs[0].float(), (0, 2, 3), correction=0)
     slope = norm.weight / (norm.running_var + norm.eps).sqrt()
     norm.bias.add_(slope * (mean - norm.running_mean))

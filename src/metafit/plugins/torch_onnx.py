@@ -44,7 +44,7 @@ def exported_correlation(a: Tensor, b: Tensor) -> Tensor:
 def _dense(x: Tensor) -> Tensor:
     """Copy `x`, or TensorRT-RTX 1.7 may hand the plugin a view with gaps, which it would misread.
 
-    That happens beside a concatenation or a slice. A builder would remove an Identity.
+    That happens beside a concatenation. A builder would remove an Identity.
     """
     return torch.maximum(x, x.new_full((), -torch.inf))
 
@@ -70,8 +70,8 @@ def _torchscript_node(graph: Any, a: Any, b: Any) -> Any:
 def attach_function_on_saving() -> None:
     """Make the exporter's result add the node's function while it is being written.
 
-    With `dynamo=True`, PyTorch 2.10 to 2.13 inline every function, even with `optimize=False`, and
-    offer no hook after that. A model without our node is written as before.
+    With `dynamo=True`, PyTorch 2.13 and ONNX Script 0.7 inline every function, even with
+    `optimize=False`, and offer no hook after that. A model without our node is written as before.
     """
     program: Any = torch.onnx.ONNXProgram
     program.save = _with_function(program.save)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from metafit.errors import InputError
@@ -56,7 +56,9 @@ def correlation(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _run_or_export(a: Tensor, b: Tensor) -> Tensor:
-    if torch.onnx.is_in_onnx_export():
+    # The exporter's flag is the whole process's, and another thread may want real values.
+    is_real = {type(a), type(b)} <= {Tensor, nn.Parameter} and not torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+    if not is_real and torch.onnx.is_in_onnx_export():
         from metafit.plugins.torch_onnx import exported_correlation
 
         return exported_correlation(a, b)
