@@ -12,6 +12,7 @@ from metafit.models.checkpoint import load_checkpoint
 from metafit.pipelines.settings import Settings
 from metafit.pipelines.tops.composite import composite
 from metafit.pipelines.tops.garment import place_garment
+from metafit.pipelines.tops.layers import layers_of
 from metafit.pipelines.tops.person import Scene
 from metafit.pipelines.tops.pipeline import TopPipeline
 
@@ -41,7 +42,8 @@ def dressed(old_clothes, *, hem=200, hidden=np.s_[:0], worn=(), painted=()):
     flow = 2 * places / np.float32([[[191]], [[255]]]) - 1
     made = {"picture": picture, "flow": flow, "blend_mask": blend[None]}
     made["warped_mask"] = np.float32(on_mask[None])
-    return photo, composite(scene, cloth, made, "aligned", old_clothes)
+    layers = layers_of(scene, cloth, made, "aligned", old_clothes)
+    return photo, composite(photo, scene.to_photo, cloth, layers)
 
 
 def is_about(pixels, colour):

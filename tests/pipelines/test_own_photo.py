@@ -16,6 +16,7 @@ from metafit.pipelines.tops import pipeline
 from metafit.pipelines.tops.composite import composite
 from metafit.pipelines.tops.customer import fault_of
 from metafit.pipelines.tops.garment import place_garment
+from metafit.pipelines.tops.layers import layers_of
 from metafit.pipelines.tops.person import frame_person
 
 
@@ -73,7 +74,8 @@ def dressed(garment_photo, tint=0, corners="aligned"):
     }
     on_cloth = np.zeros(photo.shape[:2], np.uint8)
     on_cloth[100:1380, 100:1060] = cv2.resize(on_mask, (960, 1280))
-    return photo, composite(person, cloth, made, corners), on_cloth >= 128
+    layers = layers_of(person, cloth, made, corners, "remove")
+    return photo, composite(photo, person.to_photo, cloth, layers), on_cloth >= 128
 
 
 def product(levels):
@@ -159,7 +161,10 @@ def test_a_wearer_is_named_at_any_size_and_on_any_backdrop(model):
 
 
 def test_an_unchanged_photo_is_no_result(model, monkeypatch):
-    monkeypatch.setattr(pipeline, "composite", lambda scene, *_: scene.photo.copy())
+    def beside_the_garment(scene, cloth, made, *options):
+        return layers_of(scene, cloth, {**made, "warped_mask": 0 * made["warped_mask"]}, *options)
+
+    monkeypatch.setattr(pipeline, "layers_of", beside_the_garment)
     with pytest.raises(InputError, match="did not land on the person"):
         model(scene(0, (400, 600)), shirt(), shirt_mask())
 

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from metafit.images.affine import Affine
 from metafit.images.decode import Pixels
 from metafit.pipelines.streams.motion import Reference
-from metafit.pipelines.tops.composite import Layers
-from metafit.pipelines.tops.filters import disc
+from metafit.pipelines.tops.filters import disc, stepped
+from metafit.pipelines.tops.layers import Layers
 from metafit.pipelines.tops.person import USUAL_HEIGHT, Scene
 from metafit.pipelines.tops.pose import Body, Floats, Joint
 
@@ -63,8 +63,8 @@ class Keyframe:
         changes = self.reference.changes(picture)
         if changes.max() > 0.1:
             steps = _times(self.reference.flow_from(picture), changes)
-            places = _stepped(layers.places, _times(steps, self._loose))
-            layers = layers.each(lambda layer: _stepped(layer, steps))._replace(places=places)
+            places = stepped(layers.places, _times(steps, self._loose))
+            layers = layers.each(lambda layer: stepped(layer, steps))._replace(places=places)
         return Carried(layers, changes)
 
     def changed_share(self, carried: Carried) -> float:
@@ -74,10 +74,3 @@ class Keyframe:
 
 def _times(layer: Floats, share: NDArray[Any]) -> Floats:
     return np.asarray(layer * cv2.merge([share] * (layer.size // share.size)), np.float32)
-
-
-def _stepped(layer: Floats, steps: Floats) -> Floats:
-    relative = cv2.INTER_LINEAR | cv2.WARP_RELATIVE_MAP
-    return np.asarray(
-        cv2.remap(layer, steps, None, relative, None, cv2.BORDER_REPLICATE), np.float32
-    )

@@ -16,8 +16,9 @@ from metafit.pipelines.model import Model
 from metafit.pipelines.protocol import Prepared
 from metafit.pipelines.streams.following import Follower, held_frame
 from metafit.pipelines.streams.keyframe import Carried, Keyframe
-from metafit.pipelines.tops.composite import NEEDED, Layers, laid_over, layers_of
+from metafit.pipelines.tops.composite import composite
 from metafit.pipelines.tops.garment import Cloth
+from metafit.pipelines.tops.layers import NEEDED, Layers
 from metafit.pipelines.tops.person import frame_person, framed, usual_frame
 from metafit.pipelines.tops.pipeline import TopPipeline
 from metafit.runtime.backend import on_gpu
@@ -63,6 +64,7 @@ class Stream:
             )
         self.problem, self.opacity = None, 0.0
         self._model, self._encode, self._follower = model, encode, Follower(pipeline.finder)
+        self._pipeline = pipeline
         self._lock, self._is_closed = threading.Lock(), False
         self._keyframe: Keyframe | None = None
         self._to_photo, self._height = Affine.scaling(1), 1
@@ -87,7 +89,7 @@ class Stream:
             self._fade(step, layers is not None)
             if layers is None or not self.opacity:
                 return pixels.copy()
-            dressed = laid_over(pixels, self._to_photo, self._cloth, layers)
+            dressed = composite(pixels, self._to_photo, self._cloth, layers)
             if self.opacity < 1:
                 cv2.addWeighted(dressed, self.opacity, pixels, 1 - self.opacity, 0, dressed)
             return dressed
@@ -168,11 +170,7 @@ class Stream:
         scene = frame_person(frame, body, size, to_photo)
         [person] = session.signature.photos["person"]
         [made] = session.run([[_Uncached({person.pixels: scene.framed}), self._garment]], NEEDED)
-        old_clothes = self._model.settings.old_clothes or "remove"
-        corners = session.network.corners
-        layers = layers_of(scene, self._cloth, session.require_finite(made), corners, old_clothes)
-        if layers.cover(self._cloth).max() < 0.5:
-            raise InputError("the garment did not land on the person", "garment_not_placed")
+        layers = self._pipeline.layers(scene, self._cloth, session.require_finite(made))
         before = None if self._has_changed else carried
         self._keyframe = Keyframe(scene, body, layers, self._clock, before)
         self._to_photo, self._has_changed = to_photo, False

@@ -6,19 +6,27 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from metafit.images.decode import Pixels
 from metafit.pipelines.tops.pose import Floats
 
 
 def extended(values: Floats, known: NDArray[np.bool_]) -> Floats:
     """Keep `values` where they are known, and fill the rest with a mean of the nearest known."""
-    weight = cv2.merge([known.astype(np.float32)] * (values.size // known.size))
-    weighted = values * weight
-    total, count = weighted + 1e-9 * values, weight + 1e-9
-    for side, share in ((5, 1e-2), (15, 1e-4), (61, 1e-6)):
-        total += share * cv2.blur(weighted, (side, side))
-        count += share * cv2.blur(weight, (side, side))
-    return np.asarray(total / count, np.float32)
+    channels = values.size // known.size
+    weight = known.astype(np.float32)
+    weighted = cv2.copyTo(values, known.view(np.uint8), np.zeros_like(values))
+
+    def spread(layer: NDArray[Any]) -> NDArray[Any]:
+        small = halved(halved(layer))  # The far reaches need no detail.
+        far = cv2.addWeighted(cv2.blur(small, (3, 3)), 1e-2, cv2.blur(small, (15, 15)), 1e-4, 0)
+        return cv2.add(cv2.blur(layer, (5, 5)), cv2.resize(far, known.shape[::-1]))
+
+    total = cv2.scaleAdd(values, 1e-7, spread(weighted))
+    filled = cv2.divide(total, cv2.merge([spread(weight) + 1e-7] * channels))
+    return np.asarray(cv2.copyTo(values, known.view(np.uint8), filled), np.float32)
+
+
+def grown(region: NDArray[np.bool_], radius: float) -> NDArray[np.bool_]:
+    return np.asarray(cv2.dilate(region.view(np.uint8), disc(radius))).view(bool)
 
 
 def disc(radius: float) -> NDArray[Any]:
@@ -29,8 +37,17 @@ def halved(picture: NDArray[Any]) -> NDArray[Any]:
     return cv2.resize(picture, None, fx=0.5, fy=0.5, interpolation=cv2.INTER_AREA)
 
 
+def stepped(layer: Floats, steps: NDArray[Any]) -> Floats:
+    """Give each pixel the value from its step away, x then y."""
+    relative = cv2.INTER_LINEAR | cv2.WARP_RELATIVE_MAP
+    moved = cv2.remap(layer, steps, None, relative, None, cv2.BORDER_REPLICATE)
+    return np.asarray(moved, np.float32)
+
+
 def ramp(values: NDArray[Any], low: float, high: float) -> Floats:
-    return np.asarray(((values - low) / (high - low)).clip(0, 1), np.float32)
+    rising = np.subtract(values, low, dtype=np.float32)
+    rising *= 1 / (high - low)
+    return np.asarray(rising.clip(0, 1, rising))
 
 
 def largest(difference: NDArray[Any]) -> Floats:
@@ -38,8 +55,13 @@ def largest(difference: NDArray[Any]) -> Floats:
     return np.asarray(np.maximum(np.maximum(red, green), blue), np.float32)
 
 
-def colour_shares(picture: Pixels, region: NDArray[np.bool_]) -> Floats:
+def colour_bins(picture: NDArray[Any]) -> NDArray[np.uint16]:
+    """Sort a picture's pixels into 512 colours."""
+    red, green, blue = (channel.astype(np.uint16) for channel in cv2.split(picture >> 5))
+    return np.asarray(64 * red + 8 * green + blue, np.uint16)
+
+
+def colour_shares(bins: NDArray[np.uint16], region: NDArray[np.bool_]) -> Floats:
     """Give for each pixel the share of `region` that has about the same colour."""
-    bins = (picture // 32).astype(np.intp) @ (64, 8, 1)
-    counts = np.bincount(bins[region], minlength=512)
-    return np.asarray(counts[bins] / max(1, counts.sum()), np.float32)
+    counts = cv2.calcHist([bins], [0], region.view(np.uint8), [512], [0, 512]).ravel()
+    return np.asarray((counts / max(1, counts.sum())).take(bins), np.float32)

@@ -4,15 +4,16 @@ The usual places are medians over VITON, in a frame of 256 × 192.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import cv2
 import numpy as np
+from numpy.typing import NDArray
 
 from metafit.bundle.signature import Size
 from metafit.images.affine import Affine
 from metafit.images.decode import Pixels
-from metafit.pipelines.tops.filters import disc, halved
+from metafit.pipelines.tops.filters import colour_bins, disc, halved
 from metafit.pipelines.tops.pose import Body, Floats, Joint
 
 USUAL_HEIGHT, USUAL_WIDTH = 256, 192
@@ -32,10 +33,15 @@ class Scene:
     """The person below the mouth, with a margin. All three masks are 0 or 1, in the frame."""
     arms: Floats
     face: Floats
+    colours: NDArray[np.uint16] = field(init=False)
+    """The frame's `colour_bins`, which every garment's alterations ask for."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "colours", colour_bins(cv2.blur(self.framed, (3, 3))))
 
     @property
     def nbytes(self) -> int:
-        return self.photo.nbytes + 3 * self.face.nbytes
+        return self.photo.nbytes + 4 * self.face.nbytes
 
 
 def frame_person(photo: Pixels, body: Body, size: Size, to_photo: Affine | None = None) -> Scene:

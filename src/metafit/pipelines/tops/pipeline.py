@@ -20,9 +20,10 @@ from metafit.images.resizing import within
 from metafit.images.sources import blaming
 from metafit.pipelines.protocol import Pipeline, Prepared
 from metafit.pipelines.settings import Mode, Settings
-from metafit.pipelines.tops.composite import NEEDED, composite
+from metafit.pipelines.tops.composite import composite
 from metafit.pipelines.tops.customer import find_customer, refuse_wearer, shows_anyone
 from metafit.pipelines.tops.garment import Cloth, cloth_of, place_garment
+from metafit.pipelines.tops.layers import NEEDED, Layers, layers_of
 from metafit.pipelines.tops.person import Scene, already_framed, frame_person
 from metafit.pipelines.tops.pose import Floats, PoseNetworks, Search
 from metafit.runtime.backend import Tensors
@@ -116,13 +117,14 @@ class TopPipeline(Pipeline[Record]):
 
     def finish(self, photos: Sequence[Prepared[Record]], made: Tensors) -> Pixels:
         scene, cloth = (photo.record for photo in photos)
-        picture: Pixels = made["picture"]
         if isinstance(scene, Scene) and isinstance(cloth, Cloth):
-            old_clothes = self.settings.old_clothes or "remove"
-            picture = composite(scene, cloth, made, self.corners, old_clothes)
-            if np.array_equal(picture[::4, ::4], scene.photo[::4, ::4]):
-                raise InputError("the garment did not land on the person", "garment_not_placed")
+            return composite(scene.photo, scene.to_photo, cloth, self.layers(scene, cloth, made))
+        picture: Pixels = made["picture"]
         return picture
+
+    def layers(self, scene: Scene, cloth: Cloth, made: Tensors) -> Layers:
+        """Decide what goes over the person's photo, or raise InputError if nothing would."""
+        return layers_of(scene, cloth, made, self.corners, self.settings.old_clothes or "remove")
 
     def trace(self, photos: Sequence[Prepared[Record]], made: Tensors, picture: Pixels) -> Trace:
         frame = (0, 0, picture.shape[1], picture.shape[0])

@@ -3,13 +3,15 @@
 All arrays have the network's size. `places` says which pixel of the garment each one reads.
 """
 
+import math
 from typing import Any
 
 import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from metafit.pipelines.tops.filters import colour_shares, disc, largest, ramp
+from metafit.images.decode import Pixels
+from metafit.pipelines.tops.filters import colour_shares, disc, halved, largest, ramp, stepped
 from metafit.pipelines.tops.garment import Cloth
 from metafit.pipelines.tops.person import USUAL_HEIGHT, Scene
 from metafit.pipelines.tops.pose import Floats
@@ -48,32 +50,30 @@ def without_holes(scene: Scene, shown: Floats, on_mask: Mask) -> Floats:
     _, pieces = cv2.connectedComponents((hidden | ~on_mask).astype(np.uint8))
     hidden &= np.isin(pieces, np.unique(pieces[~on_mask]))
     lower_half = np.arange(len(hidden))[:, np.newaxis] > len(hidden) / 2
-    hidden &= colour_shares(scene.framed, on_mask & ~hidden & lower_half) < _OLD_TOPS_SHARE
+    hidden &= colour_shares(scene.colours, on_mask & ~hidden & lower_half) < _OLD_TOPS_SHARE
     hidden &= lower_half | ~scene.face.any(0)  # Hair falls beside the neck, and skin below it.
-    _, pieces, stats, _ = cv2.connectedComponentsWithStats(hidden.astype(np.uint8))
-    areas = stats[:, cv2.CC_STAT_AREA]
-    hidden &= np.isin(pieces, np.flatnonzero(areas >= _SMALLEST_COVER * hidden.size))
+    _, pieces = cv2.connectedComponents(hidden.view(np.uint8))
+    pieces = pieces[hidden]
+    hidden[hidden] = np.bincount(pieces)[pieces] >= _SMALLEST_COVER * hidden.size
     near = cv2.blur(cv2.dilate(hidden.astype(np.uint8), disc(2)).astype(np.float32), (3, 3))
     return np.asarray(1 - near * (1 - ramp(shown, 0.2, 0.8)), np.float32)
 
 
 def let_out(
-    scene: Scene, picture: Floats, places: Floats, on_mask: Mask, shown: Floats
-) -> tuple[Floats, Mask, Floats]:
+    scene: Scene, picture: Pixels, places: Floats, on_mask: Mask, shown: Floats
+) -> tuple[Floats, Floats]:
     """Stretch the top's edge outwards over a rim of the old one, which the network painted away."""
     reach = _MOST_LET_OUT * len(places) / USUAL_HEIGHT
     cloth = on_mask.astype(np.float32)
     band = cv2.dilate(cloth, disc(reach)) - cloth
-    rim = band * scene.figure * ramp(largest(picture - scene.framed), 20, 50)
+    rim = band * scene.figure * ramp(largest(cv2.absdiff(picture, scene.framed)), 20, 50)
+    sigma = 1.5 * reach  # So wide a blur needs only half the pixels.
     soft, rim_near, band_near = (
-        cv2.GaussianBlur(x, (0, 0), 1.5 * reach) for x in (cloth, rim, band)
+        cv2.GaussianBlur(halved(x), (0, 0), sigma / 2) for x in (cloth, rim, band)
     )
     # Across a straight edge, the blurred cloth's slope peaks at 1 / (sigma √2π).
-    step = reach * (1.5 * reach * np.sqrt(2 * np.pi)) * rim_near / (band_near + 1e-2)
-    inwards = np.gradient(soft)[::-1] * step + np.indices(on_mask.shape)[::-1]
-    x, y = inwards.astype(np.float32)
-    places, cloth, shown = (
-        np.asarray(cv2.remap(each, x, y, cv2.INTER_LINEAR, None, cv2.BORDER_REPLICATE), np.float32)
-        for each in (places, cloth, shown)
-    )
-    return places, cloth > 0.5, shown
+    step = reach * sigma * math.sqrt(2 * math.pi) * rim_near / (band_near + 1e-2)
+    slopes = (cv2.Sobel(soft, -1, dx, 1 - dx, scale=1 / 16) for dx in (1, 0))
+    inwards = cv2.resize(cv2.merge([slope * step for slope in slopes]), cloth.shape[::-1])
+    places, shown = stepped(places, inwards), stepped(shown, inwards)
+    return places, shown
