@@ -31,6 +31,12 @@ def require_consistent(
             raise AccuracyError(fault)
 
 
+def flow_places(flow: NDArray[Any], corners: Corners) -> NDArray[Any]:
+    """Turn a flow, 2 × H × W in [-1, 1], into the x and y of the garment's pixels that it reads."""
+    middle = (np.array(flow.shape[:0:-1], np.float32).reshape(2, 1, 1) - 1) / 2
+    return np.asarray(flow * (middle if corners == "aligned" else middle + 0.5) + middle)
+
+
 def _pixel_errors(network: BundledNetwork, made: Arrays) -> _Errors:
     for output in network.signature.outputs:
         if output.pixels is None or output.pixels not in made:
@@ -68,9 +74,7 @@ def _sample(
 ) -> NDArray[Any]:
     """Sample bilinearly. The flow does not count `padding` pixels at each edge of `source`."""
     last = np.reshape(source.shape[:0:-1], (2, 1, 1)) - 1  # x, then y
-    sides, shares = last + 1 - 2 * padding, (flow + 1) / 2
-    places = shares * (sides - 1) if corners == "aligned" else shares * sides - 0.5
-    places = (places + padding).clip(0, last)
+    places = (flow_places(flow, corners) + padding).clip(0, last)
     first = np.minimum(places.astype(int), last - 1)
     (left, top), (across, down) = first, places - first
     terms = (

@@ -29,6 +29,12 @@ def grown(region: NDArray[np.bool_], radius: float) -> NDArray[np.bool_]:
     return np.asarray(cv2.dilate(region.view(np.uint8), disc(radius))).view(bool)
 
 
+def touching(region: NDArray[np.bool_], seeds: NDArray[np.bool_]) -> NDArray[np.bool_]:
+    """Keep the pieces of `region` that hold any of `seeds`, which must lie in it."""
+    count, pieces = cv2.connectedComponents(region.view(np.uint8))
+    return np.asarray((np.bincount(pieces[seeds], minlength=count) > 0).take(pieces))
+
+
 def disc(radius: float) -> NDArray[Any]:
     return cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (2 * max(1, round(radius)) + 1,) * 2)
 

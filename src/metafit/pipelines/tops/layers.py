@@ -12,6 +12,7 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
+from metafit.bundle.consistency import flow_places
 from metafit.bundle.measures import Arrays
 from metafit.bundle.signature import Corners, OldClothes
 from metafit.errors import InputError
@@ -24,6 +25,7 @@ from metafit.pipelines.tops.filters import (
     halved,
     largest,
     ramp,
+    touching,
 )
 from metafit.pipelines.tops.garment import Cloth
 from metafit.pipelines.tops.person import Scene
@@ -63,7 +65,7 @@ def layers_of(
     scene: Scene, cloth: Cloth, made: Arrays, corners: Corners, old_clothes: OldClothes
 ) -> Layers:
     """Decide from the network's outputs what goes over the photo. "keep" paints nothing."""
-    picture, flow = made["picture"], _garment_places(made["flow"], corners)
+    picture, flow = made["picture"], np.dstack(flow_places(made["flow"], corners))
     places, on_mask = flow, made["warped_mask"][0] > 0.5
     inner = ~grown(~on_mask, 1.5)
     # The blend mask hides the cloth behind hair and hands. Its edge is the garment's own.
@@ -99,8 +101,7 @@ def _painted(scene: Scene, picture: Pixels, covered: Mask) -> tuple[Floats, Floa
     changeable = scene.figure * (above_hem | _sleeves(scene, covered, ~above_hem))
     differs = ramp(largest(cv2.blur(painted - scene.framed, (3, 3))), _UNCHANGED, _CHANGED)
     changed = cv2.morphologyEx(differs * changeable, cv2.MORPH_CLOSE, disc(3))
-    _, pieces = cv2.connectedComponents(((changed > 0.2) | ~clear).astype(np.uint8))
-    beside_garment = np.isin(pieces, np.unique(pieces[covered]))
+    beside_garment = touching((changed > 0.2) | ~clear, covered)
     repaint = cv2.blur(cv2.dilate(changed * beside_garment, disc(1)), (3, 3))
     return painted, repaint * _inside_frame(repaint.shape) * (1 - scene.face)
 
@@ -129,10 +130,3 @@ def _sleeves(scene: Scene, covered: Mask, below_hem: Mask) -> Mask:
     like_top = cv2.blur((top > 2 * bottom).astype(np.float32), (5, 5)) > 0.5
     bones = cv2.erode(scene.arms, np.ones((len(top) // 14 | 1,) * 2, np.uint8))
     return np.asarray(((scene.arms > 0) & like_top) | (bones > 0))
-
-
-def _garment_places(flow: Floats, corners: Corners) -> Floats:
-    """Turn a flow into H × W × 2 places in the garment, as `cv2.remap` takes them."""
-    sides = np.array(flow.shape[:0:-1], np.float32)
-    shares = (cv2.merge(list(flow)) + 1) / 2
-    return np.asarray(shares * (sides - 1) if corners == "aligned" else shares * sides - 0.5)

@@ -11,7 +11,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from metafit.images.decode import Pixels
-from metafit.pipelines.tops.filters import colour_shares, disc, halved, largest, ramp, stepped
+from metafit.pipelines.tops.filters import (
+    colour_shares,
+    disc,
+    halved,
+    largest,
+    ramp,
+    stepped,
+    touching,
+)
 from metafit.pipelines.tops.garment import Cloth
 from metafit.pipelines.tops.person import USUAL_HEIGHT, Scene
 from metafit.pipelines.tops.pose import Floats
@@ -47,8 +55,7 @@ def without_holes(scene: Scene, shown: Floats, on_mask: Mask) -> Floats:
     The blend mask also opens where the network is in doubt, as over a low neckline.
     """
     hidden = on_mask & (shown < 0.5)
-    _, pieces = cv2.connectedComponents((hidden | ~on_mask).astype(np.uint8))
-    hidden &= np.isin(pieces, np.unique(pieces[~on_mask]))
+    hidden &= touching(hidden | ~on_mask, ~on_mask)
     lower_half = np.arange(len(hidden))[:, np.newaxis] > len(hidden) / 2
     hidden &= colour_shares(scene.colours, on_mask & ~hidden & lower_half) < _OLD_TOPS_SHARE
     hidden &= lower_half | ~scene.face.any(0)  # Hair falls beside the neck, and skin below it.
