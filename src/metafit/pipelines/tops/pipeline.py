@@ -16,7 +16,6 @@ from metafit.images.decode import Pixels
 from metafit.images.framing import Framing
 from metafit.images.garment_reader import Kind, read_cloth
 from metafit.images.inputs import read_garment, read_photo
-from metafit.images.resizing import within
 from metafit.images.sources import blaming
 from metafit.pipelines.protocol import Pipeline, Prepared
 from metafit.pipelines.settings import Mode, Settings
@@ -141,8 +140,8 @@ class TopPipeline(Pipeline[Record]):
     def _person(self, finder: PoseNetworks, source: ImageSource) -> Prepared[Record]:
         [x] = self.signature.photos["person"]
         side = max(self.settings.max_side, _LEAST_WORKING_SIDE)
-        read = read_photo(source, round(_NEARLY * side))
-        photo = within(np.asarray(read.image), side, read.size)
+        read = read_photo(source, round(_NEARLY * side), side)
+        photo = read.pixels
         if read.size == x.size and shows_anyone(Search(finder, photo)):
             scene = already_framed(photo := photo.copy())
             keeps = self.settings.old_clothes == "keep"
@@ -165,11 +164,11 @@ class TopPipeline(Pipeline[Record]):
         except InputError as error:
             if mask is None and error.code in ("no_garment", "not_a_top"):
                 with blaming("garment photo", source):
-                    photo = np.asarray(read_photo(source, _GARMENT_SIDE).in_proportion())
+                    photo = read_photo(source, _GARMENT_SIDE).proportioned()
                     refuse_wearer(Search(finder, photo))
             raise
         with blaming("garment photo", source):
-            photo = np.asarray(read.in_proportion())
+            photo = read.proportioned()
             if mask is None:
                 refuse_wearer(Search(finder, photo))
             if read.size == size:
