@@ -22,6 +22,7 @@ from metafit.pipelines.protocol import Prepared
 from metafit.pipelines.settings import DEFAULT_MAX_SIDE, Mode, Settings
 from metafit.pipelines.streams.stream import Stream
 from metafit.pipelines.table import dresses
+from metafit.pipelines.tops.pipeline import TopPipeline
 from metafit.runtime.backend import CudaArray, Tensors, on_gpu
 from metafit.runtime.encodings import DEFAULT_CACHE_BYTES
 
@@ -133,6 +134,11 @@ class TryOn(Model):
         stream = Stream(self, lambda *given: self.encode([self._garment(*given)])[0])
         stream.change(garment, mask)
         return stream
+
+    @property
+    def can_stream(self) -> bool:
+        """Whether `stream` works: it needs a network for tops, the pose networks and fit="auto"."""
+        return isinstance(self.pipeline, TopPipeline) and self.pipeline.finder is not None
 
     def prepare_person(self, person: Photo) -> Prepared[Any]:
         """Decode a person's photo and frame them, for use with any number of garments."""

@@ -11,7 +11,7 @@ from metafit.pipelines.faults import FAULTS
 from metafit.pipelines.tops.customer import fault_of, find_customer
 from metafit.pipelines.tops.pose import Body, Joint, PoseNetworks, Search
 
-_NOBODY = "nobody is in view; stand facing the camera, with your chin, shoulders and hips in view"
+_NOBODY = "nobody is in view; face the camera, and show your chin, shoulders and hips", "no_person"
 _BETWEEN_SEARCHES, _BETWEEN_CLOSE_SEARCHES = 0.24, 2  # seconds
 _FURTHEST_JUMP = 0.4  # torsos, from where the shoulders were expected
 _FRAMES_PLAY = 0.04  # of the frame's height; the landmarks' own noise is about half of this
@@ -23,28 +23,33 @@ class Follower:
     def __init__(self, networks: PoseNetworks) -> None:
         self._networks = networks
         self._next_search = self._next_close_search = -math.inf
-        self._refusal = _NOBODY, "no_person"
+        self._refusal, self._has_turned = _NOBODY, False
 
     def find(self, frame: Pixels, seconds: float, expected: Vector | None) -> Body:
         """Find the person whose joints are `expected`, or anyone; or raise InputError."""
         search = Search(self._networks, frame)
-        if expected is not None:
-            body = search.by_crop(*expected[Joint.CROP : Joint.CROP + 2])
-            if body.presence < 0.5 or not _is_near(body, expected):
-                self._refusal = _NOBODY, "no_person"
-            elif fault := fault_of(body, search.size):
-                self._refusal = FAULTS[fault], fault
-            else:
-                self._next_search = self._next_close_search = -math.inf
-                return body
-        found = self._searched(search, seconds) if seconds >= self._next_search else None
-        if found and (expected is None or _is_near(found, expected)):
-            self._next_search = self._next_close_search = -math.inf
-            return found
-        raise InputError(*self._refusal, "person")
+        body = None if expected is None else self._followed(search, expected)
+        if body is None and seconds >= self._next_search:
+            body = self._searched(search, seconds)
+        if body is None or not (expected is None or _is_near(body, expected)):
+            raise InputError(*self._refusal, "person")
+        self._next_search = self._next_close_search = -math.inf
+        self._has_turned = False
+        return body
+
+    def _followed(self, search: Search, expected: Vector) -> Body | None:
+        body = search.by_crop(*expected[Joint.CROP : Joint.CROP + 2])
+        if body.presence < 0.5 or not _is_near(body, expected):
+            self._refusal = _NOBODY
+        elif fault := fault_of(body, search.size):
+            self._refusal = FAULTS[fault], fault
+            self._has_turned |= fault in ("side_view", "back_view")
+        elif not self._has_turned:  # The landmarks alone may take a back for a front.
+            return body
+        return None
 
     def _searched(self, search: Search, seconds: float) -> Body | None:
-        self._next_search, self._refusal = seconds + _BETWEEN_SEARCHES, (_NOBODY, "no_person")
+        self._next_search, self._refusal = seconds + _BETWEEN_SEARCHES, _NOBODY
         # Making sure that a room is empty takes a dozen runs, so mostly a glance has to do.
         if seconds < self._next_close_search and not _glimpses_anyone(search):
             return None

@@ -9,13 +9,16 @@ from typing import Any, Self
 import cv2
 import numpy as np
 
+from metafit.bundle import Bundle
 from metafit.errors import BackendError, BundleError, InputError
 from metafit.images.affine import Affine
 from metafit.images.decode import Pixels
 from metafit.pipelines.model import Model
 from metafit.pipelines.protocol import Prepared
+from metafit.pipelines.settings import Settings
 from metafit.pipelines.streams.following import Follower, held_frame
 from metafit.pipelines.streams.keyframe import Carried, Keyframe
+from metafit.pipelines.table import pipeline_for
 from metafit.pipelines.tops.composite import composite
 from metafit.pipelines.tops.garment import Cloth
 from metafit.pipelines.tops.layers import NEEDED, Layers
@@ -27,9 +30,22 @@ from metafit.runtime.encodings import Feed
 # All in seconds.
 _USUAL_STEP = 1 / 30  # for a frame whose time is no later than the last one's
 _SOONEST_KEYFRAME, _LATEST_KEYFRAME = 0.05, 0.5
-_PATIENCE, _FADE = 0.25, 0.25
+_PATIENCE, _FADE = 0.3, 0.25
 
 _MOST_STALENESS = 0.008  # the share of the person that has changed, times the keyframe's age
+
+
+def require_streamable(bundle: Bundle, settings: Settings) -> None:
+    """Raise BundleError unless a model of this bundle, with these settings, can dress a video."""
+    if not issubclass(pipeline_for(bundle), TopPipeline):
+        name = bundle.network.architecture
+        raise BundleError(f"{bundle.folder} holds {name}, which takes photos and no video")
+    if not TopPipeline.helpers_used(Settings(), bundle):
+        raise BundleError(
+            f"video needs the pose networks, and {bundle.folder} has none; build it with them"
+        )
+    if settings.fit != "auto":
+        raise BundleError(f"video needs the fit auto, not {settings.fit}")
 
 
 class _Uncached(Feed):
@@ -54,14 +70,10 @@ class Stream:
 
     def __init__(self, model: Model, encode: Callable[[Any, Any], Prepared[Any]]) -> None:
         """`encode` takes a garment and its mask. The first garment, too, comes through `change`."""
-        pipeline, folder = model.pipeline, model.bundle.folder
-        if not isinstance(pipeline, TopPipeline):
-            name = model.bundle.network.architecture
-            raise BundleError(f"{folder} holds {name}, which changes outfits in photos, not video")
-        if pipeline.finder is None:
-            raise BundleError(
-                f"video needs the fit auto and the pose networks, and {folder} was loaded without"
-            )
+        pipeline = model.pipeline
+        if not (isinstance(pipeline, TopPipeline) and pipeline.finder):
+            require_streamable(model.bundle, model.settings)
+            raise BundleError("video needs the pose networks, and this model was made without")
         self.problem, self.opacity = None, 0.0
         self._model, self._encode, self._follower = model, encode, Follower(pipeline.finder)
         self._pipeline = pipeline

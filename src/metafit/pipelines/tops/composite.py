@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from metafit.images.affine import Affine
 from metafit.images.decode import Pixels
-from metafit.pipelines.tops.filters import grown, ramp
+from metafit.pipelines.tops.filters import grown, halved, ramp
 from metafit.pipelines.tops.garment import Cloth
 from metafit.pipelines.tops.layers import Layers
 from metafit.pipelines.tops.pose import Floats
@@ -118,13 +118,14 @@ class _Warp:
         self._levels, self._grid, self._frame = cloth.levels, grid, places.shape[1::-1]
         self._places, self._covered = grid.of(places), covered
         self._maps: dict[int, NDArray[Any]] = {}
-        slopes = (cv2.Sobel(places, -1, dx, 1 - dx, scale=1 / 8) for dx in (0, 1))
-        step = cv2.blur(cv2.max(*(cv2.magnitude(*cv2.split(each)) for each in slopes)), (5, 5))
+        half = halved(places)
+        slopes = (cv2.Sobel(half, -1, dx, 1 - dx, scale=1 / 16) for dx in (0, 1))
+        step = cv2.max(*(cv2.magnitude(*cv2.split(each)) for each in slopes))
         detail = len(cloth.levels[0]) / len(places)
         wanted = np.log2(np.maximum(step * (detail / grid.zoom), 1))
         # Mostly one level alone, but with no jump between two, which would flicker in a video.
         level = np.floor(wanted) + ramp(wanted - np.floor(wanted), 0.8, 1)
-        self._level = grid.of(np.minimum(level, len(cloth.levels) - 1))
+        self._level = grid.of(cv2.resize(np.minimum(level, len(cloth.levels) - 1), self._frame))
 
     def read(self, patch: Patch) -> Pixels:
         """Give the cloth's RGBA in a patch."""
