@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 from metafit.images.affine import Affine
 from metafit.images.decode import Pixels
 from metafit.pipelines.streams.motion import Reference
-from metafit.pipelines.tops.filters import disc, stepped
+from metafit.pipelines.tops.filters import grown, stepped
 from metafit.pipelines.tops.layers import Layers
-from metafit.pipelines.tops.person import USUAL_HEIGHT, Scene
-from metafit.pipelines.tops.pose import Body, Floats, Joint
+from metafit.pipelines.tops.person import USUAL_HEIGHT, Scene, torso_mask
+from metafit.pipelines.tops.pose import Body, Floats
 
 _SETTLING = 0.4  # seconds in which the layers go two thirds of the way to a new answer
 
@@ -41,10 +41,8 @@ class Keyframe:
         """Take over from `before`: at once where something has moved, and slowly elsewhere."""
         self.seconds, self.joints = seconds, scene.to_photo.inverse()(body.joints)
         unit = len(scene.framed) / USUAL_HEIGHT
-        corners = [j + side for j in (Joint.LEFT_SHOULDER, Joint.LEFT_HIP) for side in (0, 1)]
-        torso = np.zeros(scene.face.shape, np.uint8)
-        cv2.fillConvexPoly(torso, cv2.convexHull(self.joints[corners].astype(np.int32)), 1)
-        trunk = (cv2.dilate(torso, disc(6 * unit)) > 0) | (scene.face > 0)
+        torso = torso_mask(self.joints, scene.face.shape)
+        trunk = grown(torso, 6 * unit) | (scene.face > 0)
         self.reference = Reference(scene.framed, trunk)
         # A hand that passes before the chest must not drag the print along.
         self._loose = 1 - cv2.blur(torso.astype(np.float32), (round(15 * unit),) * 2)

@@ -61,13 +61,13 @@ def largest(difference: NDArray[Any]) -> Floats:
     return np.asarray(np.maximum(np.maximum(red, green), blue), np.float32)
 
 
-def colour_bins(picture: NDArray[Any]) -> NDArray[np.uint16]:
-    """Sort a picture's pixels into 512 colours."""
-    red, green, blue = (channel.astype(np.uint16) for channel in cv2.split(picture >> 5))
-    return np.asarray(64 * red + 8 * green + blue, np.uint16)
+def colour_bins(picture: NDArray[Any], levels: int = 8) -> NDArray[np.uint16]:
+    """Number each pixel's colour, with up to 16 levels in each channel."""
+    red, green, blue = (x.astype(np.uint16) for x in cv2.split(picture // (256 // levels)))
+    return np.asarray((16 * red + green) * 16 + blue, np.uint16)
 
 
 def colour_shares(bins: NDArray[np.uint16], region: NDArray[np.bool_]) -> Floats:
     """Give for each pixel the share of `region` that has about the same colour."""
-    counts = cv2.calcHist([bins], [0], region.view(np.uint8), [512], [0, 512]).ravel()
+    counts = cv2.calcHist([bins], [0], region.view(np.uint8), [4096], [0, 4096]).ravel()
     return np.asarray((counts / max(1, counts.sum())).take(bins), np.float32)

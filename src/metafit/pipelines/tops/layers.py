@@ -75,6 +75,7 @@ def layers_of(
     if old_clothes == "keep":
         shown = without_holes(scene, shown, on_mask)
         places, shown = let_out(scene, picture, places, on_mask, shown)
+        shown *= 1 if scene.raised is None else 1 - scene.raised
     shown *= 1 - scene.face
     layers = Layers(places, shown)
     if not (on_mask & (shown > 0.5)).any():

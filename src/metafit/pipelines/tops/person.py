@@ -4,7 +4,9 @@ The usual places are medians over VITON, in a frame of 256 × 192.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import cv2
 import numpy as np
@@ -13,12 +15,13 @@ from numpy.typing import NDArray
 from metafit.bundle.signature import Size
 from metafit.images.affine import Affine
 from metafit.images.decode import Pixels
-from metafit.pipelines.tops.filters import colour_bins, disc, halved
+from metafit.pipelines.tops.filters import colour_bins, colour_shares, disc, ramp, halved
 from metafit.pipelines.tops.pose import Body, Floats, Joint
 
 USUAL_HEIGHT, USUAL_WIDTH = 256, 192
 _USUAL_SHOULDERS, _USUAL_HIPS = np.array([96, 85]), np.array([95, 204])
 _USUAL_TORSO, _USUAL_SHOULDER_WIDTH = 119, 80
+_FOREARM = np.array([Joint.LEFT_ELBOW, Joint.LEFT_WRIST, Joint.LEFT_FINGERS])
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +36,8 @@ class Scene:
     """The person below the mouth, with a margin. All three masks are 0 or 1, in the frame."""
     arms: Floats
     face: Floats
+    raised: Floats | None = None
+    """Raised forearms with their hands, from 0 to 1, where they can be told from the old top."""
     colours: NDArray[np.uint16] = field(init=False)
     """The frame's `colour_bins`, which every garment's alterations ask for."""
 
@@ -41,13 +46,14 @@ class Scene:
 
     @property
     def nbytes(self) -> int:
-        return self.photo.nbytes + 4 * self.face.nbytes
+        return self.photo.nbytes + 5 * self.face.nbytes
 
 
 def frame_person(photo: Pixels, body: Body, size: Size, to_photo: Affine | None = None) -> Scene:
     """Make the scene of a person, in their usual frame unless another is given."""
     to_photo = to_photo or usual_frame(body, size)
-    return Scene(photo, to_photo, framed(photo, to_photo, size), *_zones(body, to_photo, size))
+    picture, zones = framed(photo, to_photo, size), _zones(body, to_photo, size)
+    return Scene(photo, to_photo, picture, *zones, _raised_forearms(picture, body, to_photo))
 
 
 def usual_frame(body: Body, size: Size) -> Affine:
@@ -109,3 +115,34 @@ def _zones(body: Body, to_photo: Affine, size: Size) -> tuple[Floats, Floats, Fl
     cv2.ellipse(face, centre, (round(half_width), round(1.35 * half_width)), 0, 0, 360, 1, -1)
     figure[: max(0, mouth[1])] *= arms[: max(0, mouth[1])]
     return figure.astype(np.float32), arms.astype(np.float32), face.astype(np.float32)
+
+
+def _raised_forearms(picture: Pixels, body: Body, to_photo: Affine) -> Floats | None:
+    """Mark what lies near a raised forearm, and has the colours of its middle, not the torso's."""
+    joints, torso = to_photo.inverse()(body.joints), body.torso / to_photo.zoom[1]
+    seen = [joints[_FOREARM + side] for side in np.flatnonzero(body.sees_wrists)]
+    if not (raised := [arm for arm in seen if arm[1, 1] < arm[0, 1] + 0.2 * torso]):
+        return None
+
+    def drawn(lines: Any, width: float) -> NDArray[np.bool_]:
+        canvas = np.zeros(picture.shape[:2], np.uint8)
+        cv2.polylines(canvas, list(np.array(lines, np.int32)), False, 1, round(width * torso))
+        return canvas > 0
+
+    arms = [(e + 0.2 * (w - e), w, f, f + 0.3 * (f - w)) for e, w, f in raised]  # elbow to fingers
+    near, colours = drawn(arms, 0.26), colour_bins(cv2.blur(picture, (3, 3)), 16)
+    on_arm = colour_shares(colours, drawn([arm[:3] for arm in arms], 0.07))
+    is_arm = near & (on_arm > 3 * colour_shares(colours, torso_mask(joints, near.shape) & ~near))
+    for arm in arms:
+        bone = drawn([arm[:2]], 0.07)
+        if (is_arm & bone).sum() < 0.7 * bone.sum():  # in a sleeve, which no colour tells apart
+            is_arm |= drawn([arm[:2]], 0.15)
+    whole = cv2.morphologyEx(is_arm.view(np.uint8), cv2.MORPH_CLOSE, disc(0.025 * torso))
+    return ramp(cv2.GaussianBlur(whole.astype(np.float32), (0, 0), 0.015 * torso), 0.35, 0.65)
+
+
+def torso_mask(joints: NDArray[Any], size: Sequence[int]) -> NDArray[np.bool_]:
+    """Mark what lies between the shoulders and the hips."""
+    corners = [joint + side for joint in (Joint.LEFT_SHOULDER, Joint.LEFT_HIP) for side in (0, 1)]
+    hull = cv2.convexHull(joints[corners].astype(np.int32))
+    return np.asarray(cv2.fillConvexPoly(np.zeros(size, np.uint8), hull, 1) > 0)

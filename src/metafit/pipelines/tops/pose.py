@@ -37,6 +37,7 @@ class Joint(IntEnum):
     NOSE = 0
     LEFT_EAR, LEFT_MOUTH = 7, 9
     LEFT_SHOULDER, LEFT_ELBOW, LEFT_WRIST, LEFT_HIP = 11, 13, 15, 23
+    LEFT_FINGERS = 19
     CROP = 33  # the middle of the next frame's crop, then a point above the head
 
 
@@ -52,6 +53,7 @@ class Body:
     mask_to_photo: Affine
     region: Region
     """Where the mask lies."""
+    sees_wrists: tuple[bool, ...] = (True, True)
 
     def both(self, left: Joint) -> Floats:
         return self.joints[left : left + 2]
@@ -151,7 +153,8 @@ class Search:
         found = self.networks.landmarks({"square_pixels": self._sampled(to_photo, _LANDMARKS_SIDE)})
         joints = to_photo(found["joints"][:, :2] * _LANDMARKS_SIDE).astype(np.float32)
         [presence], [mask] = found["presence"], found["body"]
-        return Body(joints, face, float(presence), mask, to_photo, self._on_grid(mask, to_photo))
+        region, seen = self._on_grid(mask, to_photo), found["joints"][Joint.LEFT_WRIST :, 3] > _SURE
+        return Body(joints, face, float(presence), mask, to_photo, region, (seen[0], seen[1]))
 
     def _on_grid(self, chances: Floats, to_photo: Affine) -> Region:
         return self.grid_to_photo.then(to_photo.inverse()).sample(chances, GRID) > _SURE
