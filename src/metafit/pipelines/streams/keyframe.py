@@ -21,15 +21,16 @@ _SETTLING = 0.4  # seconds in which the layers go two thirds of the way to a new
 class Carried(NamedTuple):
     """A keyframe's layers, moved to where the person is in a later frame."""
 
+    picture: Pixels
     layers: Layers
     changes: Floats
     """From 0 where that frame looks like the keyframe, to 1."""
 
     def reframed(self, to_old: Affine) -> "Carried":
-        def moved(layer: Floats) -> Floats:
+        def moved(layer: NDArray[Any]) -> NDArray[Any]:
             return to_old.sample(layer, self.changes.shape, extend=True)
 
-        return Carried(self.layers.each(moved), moved(self.changes))
+        return Carried(moved(self.picture), self.layers.each(moved), moved(self.changes))
 
 
 class Keyframe:
@@ -52,7 +53,9 @@ class Keyframe:
             mixed = before.layers.each(lambda a, b: a + _times(b - a, before.changes), layers)
             old = before.layers.places
             places = old + _times(layers.places - old, before.changes * self._loose)
-            self.first = mixed._replace(places=places)
+            # Cloth closes sooner than it opens, so that no ghost of a hand stays in it.
+            shown = np.maximum(mixed.shown, (mixed.shown + layers.shown) / 2)
+            self.first = mixed._replace(places=places, shown=shown)
 
     def carried_to(self, picture: Pixels, seconds: float) -> Carried:
         """Move the layers to a later picture, whose frame has followed the trunk."""
@@ -63,7 +66,7 @@ class Keyframe:
             steps = _times(self.reference.flow_from(picture), changes)
             places = stepped(layers.places, _times(steps, self._loose))
             layers = layers.each(lambda layer: stepped(layer, steps))._replace(places=places)
-        return Carried(layers, changes)
+        return Carried(picture, layers, changes)
 
     def changed_share(self, carried: Carried) -> float:
         """Measure how much of the person looks different, from 0 to 1."""

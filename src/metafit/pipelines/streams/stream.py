@@ -16,7 +16,7 @@ from metafit.images.decode import Pixels
 from metafit.pipelines.model import Model
 from metafit.pipelines.protocol import Prepared
 from metafit.pipelines.settings import Settings
-from metafit.pipelines.streams.following import Follower, held_frame
+from metafit.pipelines.streams.following import Expected, Follower, held_frame
 from metafit.pipelines.streams.keyframe import Carried, Keyframe
 from metafit.pipelines.table import pipeline_for
 from metafit.pipelines.tops.composite import composite
@@ -172,7 +172,9 @@ class Stream:
     def _run_networks(self, frame: Pixels, carried: Carried | None) -> Layers:
         """Make this frame the keyframe and give its layers, or raise InputError."""
         session, size = self._model.session, self._model.size
-        expected = self._to_photo(self._keyframe.joints) if self._keyframe and carried else None
+        expected = None
+        if self._keyframe and carried:
+            expected = Expected(self._to_photo(self._keyframe.joints), carried.picture)
         body = self._follower.find(frame, self._clock, expected)
         to_photo = usual_frame(body, size)
         if carried:
@@ -194,7 +196,9 @@ class Stream:
             self._last_sure = self._clock
             self._strength = min(1, self._strength + step / _FADE)
         else:
-            overdue = self._clock - self._last_sure - _PATIENCE
+            # The top must not linger on someone who has stepped in front.
+            is_hidden = self._doubt.code in ("several_people", "person_unclear")
+            overdue = self._clock - self._last_sure - (0 if is_hidden else _PATIENCE)
             self._strength = max(0, min(self._strength, 1 - overdue / _FADE))
         if not self._strength:
             self._keyframe = None
