@@ -26,7 +26,7 @@ from metafit.pipelines.tops.pose import Floats
 
 Mask = NDArray[np.bool_]
 
-_MOST_LET_OUT = 4  # pixels, in a frame of the usual height
+_MOST_LET_OUT = 5  # pixels, in a frame of the usual height
 _SMALLEST_COVER = 0.003  # of the frame: about half a hand
 _OLD_TOPS_SHARE = 0.1  # A colour that fills so much of the belly is the old top's.
 
@@ -78,8 +78,9 @@ def let_out(
     soft, rim_near, band_near = (
         cv2.GaussianBlur(halved(x), (0, 0), sigma / 2) for x in (cloth, rim, band)
     )
+    share = np.minimum(2 * rim_near / (band_near + 1e-2), 1)  # Just the rim's width leaves a line.
     # Across a straight edge, the blurred cloth's slope peaks at 1 / (sigma √2π).
-    step = reach * sigma * math.sqrt(2 * math.pi) * rim_near / (band_near + 1e-2)
+    step = share * (reach * sigma * math.sqrt(2 * math.pi))
     slopes = (cv2.Sobel(soft, -1, dx, 1 - dx, scale=1 / 16) for dx in (1, 0))
     inwards = cv2.resize(cv2.merge([slope * step for slope in slopes]), cloth.shape[::-1])
     places, shown = stepped(places, inwards), stepped(shown, inwards)
