@@ -15,7 +15,7 @@ from metafit.errors import AccuracyError, InputError
 from metafit.images import Fit
 from metafit.images.affine import Affine
 from metafit.images.decode import Pixels
-from metafit.images.framing import Framing
+from metafit.images.placement import Placement
 from metafit.pipelines.protocol import Prepared
 from metafit.pipelines.tops.pipeline import Trace
 from metafit.pipelines.tryon import TryOn
@@ -187,5 +187,5 @@ def _overlap(trace: Trace, worn: Image.Image, fit: Fit) -> float:
     [mask], (left, top, width, height) = trace.warped_mask, trace.frame
     size = trace.picture.shape[0], trace.picture.shape[1]
     to_picture = Affine.scaling((width / mask.shape[1], height / mask.shape[0]), (left, top))
-    labels = Framing.of(worn.size[::-1], size, fit).mask(worn)[..., 0]
+    labels = Placement.fitting(worn.size[::-1], size, fit).mask(worn)[..., 0]
     return mask_iou(to_picture.inverse().sample(mask, size), labels)

@@ -13,8 +13,9 @@ from metafit.errors import InputError
 from metafit.images import colour
 from metafit.images.budget import budget
 from metafit.images.decode import Decoded, Pixels, decode
-from metafit.images.framing import Fit, Framing
+from metafit.images.framing import Fit
 from metafit.images.masks import given_mask, own_mask
+from metafit.images.placement import Placement
 from metafit.images.sources import ImageSource, blaming
 
 _MASK_DETAIL = 1024
@@ -74,7 +75,7 @@ def person_pixels(source: ImageSource, size: Size, fit: Fit = "pad") -> Pixels:
     """
     with blaming("person photo", source):
         person = decode(source, _detail(size), _photo)
-        return Framing.of(person.size, size, fit).photo(person.image)
+        return Placement.fitting(person.size, size, fit).picture(person.image)
 
 
 def garment_pixels(
@@ -90,15 +91,15 @@ def garment_pixels(
     garment, grey = read_garment(source, mask, _detail(size))
     with blaming("garment photo", source):
         if fit in ("auto", "pad") and garment.size != size:
-            framing = Framing.of_garment(garment.size, size, grey)
+            placement = Placement.of_garment(garment.size, size, grey)
         else:
-            framing = Framing.of(garment.size, size, fit)
-        silhouette = framing.mask(grey)
+            placement = Placement.fitting(garment.size, size, fit)
+        silhouette = placement.mask(grey)
         if not silhouette.any():
             raise InputError(
                 f"nothing of the garment is left at this size with fit={fit}", "no_garment"
             )
-        return framing.photo(garment.image), silhouette
+        return placement.picture(garment.image), silhouette
 
 
 def read_photo(source: ImageSource, least: int, most: int | None = None) -> ReadPhoto:
@@ -142,3 +143,11 @@ def garment_mask(source: ImageSource) -> Image.Image:
 def _detail(size: Size) -> int:
     """Return the side to decode at: from twice the final size, cheap shrinking leaves no trace."""
     return 2 * max(size)
+
+
+def padded(source: ImageSource, size: Size, backdrop: int) -> tuple[Pixels, Placement]:
+    """Decode a photo into the middle of a grey frame, and say where it lies there."""
+    with blaming("photo", source):
+        read = read_photo(source, 2 * max(size))
+    placement = Placement.fitting(read.size, size)
+    return placement.picture(read.image, backdrop), placement

@@ -1,18 +1,20 @@
 """Where a photo lies in a frame, for carrying its pixels, labels and joints there."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import Self, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
 from metafit.bundle.signature import Size
+from metafit.errors import InputError
 from metafit.images.affine import Affine
 from metafit.images.decode import Pixels
-from metafit.images.framing import Fit
-from metafit.images.inputs import read_photo
-from metafit.images.sources import ImageSource, blaming
+from metafit.images.framing import Box, Fit
+
+_LEAST_SPAN = 0.7  # of the frame; a smaller garment is warped badly
+_MARGIN = 0.035  # as in the photos that the network was trained on
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,11 +29,23 @@ class Placement:
     @classmethod
     def fitting(cls, photo: Size, frame: Size, fit: Fit = "pad") -> Self:
         """Place a photo in the middle of a frame, with its edges on whole pixels."""
+        if fit not in get_args(Fit):
+            raise InputError(f"fit must be one of {', '.join(get_args(Fit))}, not {fit!r}")
         zooms = np.divide(frame, photo)
         zoom = {"crop": zooms.max(), "stretch": zooms}.get(fit, zooms.min())
         filled = np.maximum(np.rint(np.multiply(photo, zoom)), 1)
         margins = (frame - filled) // 2
         return cls(photo, frame, Affine.scaling((filled / photo)[::-1], margins[::-1]))
+
+    @classmethod
+    def of_garment(cls, photo: Size, frame: Size, mask: Image.Image) -> Self:
+        """Pad a garment's photo, cropping its margins first if they would leave it small."""
+        whole, near = cls.fitting(photo, frame), Box.around(mask, _MARGIN)
+        if (whole.to_frame.zoom[::-1] * Box.around(mask).size(photo) / frame).max() >= _LEAST_SPAN:
+            return whole
+        zoom = np.divide(frame, near.size(photo)).min()
+        middle = np.add(near[:2], near[2:]) / 2 * photo[::-1]
+        return cls(photo, frame, Affine.scaling(zoom, np.divide(frame[::-1], 2) - zoom * middle))
 
     def inverse(self) -> "Placement":
         return Placement(self.frame, self.photo, self.to_frame.inverse())
@@ -47,18 +61,28 @@ class Placement:
         (left, top), (right, bottom) = ends.astype(int)
         return slice(top, bottom), slice(left, right)
 
-    def picture(self, image: Image.Image, backdrop: int) -> Pixels:
-        """Draw the photo, given at any resolution, on a frame of the grey level `backdrop`."""
+    def picture(self, image: Image.Image, backdrop: int | None = None) -> Pixels:
+        """Draw the photo, given at any resolution, on the grey `backdrop` or its edges' colour."""
+        scaled = self._scaled(image, Image.Resampling.LANCZOS)
+        edges = scaled[:, [0, -1]] if scaled.shape[1] < self.frame[1] else scaled[[0, -1]]
+        colour = np.median(edges, axis=(0, 1)) if backdrop is None else backdrop
+        framed = np.full((*self.frame, 3), colour, np.uint8)
+        framed[self.covered] = scaled
+        return framed
+
+    def mask(self, grey: Image.Image) -> Pixels:
+        """Draw a mask as H × W × 1: 255 where its level is 128 or more, and 0 elsewhere."""
+        framed = np.zeros(self.frame, np.uint8)
+        framed[self.covered] = 255 * (self._scaled(grey, Image.Resampling.BILINEAR) >= 128)
+        return framed[..., np.newaxis]
+
+    def _scaled(self, image: Image.Image, resampling: Image.Resampling) -> Pixels:
         rows, columns = self.covered
         corners = np.array([[columns.start, rows.start], [columns.stop, rows.stop]])
         box = (self.to_frame.inverse()(corners) / self.photo[::-1]).round(12).clip(0, 1)
-        framed = np.full((*self.frame, 3), backdrop, np.uint8)
-        if (extent := corners[1] - corners[0]).all():
-            left, top, right, bottom = (box * image.size).ravel().tolist()
-            part = left, top, right, bottom
-            scaled = image.resize(extent.tolist(), Image.Resampling.LANCZOS, part, 3)
-            framed[rows, columns] = np.asarray(scaled)
-        return framed
+        left, top, right, bottom = (box * image.size).ravel().tolist()
+        extent = np.maximum(corners[1] - corners[0], 1).tolist()  # One pixel fills no rows too.
+        return np.asarray(image.resize(extent, resampling, (left, top, right, bottom), 3))
 
     def labels(self, labels: Pixels) -> Pixels:
         """Carry labels into the frame by nearest neighbour, with 0 where the photo is not."""
@@ -74,11 +98,3 @@ class Placement:
         moved = joints.copy()
         moved[..., :2] = self.to_frame(joints[..., :2] + 0.5) - 0.5  # OpenPose's centres are whole
         return np.where(joints[..., 2:] == 0, 0, moved)
-
-
-def padded(source: ImageSource, size: Size, backdrop: int) -> tuple[Pixels, Placement]:
-    """Decode a photo into the middle of a grey frame, and say where it lies there."""
-    with blaming("photo", source):
-        read = read_photo(source, 2 * max(size))
-    placement = Placement.fitting(read.size, size)
-    return placement.picture(read.image, backdrop), placement

@@ -9,8 +9,8 @@ from PIL import Image
 from metafit.bundle.signature import Signature
 from metafit.images import ImageSource
 from metafit.images.decode import Pixels
-from metafit.images.inputs import read_photo
-from metafit.images.placement import Placement, padded
+from metafit.images.inputs import padded, read_photo
+from metafit.images.placement import Placement
 from metafit.pipelines.annotations import skeletons
 from metafit.pipelines.annotations.skeletons import Joints
 from metafit.pipelines.protocol import Helper, Pipeline, Prepared

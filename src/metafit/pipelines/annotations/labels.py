@@ -9,7 +9,8 @@ from PIL import Image
 from metafit.bundle.signature import Signature
 from metafit.images import ImageSource
 from metafit.images.decode import Pixels
-from metafit.images.placement import Placement, padded
+from metafit.images.inputs import padded
+from metafit.images.placement import Placement
 from metafit.pipelines.protocol import Helper, Pipeline, Prepared
 from metafit.pipelines.settings import Mode
 from metafit.runtime.backend import Tensors

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from metafit.bundle.signature import Size
 from metafit.images.affine import Affine
 from metafit.images.decode import Pixels
-from metafit.pipelines.tops.filters import colour_bins, colour_shares, disc, ramp, halved
+from metafit.pipelines.tops.filters import colour_bins, colour_shares, disc, halved, ramp
 from metafit.pipelines.tops.pose import Body, Floats, Joint
 
 USUAL_HEIGHT, USUAL_WIDTH = 256, 192

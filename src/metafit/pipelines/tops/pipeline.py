@@ -13,9 +13,9 @@ from metafit.errors import InputError
 from metafit.images import ImageSource, photo_pixels
 from metafit.images.affine import Affine
 from metafit.images.decode import Pixels
-from metafit.images.framing import Framing
 from metafit.images.garment_reader import Kind, read_cloth
 from metafit.images.inputs import read_garment, read_photo
+from metafit.images.placement import Placement
 from metafit.images.sources import blaming
 from metafit.pipelines.protocol import Pipeline, Prepared
 from metafit.pipelines.settings import Mode, Settings
@@ -172,7 +172,7 @@ class TopPipeline(Pipeline[Record]):
             if mask is None:
                 refuse_wearer(Search(finder, photo))
             if read.size == size:
-                garment, silhouette = photo.copy(), Framing.of(size, size, "pad").mask(grey)
+                garment, silhouette = photo.copy(), Placement.fitting(size, size, "pad").mask(grey)
                 cloth = cloth_of(garment, silhouette[..., 0], garment, silhouette[..., 0])
             else:
                 garment, silhouette, cloth = place_garment(photo, np.asarray(grey), size)
