@@ -1,6 +1,7 @@
 """`TryOn`: a person's photo and a garment's in, a picture out."""
 
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import islice
 from os import PathLike
@@ -101,10 +102,21 @@ class TryOn(Model):
         """
         items = (self._numbered_item(number, pair) for number, pair in enumerate(pairs))
         pictures: list[Any] = []
-        while chunk := list(islice(items, self.max_batch)):
-            for finish in self.start(chunk, on_device=on_device):
-                with _naming_pair(len(pictures)):
-                    pictures.append(finish())
+
+        def dressed(first: int, chunk: list[Item]) -> list[Any]:
+            finishers = enumerate(self.start(chunk, on_device=on_device), first)
+            return [_naming_pair(number)(finish)() for number, finish in finishers]
+
+        # Photos are read on this thread, since the caller's iterator may close or reuse them.
+        with ThreadPoolExecutor(self.concurrency) as lanes:
+            while group := list(islice(items, self.max_batch * self.concurrency)):
+                starts = range(0, len(group), self.max_batch)
+                chunks = [group[at : at + self.max_batch] for at in starts]
+                arrays = (x for item in group for photo in item for x in photo.tensors.values())
+                stays = len(chunks) == 1 or on_device or any(map(on_gpu, arrays))
+                firsts = [len(pictures) + at for at in starts]
+                for made in (map if stays else lanes.map)(dressed, firsts, chunks):
+                    pictures += made
         return pictures
 
     def trace(
