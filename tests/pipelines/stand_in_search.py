@@ -16,7 +16,9 @@ USUAL = {
     Joint.LEFT_SHOULDER: (136, 85, 56, 85),
     Joint.LEFT_ELBOW: (150, 145, 42, 145),
     Joint.LEFT_WRIST: (155, 200, 37, 200),
+    Joint.LEFT_FINGERS: (157, 218, 35, 218),
     Joint.LEFT_HIP: (118, 204, 72, 204),
+    Joint.CROP: (95, 204, 95, 0),
 }
 NETWORKS = PoseNetworks("detector", "landmarks", "segmenter")
 

@@ -1,8 +1,11 @@
 """Keeping or removing the old clothes, and the top's edges, with a made-up network's outputs."""
 
+from dataclasses import replace
+
 import cv2
 import numpy as np
 import pytest
+from stand_in_search import body
 from support import changed
 
 from metafit.bundle import Bundle
@@ -13,14 +16,14 @@ from metafit.pipelines.settings import Settings
 from metafit.pipelines.tops.composite import composite
 from metafit.pipelines.tops.garment import place_garment
 from metafit.pipelines.tops.layers import layers_of
-from metafit.pipelines.tops.person import Scene
+from metafit.pipelines.tops.person import Scene, frame_person
 from metafit.pipelines.tops.pipeline import TopPipeline
 
 SIZE = (256, 192)
 OLD, NEW, SKIN, WALL, SKIRT = (200, 0, 0), (0, 0, 200), (220, 170, 140), (90, 90, 90), (0, 140, 0)
 
 
-def dressed(old_clothes, *, hem=200, hidden=np.s_[:0], worn=(), painted=()):
+def dressed(old_clothes, *, hem=200, hidden=np.s_[:0], worn=(), painted=(), pose=None):
     """The photo and the result, at the frame's scale. The old top is 2 pixels wider on the left."""
     photo = np.full((300, 192, 3), WALL, np.uint8)
     photo[80:200, 58:132], photo[200:, 50:150] = OLD, SKIRT
@@ -29,6 +32,8 @@ def dressed(old_clothes, *, hem=200, hidden=np.s_[:0], worn=(), painted=()):
     figure, arms, face = np.zeros((3, *SIZE), np.float32)
     figure[60:, 20:172], arms[90:, 130:166], face[10:60, 80:112] = 1, 1, 1
     scene = Scene(photo, Affine.scaling(1), photo[:256].copy(), figure, arms, face)
+    if pose:
+        scene = frame_person(photo, pose, SIZE, scene.to_photo)
     mask = np.full((225, 179), 255, np.uint8)
     _, silhouette, cloth = place_garment(np.full((225, 179, 3), NEW, np.uint8), mask, SIZE)
     y, x = np.indices(SIZE, np.float32) + 0.5
@@ -76,6 +81,17 @@ def test_keep_covers_a_rim_of_the_old_top():
 def test_keep_leaves_only_hair_and_forearms_in_front(hidden, colour, stays):
     _, result = dressed("keep", hidden=hidden, worn=[(hidden, colour)])
     assert is_about(result[hidden][6:-6, 6:-6], colour if stays else NEW)
+
+
+@pytest.mark.parametrize(("sleeve", "is_seen"), [(SKIN, True), (OLD, True), (OLD, False)])
+def test_keep_leaves_a_raised_forearm_in_front_though_the_network_misses_it(sleeve, is_seen):
+    forearm, hand = np.s_[137:154, 105:150], np.s_[137:154, 85:105]
+    pose = body(LEFT_WRIST=(105, 145, 37, 200), LEFT_FINGERS=(90, 145, 35, 218))
+    pose = replace(pose, sees_wrists=(is_seen, True))
+    _, result = dressed("keep", worn=[(forearm, sleeve), (hand, SKIN)], pose=pose)
+    assert is_about(result[141:150, 90:100], SKIN if is_seen else NEW)
+    assert is_about(result[141:150, 110:130], sleeve if is_seen else NEW)
+    assert is_about(result[np.r_[100:132, 159:190], 65:125], NEW)
 
 
 @pytest.mark.parametrize("old_clothes", ["keep", "remove"])

@@ -11,12 +11,13 @@ from stand_in_search import NETWORKS, SIZE, StandInSearch, body
 
 from metafit import EncodingCache, TryOn
 from metafit.errors import InputError
+from metafit.images.affine import Affine
 from metafit.pipelines.faults import FAULTS
 from metafit.pipelines.tops import pipeline
 from metafit.pipelines.tops.composite import composite
 from metafit.pipelines.tops.customer import fault_of
 from metafit.pipelines.tops.garment import place_garment
-from metafit.pipelines.tops.layers import layers_of
+from metafit.pipelines.tops.layers import Layers, layers_of
 from metafit.pipelines.tops.person import frame_person
 
 
@@ -100,6 +101,27 @@ def test_stripes_too_fine_for_the_network_are_in_the_result():
     assert 750 / spectrum.argmax() == pytest.approx(8, abs=0.3)
     assert aligned[900, 200:950].std() > 45
     assert np.abs(np.int16(aligned) - unaligned).max() <= 8
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_patches_make_the_picture_that_one_plain_warp_would(seed):
+    rng = np.random.default_rng(seed)
+    zoom, photo = rng.uniform(0.9, 5), np.asarray(scene(seed, (500, 600)))
+    to_photo = Affine.scaling(zoom, (250, 300) - zoom * rng.uniform(70, 150, 2))
+    *_, cloth = place_garment(np.asarray(scene(9)), np.asarray(shirt_mask()), SIZE)
+    waves = cv2.resize(rng.normal(0, 2, (6, 5, 2)), SIZE[::-1], interpolation=cv2.INTER_CUBIC)
+    places = np.float32(np.dstack(np.indices(SIZE)[::-1]) + waves)
+    shown = np.float32(cv2.resize(rng.uniform(0, 3, (6, 5)), SIZE[::-1]).clip(0, 1))
+    at, opacity = (to_photo.inverse().sample(x, (600, 500), extend=True) for x in (places, shown))
+    warped = cv2.remap(cloth.levels[0], at, None, cv2.INTER_LINEAR)
+    weight = warped[..., 3:] / 255 * opacity[..., np.newaxis]
+    error = abs(
+        composite(photo, to_photo, cloth, Layers(places, shown))
+        - photo * (1 - weight)
+        - warped[..., :3] * weight
+    )
+    assert error.mean() < 0.3
+    assert error.max() < 12
 
 
 @pytest.fixture

@@ -220,7 +220,6 @@ class TryOn(Model):
             raise InputError(
                 f"this garment already has its {extra}; give the {extra} with the photo"
             )
-        self._check(garment, "garment")
         return garment
 
 

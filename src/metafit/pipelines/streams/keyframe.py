@@ -16,6 +16,7 @@ from metafit.pipelines.tops.person import USUAL_HEIGHT, Scene, torso_mask
 from metafit.pipelines.tops.pose import Body, Floats
 
 _SETTLING = 0.4  # seconds in which the layers go two thirds of the way to a new answer
+_MOST_CARRIED = 0.8  # of the person; where more has changed, optical flow only guesses
 
 
 class Carried(NamedTuple):
@@ -62,15 +63,15 @@ class Keyframe:
         left = math.exp((self.seconds - seconds) / _SETTLING)
         layers = self.first.each(lambda a, b: cv2.addWeighted(a, left, b, 1 - left, 0), self._new)
         changes = self.reference.changes(picture)
-        if changes.max() > 0.1:
+        if changes.max() > 0.1 and self.changed_share(changes) < _MOST_CARRIED:
             steps = _times(self.reference.flow_from(picture), changes)
             places = stepped(layers.places, _times(steps, self._loose))
             layers = layers.each(lambda layer: stepped(layer, steps))._replace(places=places)
         return Carried(picture, layers, changes)
 
-    def changed_share(self, carried: Carried) -> float:
+    def changed_share(self, changes: Floats) -> float:
         """Measure how much of the person looks different, from 0 to 1."""
-        return cv2.mean(carried.changes, self._figure.view(np.uint8))[0]
+        return cv2.mean(changes, self._figure.view(np.uint8))[0]
 
 
 def _times(layer: Floats, share: NDArray[Any]) -> Floats:

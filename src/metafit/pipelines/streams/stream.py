@@ -82,7 +82,7 @@ class Stream:
         self._to_photo, self._height = Affine.scaling(1), 1
         self._clock, self._last_seconds = 0.0, math.inf
         self._doubt: InputError | None = None
-        self._last_sure, self._strength = -math.inf, 1.0
+        self._doubted_since, self._strength = -math.inf, 1.0
 
     def __call__(self, frame: Any, seconds: float) -> Pixels:
         """Dress a frame, H × W × 3 uint8 RGB, whose time is `seconds`. Returns a new array.
@@ -110,7 +110,9 @@ class Stream:
         """Wear another garment from the next frame on. If it is refused, the old one stays."""
         encoded = self._encode(garment, mask)
         if not isinstance(encoded.record, Cloth):
-            raise InputError("this garment was prepared with another fit than auto")
+            raise InputError(
+                f"this {encoded.role} was not prepared as a garment, with the fit auto"
+            )
         with self._lock:
             self._require_open()
             self._garment, self._cloth, self._has_changed = encoded, encoded.record, True
@@ -166,7 +168,7 @@ class Stream:
         if not (self._keyframe and carried) or self._has_changed:
             return True
         age = self._clock - self._keyframe.seconds
-        is_stale = age * self._keyframe.changed_share(carried) > _MOST_STALENESS
+        is_stale = age * self._keyframe.changed_share(carried.changes) > _MOST_STALENESS
         return age > (_SOONEST_KEYFRAME if is_stale else _LATEST_KEYFRAME)
 
     def _run_networks(self, frame: Pixels, carried: Carried | None) -> Layers:
@@ -193,12 +195,13 @@ class Stream:
     def _fade(self, step: float, is_placed: bool) -> None:
         """Set `opacity` and `problem`. A short doubt shows in neither."""
         if self._doubt is None:
-            self._last_sure = self._clock
+            self._doubted_since = math.inf
             self._strength = min(1, self._strength + step / _FADE)
         else:
+            self._doubted_since = min(self._doubted_since, self._clock)
             # The top must not linger on someone who has stepped in front.
             is_hidden = self._doubt.code in ("several_people", "person_unclear")
-            overdue = self._clock - self._last_sure - (0 if is_hidden else _PATIENCE)
+            overdue = self._clock - self._doubted_since - (0 if is_hidden else _PATIENCE)
             self._strength = max(0, min(self._strength, 1 - overdue / _FADE))
         if not self._strength:
             self._keyframe = None

@@ -83,7 +83,7 @@ class _Grid:
         height, last = -(-_PATCH_HEIGHT // self._cell), len(wanted) - 1
         for top in range(1, last, height):
             rows = slice(top, min(top + height, last))
-            kinds = wanted[rows, 1:-1].any(0).view(np.uint8)
+            kinds = np.asarray(wanted[rows, 1:-1].any(0), np.uint8)
             if plain is not None:
                 kinds += plain[rows, 1:-1].all(0)
             edges = [0, *(np.flatnonzero(kinds[1:] != kinds[:-1]) + 1).tolist(), len(kinds)]

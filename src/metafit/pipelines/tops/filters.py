@@ -32,7 +32,7 @@ def grown(region: NDArray[np.bool_], radius: float) -> NDArray[np.bool_]:
 def touching(region: NDArray[np.bool_], seeds: NDArray[np.bool_]) -> NDArray[np.bool_]:
     """Keep the pieces of `region` that hold any of `seeds`, which must lie in it."""
     count, pieces = cv2.connectedComponents(region.view(np.uint8))
-    return np.asarray((np.bincount(pieces[seeds], minlength=count) > 0).take(pieces))
+    return np.asarray((np.bincount(pieces[seeds], minlength=count) > 0).take(np.asarray(pieces)))
 
 
 def disc(radius: float) -> NDArray[Any]:

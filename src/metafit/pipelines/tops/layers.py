@@ -65,7 +65,7 @@ def layers_of(
     scene: Scene, cloth: Cloth, made: Arrays, corners: Corners, old_clothes: OldClothes
 ) -> Layers:
     """Decide from the network's outputs what goes over the photo. "keep" paints nothing."""
-    picture, flow = made["picture"], np.dstack(flow_places(made["flow"], corners))
+    picture, flow = made["picture"], np.dstack([*flow_places(made["flow"], corners)])
     places, on_mask = flow, made["warped_mask"][0] > 0.5
     inner = ~grown(~on_mask, 1.5)
     # The blend mask hides the cloth behind hair and hands. Its edge is the garment's own.
@@ -78,7 +78,7 @@ def layers_of(
         shown *= 1 if scene.raised is None else 1 - scene.raised
     shown *= 1 - scene.face
     layers = Layers(places, shown)
-    if not (on_mask & (shown > 0.5)).any():
+    if not (on_mask & (shown > 0.01)).any():
         raise InputError("the garment did not land on the person", "garment_not_placed")
     if old_clothes == "keep":
         return layers

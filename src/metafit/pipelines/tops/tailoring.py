@@ -59,8 +59,7 @@ def without_holes(scene: Scene, shown: Floats, on_mask: Mask) -> Floats:
     lower_half = np.arange(len(hidden))[:, np.newaxis] > len(hidden) / 2
     hidden &= colour_shares(scene.colours, on_mask & ~hidden & lower_half) < _OLD_TOPS_SHARE
     hidden &= lower_half | ~scene.face.any(0)  # Hair falls beside the neck, and skin below it.
-    _, pieces = cv2.connectedComponents(hidden.view(np.uint8))
-    pieces = pieces[hidden]
+    pieces = np.asarray(cv2.connectedComponents(hidden.view(np.uint8))[1], np.int32)[hidden]
     hidden[hidden] = np.bincount(pieces)[pieces] >= _SMALLEST_COVER * hidden.size
     near = cv2.blur(cv2.dilate(hidden.astype(np.uint8), disc(2)).astype(np.float32), (3, 3))
     return np.asarray(1 - near * (1 - ramp(shown, 0.2, 0.8)), np.float32)
