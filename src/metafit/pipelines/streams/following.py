@@ -11,11 +11,14 @@ from metafit.images.decode import Pixels
 from metafit.pipelines.faults import FAULTS
 from metafit.pipelines.streams.looks import Looks, changed_share, thumbnail
 from metafit.pipelines.tops.customer import fault_of, find_customer
+from metafit.pipelines.tops.person import framed, usual_frame
 from metafit.pipelines.tops.pose import Body, Floats, Joint, PoseNetworks, Search
 
 _NOBODY = "nobody is in view; face the camera, and show your chin, shoulders and hips", "no_person"
 _HIDDEN = FAULTS["person_unclear"], "person_unclear"
-_BETWEEN_SEARCHES, _BETWEEN_FULL_SEARCHES, _PASSING, _PROBATION = 0.24, 2, 0.6, 1  # seconds
+_BETWEEN_SEARCHES, _BETWEEN_FULL_SEARCHES, _LONGEST_WAIT = 0.24, 2, 1.5  # seconds
+_SMALLEST_CUT = 0.05  # of the picture; a cut may change only the person
+_SMALL = (96, 72)  # a frame that is large enough for a thumbnail
 _FURTHEST_JUMP = 0.4  # torsos, from where the shoulders were expected
 _FRAMES_PLAY = 0.04  # of the frame's height; the landmarks' own noise is about half of this
 
@@ -30,84 +33,97 @@ class Expected(NamedTuple):
 class Follower:
     """Looks for the person where they are expected, and searches only when that is in doubt.
 
-    The landmarks alone may take a back for a front, and go with whoever passes in front. So after a
-    turn, or when the torso looks different, searches must agree with them for a while.
+    The landmarks alone may take a back for a front, so after a turn a search must agree with them.
+    Both go with whoever passes in front. So unless the video cuts, only someone in the same clothes
+    will do, until the customer has been gone for a while.
     """
 
     def __init__(self, networks: PoseNetworks) -> None:
-        self._networks, self._refusal = networks, _NOBODY
-        self._is_trusted, self._probation_ends = True, -math.inf
-        self._searched_at = self._fully_searched_at = -math.inf
-        self._searched_in_vain: Floats | None = None  # a thumbnail of that frame
+        self._networks, self._refusal, self._is_trusted = networks, _NOBODY, True
         self._looks: Looks | None = None
-        self._hidden_until = -math.inf
+        self._searched_at = self._fully_searched_at = self._seen_at = -math.inf
+        self._searched_in_vain: Floats | None = None  # a thumbnail of that frame
+        self._thumbnail, self._motion = thumbnail(np.zeros((1, 1, 3), np.uint8), 32), 0.0
+
+    def watch(self, frame: Pixels) -> bool:
+        """Look at every frame, and tell whether the video cuts there: whether change is sudden."""
+        now = thumbnail(frame, 32)
+        motion = changed_share(self._thumbnail, now)
+        is_cut = bool(motion > np.clip(3 * self._motion, _SMALLEST_CUT, 0.5))
+        self._thumbnail, self._motion = now, motion
+        if is_cut:
+            self._seen_at = -math.inf
+        return is_cut
 
     def find(self, frame: Pixels, seconds: float, expected: Expected | None) -> Body:
-        """Find the person who is expected, or else anyone; or raise InputError."""
-        search = Search(self._networks, frame)
-        if expected and seconds >= self._hidden_until:
-            self._check_looks(frame, expected.framed, seconds)
-        if seconds < self._hidden_until:  # A search would take the two for one.
-            raise InputError(*_HIDDEN, "person")
-        body = self._followed(search, expected) if expected else None
-        if self._searched_at + _BETWEEN_SEARCHES <= seconds < self._probation_ends:
-            body, self._is_trusted = None, False
-        if body is None and self._is_worth_a_search(frame, seconds, bool(expected)):
+        """Find the customer in the frame last watched, or raise InputError."""
+        search, body = Search(self._networks, frame), None
+        looks = self._looks if self._is_trusted else None
+        if expected and looks and not looks.recognises(frame, expected.framed, seconds):
+            self._is_trusted, self._refusal = False, _HIDDEN
+        if expected is not None and self._is_trusted:
+            body = self._followed(search, expected.joints)
+        if body is None and self._is_worth_a_search(seconds, expected is not None):
             body = self._searched(search, frame, seconds, expected)
         if body is None:
             raise InputError(*self._refusal, "person")
-        self._searched_in_vain = None
+        self._searched_in_vain, self._seen_at = None, seconds
         return body
 
-    def _followed(self, search: Search, expected: Expected) -> Body | None:
-        body = search.by_crop(*expected.joints[Joint.CROP : Joint.CROP + 2])
-        if body.presence < 0.5 or not _is_near(body, expected.joints):
-            self._refusal = _NOBODY if self._is_trusted else self._refusal
+    def _followed(self, search: Search, expected: Vector) -> Body | None:
+        body = search.by_crop(*expected[Joint.CROP : Joint.CROP + 2])
+        if body.presence < 0.5 or not _is_near(body, expected):
+            self._refusal = _NOBODY
         elif fault := fault_of(body, search.size):
             self._refusal = FAULTS[fault], fault
-            self._is_trusted &= fault not in ("side_view", "back_view")
-        elif self._is_trusted:
+            self._is_trusted = fault not in ("side_view", "back_view")
+        else:
             return body
         return None
 
-    def _check_looks(self, frame: Pixels, framed: Pixels, seconds: float) -> None:
-        self._looks = self._looks or Looks(frame, framed, seconds)
-        verdict = self._looks.compare(frame, framed, seconds)
-        if verdict != "same":
-            self._is_trusted, self._looks = False, None
-        if verdict == "covered":
-            self._hidden_until, self._refusal = seconds + _PASSING, _HIDDEN
-
-    def _is_worth_a_search(self, frame: Pixels, seconds: float, is_expected: bool) -> bool:
+    def _is_worth_a_search(self, seconds: float, is_expected: bool) -> bool:
         waited, last = seconds - self._searched_at, self._searched_in_vain
         if last is None or waited >= _BETWEEN_FULL_SEARCHES:
             return True
         if waited < _BETWEEN_SEARCHES:
             return False
-        return is_expected or changed_share(last, thumbnail(frame, 40)) > 0
+        return is_expected or changed_share(last, self._thumbnail) > 0
 
     def _searched(
         self, search: Search, frame: Pixels, seconds: float, expected: Expected | None
     ) -> Body | None:
-        body, refusal, self._searched_at = None, _NOBODY, seconds
+        body, refusal = self._anyone(search, seconds)
+        if body and (expected is None or _is_near(body, expected.joints)):
+            if self._accepts(frame, body, seconds):
+                self._is_trusted = True
+                return body
+            refusal = _HIDDEN
+        if expected is None or (not self._is_trusted and refusal is not _NOBODY):
+            self._refusal = refusal
+        self._searched_in_vain = self._thumbnail
+        return None
+
+    def _accepts(self, frame: Pixels, body: Body, seconds: float) -> bool:
+        """Take someone in other clothes for the customer, unless the old one may be behind them."""
+        picture = framed(frame, usual_frame(body, _SMALL), _SMALL)
+        if not (self._looks and self._looks.recognises(frame, picture, seconds)):
+            if seconds < self._seen_at + _LONGEST_WAIT:
+                return False
+            self._looks = Looks(frame, picture, seconds)
+        return True
+
+    def _anyone(self, search: Search, seconds: float) -> tuple[Body | None, tuple[str, str]]:
+        """Find the customer, or give the message and the code for there being none."""
+        self._searched_at = seconds
         # Making sure that a room is empty takes a dozen runs, so mostly a glance has to do.
         is_time = seconds >= self._fully_searched_at + _BETWEEN_FULL_SEARCHES
-        if is_time or self._searched_in_vain is None or _glimpses_anyone(search):
-            self._fully_searched_at = seconds
-            try:
-                body = find_customer(search)
-            except InputError as error:
-                refusal = str(error), error.code
-        if body and (not expected or _is_near(body, expected.joints)):
-            if not self._is_trusted and seconds > self._probation_ends:
-                self._probation_ends = seconds + _PROBATION
-            self._is_trusted, self._looks = True, self._looks if expected else None
-            return body
-        self._searched_in_vain, self._probation_ends = thumbnail(frame, 40), -math.inf
-        self._is_trusted &= expected is not None
-        if not expected or (not self._is_trusted and refusal is not _NOBODY):
-            self._refusal = refusal
-        return None
+        if not (is_time or self._searched_in_vain is None or _glimpses_anyone(search)):
+            return None, _NOBODY
+        self._fully_searched_at = seconds
+        try:
+            return find_customer(search), _NOBODY
+        except InputError as error:
+            return None, (str(error), error.code)
 
 
 def held_frame(followed: Affine, usual: Affine, size: tuple[int, int]) -> Affine:

@@ -22,7 +22,6 @@ _MOST_CARRIED = 0.8  # of the person; where more has changed, optical flow only 
 class Carried(NamedTuple):
     """A keyframe's layers, moved to where the person is in a later frame."""
 
-    picture: Pixels
     layers: Layers
     changes: Floats
     """From 0 where that frame looks like the keyframe, to 1."""
@@ -31,7 +30,7 @@ class Carried(NamedTuple):
         def moved(layer: NDArray[Any]) -> NDArray[Any]:
             return to_old.sample(layer, self.changes.shape, extend=True)
 
-        return Carried(moved(self.picture), self.layers.each(moved), moved(self.changes))
+        return Carried(self.layers.each(moved), moved(self.changes))
 
 
 class Keyframe:
@@ -45,6 +44,8 @@ class Keyframe:
         unit = len(scene.framed) / USUAL_HEIGHT
         torso = torso_mask(self.joints, scene.face.shape)
         trunk = grown(torso, 6 * unit) | (scene.face > 0)
+        if before and (steady := trunk & (before.changes < 0.5)).sum() > 0.25 * trunk.sum():
+            trunk = steady  # The rest may be a hand, or someone who walks by.
         self.reference = Reference(scene.framed, trunk)
         # A hand that passes before the chest must not drag the print along.
         self._loose = 1 - cv2.blur(torso.astype(np.float32), (round(15 * unit),) * 2)
@@ -67,7 +68,7 @@ class Keyframe:
             steps = _times(self.reference.flow_from(picture), changes)
             places = stepped(layers.places, _times(steps, self._loose))
             layers = layers.each(lambda layer: stepped(layer, steps))._replace(places=places)
-        return Carried(picture, layers, changes)
+        return Carried(layers, changes)
 
     def changed_share(self, changes: Floats) -> float:
         """Measure how much of the person looks different, from 0 to 1."""

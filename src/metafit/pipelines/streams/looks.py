@@ -1,7 +1,6 @@
 """Noticing that the torso in a video is no longer the one that was followed."""
 
 import math
-from typing import Literal
 
 import cv2
 import numpy as np
@@ -12,29 +11,26 @@ from metafit.pipelines.tops.pose import Floats
 
 _MEMORY = 1.5  # seconds
 _ANOTHER_COLOUR = 18  # levels, in a thumbnail
-_MOST_CHANGED = 0.6  # of the torso; two forearms have covered half
-_SUDDEN = 0.45  # of the torso, from one keyframe to the next
+_MOST_CHANGED = 0.7  # of the torso; two forearms have covered half
 
 
 class Looks:
     """A thumbnail of how the person's torso has lately looked."""
 
     def __init__(self, frame: Pixels, framed: Pixels, seconds: float) -> None:
-        self._usual = self._last = _torso(framed)
+        self._usual = _torso(framed)
         self._room, self._seconds = thumbnail(frame, 10), seconds
 
-    def compare(
-        self, frame: Pixels, framed: Pixels, seconds: float
-    ) -> Literal["same", "cut", "covered"]:
-        """Tell whether the torso has changed, at a stroke or bit by bit, and remember it."""
+    def recognises(self, frame: Pixels, framed: Pixels, seconds: float) -> bool:
+        """Tell whether a torso is this one, perhaps in other light. If so, remember it."""
         now, room = _torso(framed), thumbnail(frame, 10)
-        exposure = float(np.median((room + 1) / (self._room + 1)))
-        usual, last = exposure * self._usual, exposure * self._last
-        self._usual = now + (usual - now) * math.exp((self._seconds - seconds) / _MEMORY)
-        self._last, self._room, self._seconds = now, room, seconds
-        if changed_share(usual, now) < _MOST_CHANGED:
-            return "same"
-        return "cut" if changed_share(last, now) > _SUDDEN else "covered"
+        usual = self._usual * float(np.median((room + 1) / (self._room + 1)))
+        if changed_share(usual, now) >= _MOST_CHANGED:
+            return False
+        kept = math.exp((self._seconds - seconds) / _MEMORY)
+        self._usual = np.asarray(now + kept * (usual - now), np.float32)
+        self._room, self._seconds = room, seconds
+        return True
 
 
 def thumbnail(picture: Pixels, side: int) -> Floats:

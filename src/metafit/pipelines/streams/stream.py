@@ -93,7 +93,7 @@ class Stream:
             pixels, step = self._checked(frame), self._step(seconds)
             carried = self._carried(pixels)
             layers = carried.layers if carried else None
-            if self._is_due(carried):
+            if self._follower.watch(pixels) or self._is_due(carried):
                 try:
                     layers, self._doubt = self._run_networks(pixels, carried), None
                 except InputError as error:
@@ -176,7 +176,8 @@ class Stream:
         session, size = self._model.session, self._model.size
         expected = None
         if self._keyframe and carried:
-            expected = Expected(self._to_photo(self._keyframe.joints), carried.picture)
+            joints = self._to_photo(self._keyframe.joints)
+            expected = Expected(joints, framed(frame, self._to_photo, size))
         body = self._follower.find(frame, self._clock, expected)
         to_photo = usual_frame(body, size)
         if carried:

@@ -147,7 +147,7 @@ class TopPipeline(Pipeline[Record]):
             keeps = self.settings.old_clothes == "keep"
             return Prepared({x.pixels: photo}, "person", scene if keeps else None)
         if read.size == x.size or (body := find_customer(Search(finder, photo))) is None:
-            if read_cloth(read.image, read.size).kind in (Kind.TOP, Kind.DRESS, Kind.BOTTOM):
+            if read_cloth(read.pixels, read.size).kind in (Kind.TOP, Kind.DRESS, Kind.BOTTOM):
                 advice = "it looks like a product's photo, so are the two photos swapped?"
             else:
                 advice = "stand facing the camera, with your chin, shoulders and hips in view"
