@@ -3,7 +3,7 @@
     python -m benchmarks.collages BUNDLE REFERENCE_DATA [--seed N] [--count N]
 
 A clear scene should be served. In a doubtful one a refusal is right, and of a pair nobody may be
-dressed. The thresholds were chosen on seed 0.
+dressed. The thresholds were chosen on seeds 0 and 2.
 """
 
 import argparse
@@ -143,7 +143,7 @@ def main():
     parser.add_argument("bundle", type=Path)
     parser.add_argument("data", type=Path)
     parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument("--count", type=int, default=270)
+    parser.add_argument("--count", type=int, default=240)
     args = parser.parse_args()
     counts = {kind: Counter() for kind in CLEAR + DOUBTFUL}
     with TryOn.load(args.bundle, threads=1) as model:

@@ -5,7 +5,7 @@ import numpy as np
 import onnxruntime
 import pytest
 from drawn_photos import SIZE, overlap, scene, shirt, shirt_mask
-from PIL import Image, ImageDraw, ImageOps
+from PIL import Image, ImageDraw, ImageFilter, ImageOps
 
 from benchmarks.masks import BACKDROPS, cases, measure, restaged, with_margins
 from metafit.errors import InputError
@@ -112,6 +112,30 @@ def test_a_large_photo_gets_a_mask_of_its_size_that_the_model_would_use():
     assert overlap(mask, shirt_mask(5).crop((0, 100, 960, 1200))) > 0.99
     found, given = (garment_pixels(photo, each, SIZE)[1] for each in (None, mask))
     assert overlap(found, given) > 0.99
+
+
+def badge(draw):
+    page = Image.new("RGB", MASK.size, "white")
+    draw(ImageDraw.Draw(page))
+    return page
+
+
+HEART = [(96, 95), (78, 80), (58, 92), (62, 116), (96, 156), (130, 116), (134, 92), (114, 80)]
+NO_CLOTHES = {
+    "a disc": badge(lambda page: page.circle((96, 110), 35, "navy")),
+    "a heart": badge(lambda page: page.polygon(HEART, "red")),
+    "a pentagon": badge(lambda page: page.regular_polygon((96, 110, 40), 5, fill="red")),
+    "a number": badge(lambda page: page.text((60, 50), "8", "navy", font_size=110, stroke_width=3)),
+    "a print": ImageOps.expand(scene(size=(70, 60)), (61, 98), "white"),
+    "a blur": shirt((150, 150, 150)).filter(ImageFilter.GaussianBlur(8)),
+}
+
+
+@pytest.mark.parametrize("name", NO_CLOTHES)
+def test_a_badge_a_print_or_a_blur_is_not_worn(name, request):
+    if name in ("a heart", "a pentagon"):
+        request.applymarker(pytest.mark.xfail(strict=True, reason="it is taken for a top"))
+    assert refusal(NO_CLOTHES[name]) in ("no_garment", "not_a_top")
 
 
 UNUSABLE = {

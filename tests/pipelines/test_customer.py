@@ -47,6 +47,17 @@ def test_doubt_is_a_refusal(bodies, things, code):
     assert outcome(bodies, things) == code
 
 
+@pytest.mark.parametrize(
+    "spills", [[np.s_[60:110, 70:121]], [np.s_[:167, 70:121], np.s_[130:136, 40:70]]]
+)
+def test_a_pose_whose_mask_spills_onto_a_neighbour_does_not_explain_them(spills):
+    search = StandInSearch(PHOTO, [body(1.3, (-45, 0))], [(220, 0, 375, 333)])
+    for spill in spills:
+        search.bodies[0].region[spill] = True
+    with pytest.raises(InputError, match=r"unclear whom|more than one"):
+        find_customer(search)
+
+
 def test_a_small_thing_on_the_wall_is_no_rival():
     assert outcome([CUSTOMER], [(550, 50, 700, 230)]) == 238
 

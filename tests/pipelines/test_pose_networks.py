@@ -213,7 +213,7 @@ def test_the_customer_is_dressed_or_nobody(model, reference_data):
 def test_the_wrong_one_is_never_dressed_in_collages(model, reference_data):
     from benchmarks.collages import CLEAR, collages, verdict
 
-    verdicts = [(each.kind, verdict(model, each)) for each in collages(reference_data, 1, 27)]
+    verdicts = [(each.kind, verdict(model, each)) for each in collages(reference_data, 1, 30)]
     assert "wrong" not in {what for _, what in verdicts}
     assert np.mean([what == "served" for kind, what in verdicts if kind in CLEAR]) >= 0.85
 

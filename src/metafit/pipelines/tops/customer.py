@@ -1,6 +1,6 @@
 """Choosing whom to dress from every figure in a photo, and telling a wearer from a garment.
 
-The thresholds were chosen on seed 0 of benchmarks/collages.py, and on VITON's people and garments.
+The thresholds were chosen on benchmarks/collages.py, and on VITON's people and garments.
 """
 
 import math
@@ -33,7 +33,7 @@ def find_customer(search: Search) -> Body | None:
     body, *others = sorted(bodies, key=lambda body: -len(_rows(body.region)))
     if any(_rivals(other.region, body, other.torso) for other in others + _beside(search, body)):
         raise InputError(FAULTS["several_people"], "several_people")
-    if any(_rivals(figure, body) for figure in unposed):
+    if _covers_two(search, body) or any(_rivals(figure, body) for figure in unposed):
         raise InputError(FAULTS["person_unclear"], "person_unclear")
     fault = fault_of(body, search.size)
     if fault in ("back_view", "side_view") or not (fault or body.shows_face or body.is_headless):
@@ -101,6 +101,15 @@ def _rivals(figure: Region, body: Body, torso: float = 0) -> bool:
     return len(rows) > (0.25 if is_near else 0.5) * len(own) or torso > 0.8 * body.torso
 
 
+def _covers_two(search: Search, body: Body) -> bool:
+    """Tell whether one pose was stretched over two trunks, as of headless people who touch."""
+    across, down = search.grid_to_photo.zoom
+    top = max(0, int(body.between(Joint.LEFT_SHOULDER)[1] / down))
+    rows = body.region[top : top + int(body.torso / down)]
+    ends = np.flatnonzero(np.diff(rows.sum(0) > 0.7 * len(rows), prepend=False, append=False))
+    return np.count_nonzero(np.diff(ends)[::2] * across > 0.35 * body.torso) > 1
+
+
 def _beside(search: Search, body: Body) -> list[Body]:
     """Find small people at the foot of a large figure, which blinds the networks to them."""
     box = cv2.boundingRect(body.region.view(np.uint8))
@@ -155,7 +164,8 @@ def _explained(search: Search, marked: Region, known: list[Body]) -> Figures:
             bodies.append(body)
         else:
             unposed.append(piece)
-        left = left & (cv2.dilate((body.region if body else piece).view(np.uint8), disc(4)) == 0)
+        seen = body.region & piece if body else piece  # A pose's mask may spill onto a neighbour.
+        left = left & (cv2.dilate(seen.view(np.uint8), disc(4)) == 0)
     for body in known:
         is_face = body.shows_face or not (body.region & marked).any()
         if is_face and not any(_is_on(body, other) for other in bodies):
