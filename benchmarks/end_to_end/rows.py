@@ -53,7 +53,7 @@ ROWS = [
     Row("run", "one pair", "small", "small"),
     Row("run", "one pair", "phone", "12 MP"),
     Row("run", "folders", "shop", folders=(8, 6), target=1.8),
-    Row("run", "folders", "phone", folders=(4, 6), target=1.8),
+    Row("run", "folders", "phone", folders=(8, 6), target=1.8),
     Row("run", "resume", "shop", folders=(8, 6)),
     Row("run", "sheet and stages", "shop", folders=(2, 2)),
     Row("run", "frame of a clip", "clip", format="mp4"),

@@ -11,8 +11,7 @@ from pathlib import Path
 from metafit import __version__
 from metafit.bundle import Bundle
 from metafit.files import write_atomically
-from metafit.images.encode import FORMATS as FORMATS
-from metafit.images.encode import picture_bytes
+from metafit.images.encode import FORMATS, picture_bytes
 from metafit.sheets import Picture
 
 STAMP_MARK = rb"stamp (\w{32}) (\w{32}) (\w{32}) (?P<checksum>\w{8})"

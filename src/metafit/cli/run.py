@@ -148,8 +148,8 @@ def _pairs(args: argparse.Namespace) -> "Pairs":
 
 def _outputs(args: argparse.Namespace) -> "Outputs":
     from metafit.batch.outputs import Outputs
-    from metafit.batch.stamps import FORMATS
     from metafit.bundle import Bundle
+    from metafit.images.encode import FORMATS
     from metafit.pipelines.settings import Settings
     from metafit.pipelines.table import pipeline_for
 
