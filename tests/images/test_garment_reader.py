@@ -193,6 +193,7 @@ def test_backdrop_inside_a_clear_margin_is_left_out(backdrop, angle):
 
 def test_threads_get_their_own_results():
     photos = [shirt(), trousers().convert("RGB"), shirt().rotate(180), scene()]
+    photos = [np.asarray(photo) for photo in photos]
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(read_cloth, photos * 3)) == [read_cloth(each) for each in photos] * 3
 

@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+import numpy as np
 from PIL import Image
 
 from metafit.images.garment_reader import Kind, read_cloth
@@ -17,7 +18,7 @@ def label(data: Path) -> None:
         if is_held_out(path) or label_of(path).exists():
             continue
         with Image.open(path) as photo:
-            reading = read_cloth(photo.convert("RGB"))
+            reading = read_cloth(np.asarray(photo.convert("RGB")))
         kind = KINDS[path.parent.name]
         agreed = reading.kind == kind or (reading.kind, kind) == (Kind.TOP, Kind.DRESS)
         if agreed and reading.doubt < _MOST_DOUBT:

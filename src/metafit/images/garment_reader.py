@@ -52,9 +52,9 @@ class Reading(NamedTuple):
     """The area that may or may not be cloth, as a share of the mask's."""
 
 
-def read_cloth(image: Pixels | Image.Image, size: Size | None = None) -> Reading:
-    """Read an RGB photo. `size` gives its true proportions, if `image` is squeezed."""
-    whole = part = within(photo := np.asarray(image), max(photo.shape[:2]), size)
+def read_cloth(photo: Pixels, size: Size | None = None) -> Reading:
+    """Read an RGB photo. `size` gives its true proportions, if it is squeezed."""
+    whole = part = within(photo, max(photo.shape[:2]), size)
     logits, kind, pixels, doubled = _look(whole)
     left, top, across, down = cv2.boundingRect(_main_pieces(logits).view(np.uint8))
     span = max(down / NETWORK_SIZE[0], across / NETWORK_SIZE[1])

@@ -107,7 +107,7 @@ def _covers_two(search: Search, body: Body) -> bool:
     top = max(0, int(body.between(Joint.LEFT_SHOULDER)[1] / down))
     rows = body.region[top : top + int(body.torso / down)]
     ends = np.flatnonzero(np.diff(rows.sum(0) > 0.7 * len(rows), prepend=False, append=False))
-    return np.count_nonzero(np.diff(ends)[::2] * across > 0.35 * body.torso) > 1
+    return bool(np.sum(np.diff(ends)[::2] * across > 0.35 * body.torso) > 1)
 
 
 def _beside(search: Search, body: Body) -> list[Body]:
