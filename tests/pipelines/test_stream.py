@@ -132,10 +132,9 @@ def test_a_still_person_is_steady_and_seldom_costs_a_network_run(model, tops):
     assert (RUNS["detector"], RUNS["network"]) == (1, 2)
     single = [next(play(model, tops[0], [frame]))[0] for frame in frames[:8]]
     ours, theirs = (
-        np.mean([abs(middle(a) - middle(b)).max() for a, b in pairwise(x)])
-        for x in (results, single)
+        [abs(middle(a) - middle(b)).max() for a, b in pairwise(x)] for x in (results, single)
     )
-    assert ours < 0.1 * theirs
+    assert max(ours) < 0.25 * np.mean(theirs)
 
 
 def test_the_top_follows_fractions_of_a_pixel_a_zoom_and_a_sudden_step(model, tops):
@@ -144,6 +143,14 @@ def test_the_top_follows_fractions_of_a_pixel_a_zoom_and_a_sudden_step(model, to
     on_body = [(middle(r) - (x, 20)) / scale for r, (x, scale) in zip(results, path, strict=True)]
     assert abs(np.array(on_body) - on_body[0]).max() < 1
     assert RUNS["detector"] == 1
+
+
+def test_the_top_leans_with_the_person(model, tops):
+    turns = [cv2.getRotationMatrix2D((196, 170), 1.5 * n, 1) for n in range(6)]
+    frames = [cv2.warpAffine(filmed(seed=n), turn, (400, 300)) for n, turn in enumerate(turns)]
+    BODIES.update({zlib.crc32(frame): [body(1, (100, 20))] for frame in frames})
+    first, *_, last = map(redness, next(play(model, tops[0], frames)))
+    assert abs(cv2.warpAffine(first, turns[-1], (400, 300)) - last).sum() < 0.04 * first.sum()
 
 
 def test_a_hand_stays_in_front_and_leaves_no_trail(model, tops):

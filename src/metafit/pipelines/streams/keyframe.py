@@ -59,8 +59,14 @@ class Keyframe:
             shown = np.maximum(mixed.shown, (mixed.shown + layers.shown) / 2)
             self.first = mixed._replace(places=places, shown=shown)
 
-    def carried_to(self, picture: Pixels, seconds: float) -> Carried:
-        """Move the layers to a later picture, whose frame has followed the trunk."""
+    def carried_to(self, picture: Pixels, turn: float, seconds: float) -> Carried:
+        """Move the layers to a later picture, whose frame has followed the trunk but for `turn`."""
+        if turn:  # The frame stays upright, so a lean is taken out of the picture and put back.
+            middle, cos, sin = np.divide(picture.shape[1::-1], 2), math.cos(turn), math.sin(turn)
+            axes = np.array([[cos, -sin], [sin, cos]])
+            lean = Affine(axes, middle - axes @ middle)
+            upright = lean.sample(picture, self._figure.shape, extend=True)
+            return self.carried_to(upright, 0, seconds).reframed(lean.inverse())
         left = math.exp((self.seconds - seconds) / _SETTLING)
         layers = self.first.each(lambda a, b: cv2.addWeighted(a, left, b, 1 - left, 0), self._new)
         changes = self.reference.changes(picture)

@@ -1,5 +1,6 @@
 """How a person has moved between two pictures in the network's frame."""
 
+import math
 from typing import Any
 
 import cv2
@@ -13,6 +14,7 @@ from metafit.pipelines.tops.pose import Floats
 from metafit.pipelines.tops.tailoring import Mask
 
 _FEWEST_POINTS = 6
+_TURNS_NOISE = math.radians(0.3)
 _NOISE, _MOVEMENT = 5, 14  # levels of difference, in a mean over a few pixels
 
 
@@ -27,8 +29,8 @@ class Reference:
             self._grey, 60, 0.002, 9 * self._unit, mask=trunk.view(np.uint8)
         )
 
-    def found_in(self, picture: Pixels) -> Affine | None:
-        """Give the trunk's shift and zoom from here to `picture`, or None if it is not there."""
+    def found_in(self, picture: Pixels) -> tuple[Affine, float] | None:
+        """Give the trunk's shift and zoom, then its turn about the middle in radians."""
         if self._points is None:
             return None
         grey, start = _grey(picture), self._points
@@ -41,8 +43,9 @@ class Reference:
         matrix, agree = cv2.estimateAffinePartial2D(start, end, ransacReprojThreshold=self._unit)
         if agree.sum() < _FEWEST_POINTS or not 0.7 < (zoom := np.hypot(*matrix[:, 0])) < 1.4:
             return None
-        middle = np.divide(grey.shape[::-1], 2)  # The frame stays upright, so a lean is left out.
-        return Affine.scaling(zoom, matrix @ (*middle, 1) - zoom * middle)
+        middle, turn = np.divide(grey.shape[::-1], 2), math.atan2(matrix[1, 0], matrix[0, 0])
+        moved = Affine.scaling(zoom, matrix @ (*middle, 1) - zoom * middle)
+        return moved, math.copysign(max(0, abs(turn) - _TURNS_NOISE), turn)
 
     def changes(self, picture: Pixels) -> Floats:
         """Give 0 where `picture` is the same but for noise, and 1 near whatever has moved."""

@@ -158,11 +158,12 @@ class Stream:
         self._height, size = len(frame), self._model.size
         if self._keyframe is None:
             return None
-        moved = self._keyframe.reference.found_in(framed(frame, self._to_photo, size))
-        if moved is None:
+        found = self._keyframe.reference.found_in(framed(frame, self._to_photo, size))
+        if found is None:
             return None
+        moved, turn = found
         self._to_photo = moved.then(self._to_photo)
-        return self._keyframe.carried_to(framed(frame, self._to_photo, size), self._clock)
+        return self._keyframe.carried_to(framed(frame, self._to_photo, size), turn, self._clock)
 
     def _is_due(self, carried: Carried | None) -> bool:
         if not (self._keyframe and carried) or self._has_changed:
