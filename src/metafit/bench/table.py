@@ -151,7 +151,9 @@ def compare_bundles(
         progress(bundles.items(), "measuring memory", len(bundles))
     ):
         ratios = np.divide(seconds[name], seconds[next(iter(bundles))])
-        # Only now: this process has left the GPU, and no bundle is compiled for the first time.
+        # Compiling takes memory too, so the child must find every network in the disk's cache.
+        for helper in bundle.manifest.networks.keys() - {bundle.job}:
+            options.open(bundle.for_job(helper)).close()
         host_bytes, device_bytes = peak_bytes(bundle.folder, options)
         row = Row(
             name=name,
