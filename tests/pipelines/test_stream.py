@@ -187,7 +187,7 @@ def test_nothing_outlasts_a_cut(model, tops):
 
 
 def test_a_bystander_changes_nothing_and_one_in_front_does_not_keep_the_top(model, tops):
-    frames = [filmed(other=260 - 10 * n if 0 < n < 36 else None, seed=n) for n in range(50)]
+    frames = [filmed(other=max(-45, 260 - 10 * n) if n else None, seed=n) for n in range(50)]
     results, opacities, problems = play(model, tops[0], frames, [n / 15 for n in range(50)])
     assert opacities[:7] == [1] * 7
     assert {"several_people", "person_unclear"} & {*problems}
@@ -196,7 +196,8 @@ def test_a_bystander_changes_nothing_and_one_in_front_does_not_keep_the_top(mode
 
 
 def test_a_change_of_light_is_not_taken_for_someone_else(model, tops):
-    frames = [np.uint8(filmed(seed=n) * (1 + 0.04 * n)) for n in range(11)]
+    gains = [*np.linspace(1, 1.4, 8), 1, 0.6, 0.3]
+    frames = [np.uint8(filmed(seed=n) * gain) for n, gain in enumerate(gains)]
     BODIES.update({zlib.crc32(frame): [body(1, (100, 20))] for frame in frames})
     assert list(play(model, tops[0], frames))[1] == [1] * 11
 

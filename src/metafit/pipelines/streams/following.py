@@ -16,6 +16,7 @@ from metafit.pipelines.tops.pose import Body, Floats, Joint, PoseNetworks, Searc
 
 _NOBODY = "nobody is in view; face the camera, and show your chin, shoulders and hips", "no_person"
 _HIDDEN = FAULTS["person_unclear"], "person_unclear"
+CROWDED = ("several_people", "person_unclear")
 _BETWEEN_SEARCHES, _BETWEEN_FULL_SEARCHES, _LONGEST_WAIT = 0.24, 2, 1.5  # seconds
 _SMALLEST_CUT = 0.05  # of the picture; a cut may change only the person
 _SMALL = (96, 72)  # a frame that is large enough for a thumbnail
@@ -41,6 +42,7 @@ class Follower:
     def __init__(self, networks: PoseNetworks) -> None:
         self._networks, self._refusal, self._is_trusted = networks, _NOBODY, True
         self._looks: Looks | None = None
+        self._last_joints: Vector | None = None
         self._searched_at = self._fully_searched_at = self._seen_at = -math.inf
         self._searched_in_vain: Floats | None = None  # a thumbnail of that frame
         self._thumbnail, self._motion = thumbnail(np.zeros((1, 1, 3), np.uint8), 32), 0.0
@@ -67,8 +69,15 @@ class Follower:
             body = self._searched(search, frame, seconds, expected)
         if body is None:
             raise InputError(*self._refusal, "person")
+        if not self._is_awaited(seconds):
+            self._looks = Looks(frame, _small_frame(frame, body), seconds)
         self._searched_in_vain, self._seen_at = None, seconds
+        self._last_joints = body.joints.astype(np.float64)
         return body
+
+    def _is_awaited(self, seconds: float) -> bool:
+        """Tell whether the customer was seen lately, and since the last cut."""
+        return seconds < self._seen_at + _LONGEST_WAIT
 
     def _followed(self, search: Search, expected: Vector) -> Body | None:
         body = search.by_crop(*expected[Joint.CROP : Joint.CROP + 2])
@@ -76,7 +85,8 @@ class Follower:
             self._refusal = _NOBODY
         elif fault := fault_of(body, search.size):
             self._refusal = FAULTS[fault], fault
-            self._is_trusted = fault not in ("side_view", "back_view")
+            if fault in ("side_view", "back_view"):
+                self._is_trusted, self._last_joints = False, None
         else:
             return body
         return None
@@ -93,24 +103,19 @@ class Follower:
         self, search: Search, frame: Pixels, seconds: float, expected: Expected | None
     ) -> Body | None:
         body, refusal = self._anyone(search, seconds)
+        is_crowded = refusal[1] in CROWDED
+        if is_crowded and self._last_joints is not None:  # They may still be where they were.
+            body = self._followed(search, self._last_joints)
         if body and (expected is None or _is_near(body, expected.joints)):
-            if self._accepts(frame, body, seconds):
+            awaited = self._looks if is_crowded or self._is_awaited(seconds) else None
+            if not awaited or awaited.recognises(frame, _small_frame(frame, body), seconds):
                 self._is_trusted = True
                 return body
-            refusal = _HIDDEN
+            refusal = refusal if is_crowded else _HIDDEN
         if expected is None or (not self._is_trusted and refusal is not _NOBODY):
             self._refusal = refusal
         self._searched_in_vain = self._thumbnail
         return None
-
-    def _accepts(self, frame: Pixels, body: Body, seconds: float) -> bool:
-        """Take someone in other clothes for the customer, unless the old one may be behind them."""
-        picture = framed(frame, usual_frame(body, _SMALL), _SMALL)
-        if not (self._looks and self._looks.recognises(frame, picture, seconds)):
-            if seconds < self._seen_at + _LONGEST_WAIT:
-                return False
-            self._looks = Looks(frame, picture, seconds)
-        return True
 
     def _anyone(self, search: Search, seconds: float) -> tuple[Body | None, tuple[str, str]]:
         """Find the customer, or give the message and the code for there being none."""
@@ -137,6 +142,10 @@ def held_frame(followed: Affine, usual: Affine, size: tuple[int, int]) -> Affine
         usual.axes + kept * (followed.axes - usual.axes),
         usual.shift + kept * (followed.shift - usual.shift),
     )
+
+
+def _small_frame(frame: Pixels, body: Body) -> Pixels:
+    return framed(frame, usual_frame(body, _SMALL), _SMALL)
 
 
 def _glimpses_anyone(search: Search) -> bool:

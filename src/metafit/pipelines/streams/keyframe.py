@@ -47,7 +47,9 @@ class Keyframe:
         if before and (steady := trunk & (before.changes < 0.5)).sum() > 0.25 * trunk.sum():
             trunk = steady  # The rest may be a hand, or someone who walks by.
         self.reference = Reference(scene.framed, trunk)
-        # A hand that passes before the chest must not drag the print along.
+        # A hand that passes before the chest must not drag the print along, nor tear the hem.
+        left, top, width, height = cv2.boundingRect(torso.view(np.uint8))
+        torso[top + height // 2 :, max(0, left - width // 10) : left + width + width // 10] = True
         self._loose = 1 - cv2.blur(torso.astype(np.float32), (round(15 * unit),) * 2)
         self._figure, self._new = scene.figure > 0, layers
         self.first = layers

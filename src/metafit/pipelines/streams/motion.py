@@ -33,7 +33,14 @@ class Reference:
         """Give the trunk's shift and zoom, then its turn about the middle in radians."""
         if self._points is None:
             return None
-        grey, start = _grey(picture), self._points
+        grey = _grey(picture)
+        if found := self._found_in(grey):
+            return found
+        exposure = float(np.median((self._grey[::4, ::4] + 1.0) / (grey[::4, ::4] + 1.0)))
+        return self._found_in(cv2.convertScaleAbs(grey, alpha=exposure))
+
+    def _found_in(self, grey: Any) -> tuple[Affine, float] | None:
+        start = self._points
         end, found = _tracked(self._grey, grey, start)
         back, found_again = _tracked(grey, self._grey, end)
         is_sure = found & found_again & (np.abs(back - start).max((1, 2)) < self._unit)

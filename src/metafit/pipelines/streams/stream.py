@@ -16,7 +16,7 @@ from metafit.images.decode import Pixels
 from metafit.pipelines.model import Model
 from metafit.pipelines.protocol import Prepared
 from metafit.pipelines.settings import Settings
-from metafit.pipelines.streams.following import Expected, Follower, held_frame
+from metafit.pipelines.streams.following import CROWDED, Expected, Follower, held_frame
 from metafit.pipelines.streams.keyframe import Carried, Keyframe
 from metafit.pipelines.table import pipeline_for
 from metafit.pipelines.tops.composite import composite
@@ -202,9 +202,10 @@ class Stream:
         else:
             self._doubted_since = min(self._doubted_since, self._clock)
             # The top must not linger on someone who has stepped in front.
-            is_hidden = self._doubt.code in ("several_people", "person_unclear")
+            is_hidden = self._doubt.code in CROWDED
             overdue = self._clock - self._doubted_since - (0 if is_hidden else _PATIENCE)
-            self._strength = max(0, min(self._strength, 1 - overdue / _FADE))
+            unseen = self._strength - (0 if is_placed else step / _FADE)  # so that it fades back in
+            self._strength = max(0, min(unseen, 1 - overdue / _FADE))
         if not self._strength:
             self._keyframe = None
         self.opacity = float(self._strength if is_placed else 0)
