@@ -38,6 +38,7 @@ PUBLIC = {
         "person_pixels": "source size fit",
         "garment_pixels": "source mask size fit",
     },
+    "metafit.video": {"dress_clip": "model clip garment output mask"},
     "metafit.models.checkpoint": {
         "load_checkpoint": "paths corners allow_changed_source network trainable",
         "save_checkpoint": "network path size",

@@ -41,7 +41,7 @@ def run(tmp_path, monkeypatch, capsys):
 
     def run(*options, engine="bundle", model=None):
         if model:
-            monkeypatch.setattr("metafit.cli.run_clip.load_model", lambda *_: nullcontext(model))
+            monkeypatch.setattr("metafit.cli.run_clip._load", lambda *_: nullcontext(model))
         usual = ["--person", "me.MOV", "--garment", "shirt.png", "-o", "out.mp4"]
         try:
             status = main(["--engine", str(engine), *usual, *options])
@@ -70,6 +70,7 @@ def test_it_says_how_many_frames_were_left_undressed_and_why(run):
         (["--person", "shirt.png"], 1, "it is a photo"),
         (["--person", "gone.mp4"], 1, "gone.mp4: No such file"),
         (["--garment", "."], 1, "one garment's photo"),
+        (["--person", "."], 1, "one clip and one garment's photo"),
         (["--sheet"], 2, "--sheet is for photos"),
         (["--ray"], 2, "--ray is for photos"),
     ],
@@ -80,7 +81,8 @@ def test_mistakes_are_named_before_a_bundle_is_opened(options, status, cause, ru
     assert sorted(path.name for path in Path().iterdir()) == ["me.MOV", "shirt.png"]
 
 
-def test_a_bundle_that_cannot_follow_a_person_says_so(run, bundle):
+def test_a_bundle_that_cannot_follow_a_person_says_so_before_loading(run, bundle, monkeypatch):
+    monkeypatch.setattr("metafit.pipelines.tryon.TryOn.open", None)
     status, said = run("--fit", "pad", engine=bundle)
     assert (status, "video needs" in said) == (1, True), said
     assert not Path("out.mp4").exists()

@@ -4,10 +4,14 @@ import argparse
 import logging
 import sys
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from metafit.cli.common import load_model
+from metafit.cli.common import settings_of
 from metafit.errors import InputError
 from metafit.progress import counted, printable
+
+if TYPE_CHECKING:
+    from metafit.pipelines.tryon import TryOn
 
 log = logging.getLogger(__name__)
 
@@ -17,25 +21,22 @@ _SUFFIXES = {".mp4", ".m4v", ".mov", ".3gp", ".webm", ".mkv", ".avi", ".ts", ".m
 
 def asks_for_clip(args: argparse.Namespace) -> bool:
     """Tell whether the person, or else the result, is named as a video file."""
-    if not args.person or args.person.is_dir():
-        return False
-    return _is_clip(args.person) or _is_clip(Path(args.output))
+    return bool(args.person) and (_is_clip(args.person) or _is_clip(Path(args.output)))
 
 
 def run_clip(args: argparse.Namespace) -> int:
     """Dress the person in a clip, and say which frames were left undressed."""
     from metafit.datasets.pairs import garments_with_masks
-    from metafit.pipelines.tryon import TryOn
     from metafit.video import dress_clip
     from metafit.video.clip import Clip
     from metafit.video.dressing import check_output
 
-    if args.garment.is_dir():
-        raise InputError(f"a clip takes one garment's photo, not a folder such as {args.garment}")
+    for folder in filter(Path.is_dir, (args.person, args.garment)):
+        raise InputError(f"video needs one clip and one garment's photo; {folder} is a folder")
     [(garment, mask)] = garments_with_masks(args.garment, args.mask)
     clip = Clip.survey(args.person)  # Both checks come before the model, which loads slowly.
     check_output(output := Path(args.output), args.person, garment, mask)
-    with load_model(args, TryOn) as model:
+    with _load(args) as model:
         report = dress_clip(model, clip, garment, output, mask)
     for cause in report.undressed:
         frames = f"{counted(cause.frames, 'frame')}, first at {cause.first_seconds:.1f} s"
@@ -52,6 +53,17 @@ def warn_of_clips(people: Path) -> None:
     if names:
         message = "skipping %s in %s, such as %s; give --person one clip at a time"
         log.warning(message, counted(len(names), "clip"), people, printable(names[0]))
+
+
+def _load(args: argparse.Namespace) -> "TryOn":
+    """Load the model, but first refuse a bundle that cannot dress a video."""
+    from metafit.bundle import Bundle
+    from metafit.pipelines.streams.stream import require_streamable
+    from metafit.pipelines.tryon import TryOn
+
+    bundle = Bundle.open(args.engine)
+    require_streamable(bundle, settings := settings_of(args, bundle))
+    return TryOn.open(bundle, settings, args.backend, args.device, args.threads)
 
 
 def _is_clip(path: Path) -> bool:
