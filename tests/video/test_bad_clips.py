@@ -15,6 +15,7 @@ from metafit.video import clip as limits
 from metafit.video import dress_clip, dressing, pictures
 
 NOISE = np.random.default_rng(0).integers(0, 256, (12, 48, 64, 3), np.uint8)
+DOLBY_UNIT = bytes([62 << 1, 1, 25, *[4] * 8, 0x80])  # HEVC's NAL type 62, with nothing to apply
 KINDS = {
     "index_last.mp4": {},
     "index_first.mp4": {"options_of_file": {"movflags": "faststart"}},
@@ -22,6 +23,8 @@ KINDS = {
     "a.mkv": {},
     "recording.webm": {"codec": "libvpx", "options_of_file": {"live": "1"}},
     "a.avi": {},
+    "a.ts": {"codec": "libx265"},  # whose decoder says nothing of half a frame
+    "a.m2ts": {},
 }
 
 
@@ -31,10 +34,11 @@ def noisy_clip(path, options_of_file=None, **options):
 
 def assert_refused(clip, match, model=None, error=InputError):
     (output := clip.with_name("out.mp4")).write_bytes(b"an earlier result")
-    before = sorted(clip.parent.iterdir()), threading.active_count()
+    before = sorted(clip.parent.iterdir())
     with pytest.raises(error, match=match) as caught:
         dress_clip(model or Onlooker(), clip, "shirt", output)
-    assert (sorted(clip.parent.iterdir()), threading.active_count()) == before
+    assert sorted(clip.parent.iterdir()) == before
+    assert not any(thread.name.startswith("metafit-clip") for thread in threading.enumerate())
     assert output.read_bytes() == b"an earlier result"
     return caught.value
 
@@ -70,6 +74,38 @@ def test_a_cut_between_two_frames_is_found(tmp_path):
     with av.open(str(clip)) as container:
         os.truncate(clip, container.streams.video[0].index_entries[10].pos)
     assert_refused(clip, "damaged or cut short")
+
+
+def test_damaged_sound_is_not_copied(tmp_path):
+    clip = make_clip(tmp_path / "a.mp4", sound=("aac", 48_000, "stereo"))
+    with av.open(str(clip)) as container, clip.open("r+b") as file:
+        file.seek((entry := container.streams.audio[0].index_entries[15]).pos)
+        file.write(b"\x55" * entry.size)
+    assert_refused(clip, "damaged or cut short")
+
+
+@pytest.mark.parametrize(("matrix", "name"), [(8, "YCgCo"), (14, "ICtCp"), (15, "Dolby Vision")])
+def test_colours_that_cannot_be_converted_are_refused_by_name(matrix, name, tmp_path):
+    assert_refused(
+        make_clip(tmp_path / "a.mp4", codec="libx265", tags={"colorspace": matrix}), name
+    )
+
+
+def test_dolby_vision_is_refused_only_without_ordinary_hdr_underneath(tmp_path):
+    def dolby_clip(name, **tags):
+        plain = make_clip(tmp_path / "plain.mp4", codec="libx265", tags=tags)
+        with av.open(str(plain)) as source, av.open(str(tmp_path / name), "w") as output:
+            stream = output.add_stream_from_template(source.streams.video[0])
+            for old in filter(lambda packet: packet.size, source.demux()):
+                packet = av.Packet(bytes(old) + len(DOLBY_UNIT).to_bytes(4) + DOLBY_UNIT)
+                packet.pts, packet.dts, packet.is_keyframe = old.pts, old.dts, old.is_keyframe
+                packet.stream, packet.time_base = stream, old.time_base
+                output.mux(packet)
+        return tmp_path / name
+
+    assert_refused(dolby_clip("5.mp4", colorspace=2), "Dolby Vision profile 5")
+    phones = dolby_clip("8.mp4", colorspace=9, color_primaries=9, color_trc=18)
+    assert dress_clip(Onlooker(), phones, "shirt", tmp_path / "out.mp4").frames == 12
 
 
 @pytest.mark.parametrize(

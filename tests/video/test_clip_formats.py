@@ -1,5 +1,6 @@
 """Files as phones and browsers make them come out looking and sounding the same."""
 
+import struct
 from fractions import Fraction
 
 import av
@@ -184,6 +185,8 @@ def test_what_an_edit_list_hides_stays_hidden(tmp_path):
     assert result.times == pytest.approx(np.arange(12) * 0.04)
     assert result.beep == pytest.approx(BEEP_SECONDS, abs=0.003)
     assert_colours(result)
+    with av.open(str(tmp_path / "o.mp4")) as container:
+        assert next(container.demux(audio=0)).pts / 48_000 > -0.07
 
 
 @pytest.mark.parametrize(
@@ -195,6 +198,10 @@ def test_what_an_edit_list_hides_stays_hidden(tmp_path):
         ("late_sound.mov", ("pcm_s16le", 16_000, "mono"), (0.2, 0.5), 0, ".mov"),
         ("late_picture.mp4", ("aac", 48_000, "stereo"), (0, 0.5), 200, ".mp4"),
         ("both_late.mkv", ("pcm_s24le", 96_000, "stereo"), (0.1, 0.5), 160, ".mp4"),
+        ("late_sound.mp4", ("aac", 44_100, "mono"), (0.2, 0.5), 0, ".mp4"),
+        ("both_late.mov", ("aac", 44_100, "stereo"), (0.2, 0.5), 120, ".mp4"),
+        ("gap.mp4", ("aac", 48_000, "stereo"), (0, 0.1, 0.2, 0.5), 0, ".mp4"),
+        ("b_frames.avi", ("pcm_s16le", 48_000, "mono"), (0, 0.5), 0, ".mp4"),
         ("gap.mkv", ("libopus", 48_000, "stereo"), (0, 0.1, 0.2, 0.5), 0, ".mp4"),
     ],
 )
@@ -205,6 +212,34 @@ def test_the_sound_stays_in_step(name, sound, sound_times, first_frame, suffix, 
     assert result.beep - result.times[0] == pytest.approx(0.3 - first_frame / 1000, abs=0.003)
     start = min(sound_times[0], first_frame / 1000)
     assert result.beep == pytest.approx(BEEP_SECONDS - start, abs=0.01)
+
+
+def test_sound_that_an_edit_list_splices_stays_in_step(tmp_path):
+    clip = make_clip(tmp_path / "a.mp4", sound=("aac", 48_000, "mono"), sound_times=(0.1, 0.5))
+    content = bytearray(clip.read_bytes())
+    # It has two edits, a silence and the sound. Now both play sound, with 0.12 s cut between them.
+    entries = content.rindex(b"elst") + 8
+    assert struct.unpack_from(">i4xi", content, entries) == (2, -1)
+    struct.pack_into(">i", content, entries + 8, 0)
+    struct.pack_into(">i", content, entries + 20, 9_600)
+    clip.write_bytes(content)
+    assert result_of(clip).beep == pytest.approx(0.1, abs=0.025)
+
+
+@pytest.mark.parametrize("suffix", [".mp4", ".mov"])
+def test_a_phones_sound_is_copied_without_its_metadata(suffix, tmp_path):
+    def label(container, _):
+        container.streams.audio[0].metadata["handler_name"] = "Secret"
+
+    def sound_of(path):
+        with av.open(str(path)) as container:
+            return [(packet.pts, bytes(packet)) for packet in container.demux(audio=0)]
+
+    clip = make_clip(tmp_path / "a.mov", sound=("aac", 44_100, "stereo"), prepare=label)
+    dress_clip(Onlooker(), clip, "shirt", output := tmp_path / f"o{suffix}")
+    assert sound_of(output) == sound_of(clip)
+    assert b"Secret" in clip.read_bytes()
+    assert b"Secret" not in output.read_bytes()
 
 
 @pytest.mark.parametrize("name", ["a.mov", "a.mp4"])

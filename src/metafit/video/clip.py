@@ -14,7 +14,7 @@ from metafit.errors import InputError
 from metafit.files import is_stream
 from metafit.images import PHOTO_SUFFIXES
 from metafit.images.sources import blaming
-from metafit.video.matroska import is_whole
+from metafit.video.structure import is_whole
 
 LONGEST_SECONDS = 3600
 MOST_FRAMES = 216_000
@@ -50,7 +50,7 @@ class Clip:
             video, sound = _video_of(container), _sound_of(container)
             check_size(video.height or SHORTEST_SIDE, video.width or SHORTEST_SIDE)
             check_length(video.frames, (video.duration or 0) * (video.time_base or 0))
-            if "matroska" in container.format.name and not is_whole(path):
+            if not is_whole(path, container.format.name):
                 raise damaged("part of the file is missing or altered")
             listed = sum(entry.size > 0 and not entry.is_discard for entry in video.index_entries)
             frames, seconds = _measure(container, video)

@@ -15,7 +15,6 @@ from metafit.pipelines.tryon import AnyPhoto, Photo, TryOn
 from metafit.progress import counted, counting
 from metafit.video.clip import Clip
 from metafit.video.pictures import Picture, read_pictures
-from metafit.video.sound import read_sound
 from metafit.video.writing import FORMATS, write_clip
 
 _FRAMES_AHEAD = 3
@@ -74,10 +73,9 @@ def dress_clip(
         plain = stack.enter_context(closing(read_pictures(clip, model.settings.max_side)))
         first = next(plain)
         start = first.seconds if clip.sound_start is None else min(first.seconds, clip.sound_start)
-        sound = stack.enter_context(closing(read_sound(clip, start)))
         decoded = stack.enter_context(closing(_ahead(chain([first], plain))))
         pictures = stack.enter_context(closing(_ahead(map(dressed, decoded))))
-        write_clip(draft, FORMATS[output.suffix.lower()], pictures, sound, start, clip.rate)
+        write_clip(draft, FORMATS[output.suffix.lower()], pictures, clip, start)
 
         undressed = [
             Undressed(code, firsts[code][0], frames, firsts[code][1])

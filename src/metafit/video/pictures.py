@@ -12,6 +12,7 @@ import numpy as np
 from av.filter import Graph
 
 from metafit.bundle.signature import Size
+from metafit.errors import InputError
 from metafit.images.decode import Pixels
 from metafit.machine import usable_cores
 from metafit.video.clip import DECODER_OPTIONS, Clip, check_length, check_size, damaged, reading
@@ -24,6 +25,15 @@ _EXACT = "bicubic+accurate_rnd+full_chroma_int"  # The default darkens by up to 
 _UNSPECIFIED, _BT709, _BT601, _SRGB = 2, 1, 6, 13  # code points of ITU-T H.273
 _BT601_MATRICES = (5, _BT601)
 _VIDEO_CURVES = (_BT709, _UNSPECIFIED, _BT601, 14, 15)
+_UNSUPPORTED_MATRICES = {
+    8: "YCgCo",
+    10: "BT.2020 with constant luminance",
+    11: "SMPTE ST 2085",
+    12: "a chromaticity-derived matrix",
+    13: "a chromaticity-derived matrix",
+    14: "ICtCp",
+    15: "Dolby Vision's IPT",
+}
 
 
 class Picture(NamedTuple):
@@ -89,13 +99,17 @@ def _decoded(
     if decoder.name != "h264":  # which marks damaged frames, and would stop at harmless faults too
         decoder.options["err_detect"] = "explode"
     stated = decoder.colorspace, decoder.color_range
+    # AVI has only the times of decoding, which B-frames put ahead of the times of showing.
+    delay = decoder.reorder_depth * usual if stream.container.format.name == "avi" else 0
     first = last = None
     for number, frame in enumerate(f for packet in packets for f in packet.decode()):
         if frame.is_corrupt:
             raise damaged(f"frame {number + 1} has errors")
         check_size(frame.height, frame.width)
+        if not number:
+            _check_colours(frame)
         if (stamp := frame.best_effort_timestamp) is not None:
-            time = round(stamp * unit / TICK)
+            time = round((stamp * unit - delay) / TICK)
         else:
             time = 0 if last is None else last + round(usual / TICK)
         if last is not None and (last - time) * TICK > 1:
@@ -110,6 +124,16 @@ def _decoded(
         if frame.colorspace == _UNSPECIFIED:  # Guess as Chromium does.
             frame.colorspace = _BT709 if frame.height >= 720 and decoder.name != "vp9" else _BT601
         yield frame
+
+
+def _check_colours(frame: av.VideoFrame) -> None:
+    """Raise InputError if FFmpeg would fail to convert a frame to RGB, or get it wrong."""
+    name = _UNSUPPORTED_MATRICES.get(frame.colorspace)
+    # A phone's Dolby Vision is ordinary HDR underneath, and is tagged as that.
+    if frame.colorspace == _UNSPECIFIED and "DOVI_RPU_BUFFER" in frame.side_data:
+        name = "Dolby Vision profile 5"
+    if name:
+        raise InputError(f"its colours are stored as {name}; export it as SDR, HLG or HDR10")
 
 
 def _kind(frame: av.VideoFrame) -> tuple[object, ...]:

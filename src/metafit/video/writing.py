@@ -3,19 +3,20 @@
 import heapq
 from collections import deque
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from fractions import Fraction
 from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import av
 from av.container import OutputContainer
 from av.video.reformatter import ColorRange, Colorspace, Interpolation, VideoReformatter
 
 from metafit.machine import usable_cores
+from metafit.video.clip import Clip
 from metafit.video.pictures import TICK, Picture
-from metafit.video.sound import RATE, Samples
+from metafit.video.sound import Packets, sound_track
 
 
 class Format(NamedTuple):
@@ -39,27 +40,18 @@ _INDEX_FIRST = {"movflags": "+faststart", "movie_timescale": str(TICK.denominato
 _BT709 = 1
 _EXACT = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INP
 
-Packets = Iterator["av.Packet[Any]"]
-
 
 def write_clip(
-    path: Path,
-    kind: Format,
-    pictures: Iterator[Picture],
-    sound: Iterator[Samples],
-    start: Fraction,
-    rate: Fraction,
+    path: Path, kind: Format, pictures: Iterator[Picture], clip: Clip, start: Fraction
 ) -> None:
-    """Write a file that begins at `start` on the pictures' clock, as `sound` must.
-
-    `rate` is the average number of frames a second; each picture keeps its own time.
-    """
+    """Write these pictures with `clip`'s sound, from `start` seconds on its clock."""
     container = av.open(f"file:{path}", "w", kind.container, container_options=_INDEX_FIRST)
     try:
-        tracks = _video(container, kind, pictures, start, rate), _sound(container, kind, sound)
-        # The merge starts both tracks, and so adds both streams, before it gives a packet.
-        for packet in heapq.merge(*tracks, key=lambda packet: (packet.pts or 0) * packet.time_base):
-            container.mux(packet)
+        with closing(sound_track(container, kind.sound, clip, start)) as sound:
+            video = _video(container, kind, pictures, start, clip.rate)
+            # The merge starts both tracks, and so adds both streams, before it gives a packet.
+            for packet in heapq.merge(video, sound, key=lambda p: (p.pts or 0) * p.time_base):
+                container.mux(packet)
     except BaseException:
         with suppress(av.FFmpegError):  # It would hide the first error.
             container.close()
@@ -100,18 +92,3 @@ def _video(
         for packet in stream.encode(frame):
             packet.duration = round(durations.popleft() / TICK)
             yield packet
-
-
-def _sound(container: OutputContainer, kind: Format, sound: Iterator[Samples]) -> Packets:
-    if (first := next(sound, None)) is None:
-        return
-    layout = "mono" if len(first) == 1 else "stereo"
-    stream = container.add_stream(kind.sound, RATE, layout=layout, bit_rate=96_000 * len(first))
-    assert isinstance(stream, av.AudioStream)
-    position = 0
-    for samples in chain([first], sound):
-        frame = av.AudioFrame.from_ndarray(samples, "fltp", layout)
-        frame.sample_rate, frame.time_base, frame.pts = RATE, Fraction(1, RATE), position
-        position += frame.samples
-        yield from stream.encode(frame)
-    yield from stream.encode(None)

@@ -1,7 +1,7 @@
-"""A check of a Matroska or WebM file's structure (RFC 8794 and 9559).
+"""Checks that a Matroska, WebM or MPEG-TS file is whole.
 
 FFmpeg skips a damaged part of such a file, and takes an early end for the real one. The duration
-cannot reveal either, since a browser's recording has none.
+cannot reveal either, since MPEG-TS and a browser's recording have none.
 """
 
 import zlib
@@ -10,10 +10,25 @@ from typing import IO
 
 _SEGMENT, _CLUSTER, _CHECKSUM = 0x18538067, 0x1F43B675, 0xBF
 _CHUNK = 1 << 20
+_TS_PACKETS = {188: 0, 192: 4, 204: 0}  # Each length, and where in such a packet its sync byte is.
 
 
-def is_whole(path: Path) -> bool:
-    """Tell whether the file's elements have no gaps, fit in it, and match their checksums."""
+def is_whole(path: Path, container: str) -> bool:
+    """Check a file whose format FFmpeg calls `container`. Those that list their frames pass."""
+    if container == "mpegts":
+        return _ends_with_a_packet(path)
+    return "matroska" not in container or _has_all_elements(path)
+
+
+def _ends_with_a_packet(path: Path) -> bool:
+    with path.open("rb") as file:
+        file.seek(max(path.stat().st_size - 1024, 0))
+        tail = file.read()
+    return any(set(tail[at - length :: -length]) == {0x47} for length, at in _TS_PACKETS.items())
+
+
+def _has_all_elements(path: Path) -> bool:
+    """Tell whether the elements (RFC 9559) have no gaps, fit, and match their checksums."""
     end, cluster_end = path.stat().st_size, 0
     with path.open("rb") as file:
         while file.tell() < end:
