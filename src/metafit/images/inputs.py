@@ -41,10 +41,6 @@ class ReadPhoto:
         height, width = (max(1, round(side * zooms.min())) for side in self.size)
         return np.asarray(self.image.resize((width, height), Image.Resampling.BILINEAR))
 
-    def in_proportion(self) -> Image.Image:
-        """Return `proportioned` as a new image."""
-        return Image.fromarray(self.proportioned())
-
 
 def _photo(decoded: Decoded, longest: int | None = None) -> ReadPhoto:
     return ReadPhoto(colour.srgb(decoded, longest), decoded.size, decoded.orientation)

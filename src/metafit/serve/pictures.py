@@ -2,6 +2,8 @@
 
 import base64
 
+from PIL import Image
+
 from metafit.errors import InputError
 from metafit.images.encode import format_named, picture_bytes
 from metafit.images.inputs import read_photo
@@ -35,6 +37,6 @@ def data_url(picture: Picture, image_format: str) -> str:
 
 def thumbnail(garment: bytes) -> bytes:
     with blaming("garment photo", garment):
-        picture = read_photo(garment, 3 * _THUMBNAIL[0] // 2).in_proportion()
+        picture = Image.fromarray(read_photo(garment, 3 * _THUMBNAIL[0] // 2).proportioned())
     picture.thumbnail(_THUMBNAIL[::-1])
     return encode(picture, "jpeg")
