@@ -120,8 +120,9 @@ def report_path(model, garment, clips):
 def report_speed(model, garment, clips):
     for name, own in clips.items():
         for frames in (own, [*map(at_720p, own)]):
+            timed(one_by_one(model, garment, frames[1:3]))  # A first call sets things up.
             ours = timed(streamed(model, garment, frames))
-            single = timed(one_by_one(model, garment, frames[::8]))
+            single = timed(one_by_one(model, garment, frames[::6]))
             height, width, _ = frames[0].shape
             rate = f"{1 / ours:.1f} frames a second, {ours / single:.2f} of a call's time"
             print(f"{name} at {width} × {height}: {rate}")
