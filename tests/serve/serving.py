@@ -35,6 +35,12 @@ def client_of(url):
     )
 
 
+def metric(client, name):
+    """The value of `metafit_NAME`, with any labels as /metrics writes them."""
+    lines = client.get("/metrics").text.splitlines()
+    return sum(float(line.split()[-1]) for line in lines if line.startswith(f"metafit_{name} "))
+
+
 @contextlib.contextmanager
 def running_server(bundle, *flags, first=""):
     """Yields the process and its URL. `process.printed` gathers its later lines.

@@ -104,6 +104,54 @@ def test_every_garment_gets_an_id_of_its_own(model, tmp_path):
         assert all(picture(client.get(garment["picture"])) for garment in listed)
 
 
+def offered(client, **query):
+    return [garment["id"] for garment in client.get("/garments", params=query).json()["garments"]]
+
+
+def test_an_id_stays_with_its_file_whatever_comes_beside_it(model, tmp_path):
+    def worn(name):
+        return picture(client.post("/tryon", files=PERSON, data={"garment_id": name})).tobytes()
+
+    shirt("red").save(tmp_path / "a.jpg")
+    with TestClient(create_app(model, tmp_path)) as client:
+        red = worn("a")
+        shirt("blue").save(tmp_path / "a.jpeg")
+        assert offered(client) == ["a", "a.jpeg"]
+        assert worn("a") == worn("a.jpg") == red != worn("a.jpeg")
+        (tmp_path / "a.jpg").unlink()
+        assert offered(client) == ["a.jpeg"]
+        assert worn("a") == worn("a.jpeg")
+
+
+def test_names_are_sorted_and_searched_as_a_shopper_expects(model, tmp_path):
+    names = ["anorak", "Cafe\u0301", "Écru", "Søren", "T-shirt", "tank top", "tartan_knit"]
+    names += ["top 2", "Top 10", "Zip"]
+    for name in names:
+        shirt().save(tmp_path / f"{name}.png")
+    with TestClient(create_app(model, tmp_path)) as client:
+        wait_until(lambda: offered(client) == names)
+        assert [offered(client, after=name, limit=1)[0] for name in names[:-1]] == names[1:]
+        searches = {"cafe": 1, "CAFÉ": 1, "ecru": 2, "soren": 3, "tshirt": 4, "t shirt": 4}
+        searches |= {"tank-top": 5, "tanktop": 5, "tank": 5, "knit, tartan": 6, "(zip": 9}
+        for search, index in searches.items():
+            assert offered(client, search=search) == [names[index]]
+
+
+def test_only_what_is_on_offer_is_shown_and_without_its_metadata(model, tmp_path):
+    exif = Image.Exif()
+    exif[0x010E] = "secret"
+    shirt().save(tmp_path / "tee.jpg", comment="secret", exif=exif, xmp=b"secret")
+    scene().save(tmp_path / "staff.jpg")
+    client = TestClient(create_app(model, tmp_path))  # not started, so nothing is checked yet
+    assert client.get("/garments/staff").json()["code"] == "garment_unusable"
+    own = {"garment": (tmp_path / "tee.jpg").read_bytes()}
+    for shown in (client.get("/garments/tee"), client.post("/preview", files=own)):
+        assert picture(shown)
+        assert b"secret" not in shown.content
+    scene().save(tmp_path / "tee.jpg")
+    assert client.get("/garments/tee").json()["code"] == "garment_unusable"
+
+
 PERSON = {"person": PHOTOS["person"]}
 MULTIPART = {"content-type": "multipart/form-data; boundary=b"}
 REFUSED = [
@@ -209,6 +257,9 @@ def test_health_and_documentation(client):
     assert client.get("/healthz").json()["max_batch"] == 3
     body = client.get("/openapi.json").json()["paths"]["/tryon"]["post"]["requestBody"]
     assert "mask" in body["content"]["multipart/form-data"]["schema"]["properties"]
+    schemas = client.get("/openapi.json").json()["components"]["schemas"]
+    assert {"Error", "Garments", "Health", "KeptPerson", "Traced"} <= schemas.keys()
+    assert all(x["description"] for each in schemas.values() for x in each["properties"].values())
     documentation = client.get("/docs").text
     assert "swagger" in documentation
     assert "https://" not in documentation
@@ -228,10 +279,7 @@ def test_the_catalogue_follows_its_folder(model, tmp_path, caplog):
         def worn(name):
             return client.post("/tryon", files=PERSON, data={"garment_id": name})
 
-        def offered():
-            return [garment["id"] for garment in client.get("/garments").json()["garments"]]
-
-        assert (offered(), worn("tee").status_code) == ([], 404)
+        assert (offered(client), worn("tee").status_code) == ([], 404)
         tags = set()
         for colour in ("red", "blue"):  # As a BMP, its size stays the same.
             shirt(colour).save(tmp_path / "tee.bmp")
@@ -246,18 +294,18 @@ def test_the_catalogue_follows_its_folder(model, tmp_path, caplog):
 
         (tmp_path / "new.jpg").write_bytes(b"half a phot")
         wait_until(lambda: "not offering" in caplog.text)  # unasked
-        assert offered() == ["tee"]
+        assert offered(client) == ["tee"]
         assert metrics(client)["metafit_garments", "unusable"] == 1
         shirt().save(tmp_path / "new.jpg")
         mask.save(tmp_path / "tee-mask.png")  # Of two masks, neither is taken.
-        assert (offered(), worn("tee").json()["code"]) == (["new"], "garment_unusable")
+        assert (offered(client), worn("tee").json()["code"]) == (["new"], "garment_unusable")
         (tmp_path / "new.jpg").unlink()
-        assert (offered(), worn("new").status_code) == ([], 404)
+        assert (offered(client), worn("new").status_code) == ([], 404)
         (tmp_path / "tee.bmp").unlink()
-        assert offered() == []  # Its masks are no garments.
+        assert offered(client) == []  # Its masks are no garments.
         (tmp_path / "test_clothes").mkdir()
         shirt().save(tmp_path / "test_clothes/top.png")
-        assert (worn("top").status_code, offered()) == (200, ["top"])
+        assert (worn("top").status_code, offered(client)) == (200, ["top"])
 
 
 def test_a_page_ends_before_the_first_garment_that_is_yet_to_be_checked(
@@ -300,6 +348,18 @@ def test_one_upload_serves_many_garments_until_it_is_deleted(client, model):
     held = metrics(client)
     assert held["metafit_people_bytes",] == 0
     assert held["metafit_cache_bytes",] == 2 * model.bundle.network.encoding_bytes("garment")
+
+
+def test_an_id_of_the_clients_own_can_be_deleted_before_its_photo_comes(client):
+    def add(name):
+        return client.post("/people", files=PERSON, data={"id": name}).json()
+
+    assert add("a" * 32)["id"] == "a" * 32
+    for name in "ab":
+        assert client.delete(f"/people/{name * 32}").status_code == 204
+    assert [add(name)["code"] for name in ("b" * 32, "short")] == ["id_used", "bad_field"]
+    assert metrics(client)["metafit_people_bytes",] == 0
+    assert add(add_person(client))["code"] == "id_used"
 
 
 def test_people_lapse_by_age_and_by_the_budget(model):

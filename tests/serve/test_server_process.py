@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 import httpx
 import pytest
 from drawn_photos import encoded, scene, shirt
-from serving import PATIENCE, client_of, running_server, wait_until
+from serving import PATIENCE, client_of, metric, running_server, wait_until
 
 from metafit.cli.serve import main
 
@@ -51,6 +51,20 @@ def test_stalled_uploads_hold_up_neither_the_queue_nor_sigterm(bundle):
         assert {connection.getresponse().status for connection, _ in stalled} == {408}
         assert process.wait(PATIENCE) == 0
     assert process.printed == []
+
+
+def test_a_large_photo_is_not_kept_for_a_client_that_has_left(bundle):
+    # The padding arrives in one piece, which makes uvicorn stop reading.
+    form = httpx.Request("POST", "/", files={"person": encoded(scene()).ljust(100_000)})
+    with running_server(bundle, "--log-requests") as (process, url):
+        for _ in range(4):
+            connection = http.client.HTTPConnection(*address_of(url), PATIENCE)
+            process.send_signal(signal.SIGSTOP)
+            connection.request("POST", "/people", form.read(), dict(form.headers))
+            connection.close()
+            process.send_signal(signal.SIGCONT)
+        wait_until(lambda: len(process.printed) == 4)
+        assert metric(client_of(url), "people_bytes") == 0
 
 
 def test_an_answer_that_is_never_read_does_not_hold_up_sigterm(bundle):

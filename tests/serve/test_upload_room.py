@@ -25,12 +25,12 @@ def crowd(monkeypatch):
 
     client = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://test")
 
-    async def send(size, stall=False):
+    async def send(size, stall=0):
         form = client.build_request("POST", "/", files={"person": bytes(size)})
 
         async def pieces():
             yield form.read()[:-9]
-            await asyncio.sleep(999 * stall)
+            await asyncio.sleep(stall)
             yield form.read()[-9:]
 
         return (await client.post("/", content=pieces(), headers=form.headers)).status_code
@@ -54,6 +54,18 @@ def test_large_uploads_take_turns_and_small_ones_pass(crowd):
 def test_one_that_stalls_gives_its_room_to_those_that_wait(crowd):
     async def scene(send, _, release):
         release.set()
-        assert await asyncio.gather(send(11_000, stall=True), send(5000)) == [408, 200]
+        assert await asyncio.gather(send(11_000, stall=999), send(5000)) == [408, 200]
+
+    crowd(scene)
+
+
+def test_an_upload_earns_time_with_its_bytes(crowd, monkeypatch):
+    monkeypatch.setattr(uploads, "UPLOAD_SECONDS", 0.05)
+
+    async def scene(send, _, release):
+        release.set()
+        for rate, status in [(1, 200), (10**9, 408)]:
+            monkeypatch.setattr(uploads, "SLOWEST_BYTES_PER_SECOND", rate)
+            assert await send(5000, stall=0.2 if status == 200 else 999) == status
 
     crowd(scene)

@@ -27,7 +27,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--port", type=int, default=8000, help="default: 8000; 0 takes a free one")
     parser.add_argument("--catalog", type=Path, metavar="DIR", help="garments to offer by id")
     parser.add_argument(
-        "--queue", type=positive, metavar="N", help="requests held before a 503 (default: 32)"
+        "--queue",
+        type=positive,
+        metavar="N",
+        help="requests held before a 503 (default: 32, or 2 a core if that is more)",
     )
     parser.add_argument(
         "--max-upload-mb", type=positive, metavar="N", help="for a whole request (default: 64)"
@@ -42,6 +45,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         "--people-minutes", type=positive, metavar="N", help="how long each is kept (default: 30)"
     )
     parser.add_argument(
+        "--mirrors", type=_count, metavar="N", help="live mirrors at once, or 0 (default: 4)"
+    )
+    parser.add_argument(
         "--allow-origin",
         type=_origin,
         action="append",
@@ -52,6 +58,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--log-requests", action="store_true", help="print a line of JSON for each")
     add_common_options(parser)
     return run_command(_serve, parser.parse_args(argv))
+
+
+def _count(text: str) -> int:
+    return 0 if text == "0" else positive(text)
 
 
 def _origin(text: str) -> str:
@@ -83,6 +93,7 @@ def _serve(args: argparse.Namespace) -> int:
         args.cache_mb * 10**6 if args.cache_mb else Limits.cache_bytes,
         args.people_mb * 10**6 if args.people_mb else Limits.people_bytes,
         args.people_minutes * 60 if args.people_minutes else Limits.people_seconds,
+        Limits.mirrors if args.mirrors is None else args.mirrors,
     )
     with hearing_hangups() as hangups, load_model(args, TryOn) as model:
         app = create_app(

@@ -4,13 +4,15 @@ A garment's files are read for every request, so no answer is stale. What runs i
 only decides which garments are offered.
 """
 
+import hashlib
 import logging
 import math
 import threading
 import time
+from bisect import bisect_right
 from collections import deque
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -18,7 +20,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from metafit.datasets.folders import folded, masked_stem, version_of
+from metafit.datasets.folders import masked_stem, version_of
 from metafit.errors import InputError
 from metafit.images.inputs import read_photo
 from metafit.machine import wall_clock
@@ -26,6 +28,7 @@ from metafit.pipelines.settings import Mode
 from metafit.progress import printable
 from metafit.serve.listing import Listing
 from metafit.serve.models import Models
+from metafit.serve.names import sort_key
 from metafit.serve.refusals import Refusal
 
 log = logging.getLogger(__name__)
@@ -42,11 +45,13 @@ class _Verdict(NamedTuple):
     modes: tuple[Mode, ...]
     """The modes in which the garment works."""
     lapses: float
+    version: str
 
 
 @dataclass(frozen=True)
 class Page:
-    ids: list[str]
+    versions: dict[str, str]
+    """Each garment's id, in order, with a hash of its files."""
     total: int
     more: bool
     checking: int
@@ -76,17 +81,17 @@ class Catalog:
 
     def read(self, garment_id: str) -> list[bytes]:
         """Read a garment's photo and any mask. Given bytes, no error names a path of ours."""
-        try:
-            listing = self._current(garment_id)
-            if listing and garment_id in listing.files:
-                return list(map(_content, listing.files_of(garment_id)))
-        except FileNotFoundError:
-            pass
-        except (OSError, InputError) as error:
-            cause = getattr(error, "strerror", None) or "its files are unclear or too large"
-            raise unusable(garment_id, cause) from None
-        detail = f"the catalogue has no garment {garment_id[:80]!r}"
-        raise Refusal(404, "no_such_garment", detail, "garment")
+        with self._finding(garment_id) as (listing, name):
+            return list(map(_content, listing.files_of(name)))
+
+    def offered_photo(self, garment_id: str) -> tuple[bytes, str]:
+        """Read a garment's photo and version, only if these very bytes passed the check."""
+        with self._finding(garment_id) as (listing, name):
+            files = list(map(_content, listing.files_of(name)))
+            verdict = self._check(listing, name)
+        if not verdict.modes or verdict.version != _version(files):
+            raise unusable(garment_id, "it is not on offer")
+        return files[0], verdict.version
 
     def page(self, mode: Mode, search: str, after: str, offset: int, limit: int) -> Page:
         """List the garments that work in this mode and have every word of `search` in their id.
@@ -94,28 +99,29 @@ class Catalog:
         The page ends before the first unchecked garment, so that no later page skips that one.
         """
         try:
-            listing, words = self._current(), folded(search).split()
+            listing = self._current()
         except OSError as error:
             raise Refusal(503, "busy", f"the catalogue cannot be read: {error.strerror}") from None
         if listing is None:
-            return Page([], 0, False, 0)
-        matching = [name for name in listing.files if all(word in folded(name) for word in words)]
-        ids, more = list[str](), False
+            return Page({}, 0, False, 0)
+        matching = listing.matching(search)
+        first = bisect_right(matching, sort_key(after), key=sort_key)
+        found, more = list[tuple[str, str]](), False
         with ExitStack() as stack:
             until = 0.0  # One request checks at a time, so that thumbnails keep a thread.
             if self._page_lock.acquire(blocking=False):
                 stack.callback(self._page_lock.release)
                 until = time.monotonic() + _PAGE_SECONDS
-            for name in (name for name in matching if name > after):
+            for name in matching[first:]:
                 if time.monotonic() < until:
                     self._check(listing, name)
                 verdict = self._verdicts.get(name)
-                if more := not verdict or (mode in verdict.modes and len(ids) == offset + limit):
+                if more := not verdict or (mode in verdict.modes and len(found) == offset + limit):
                     break
-                ids += [name] if verdict and mode in verdict.modes else []
+                found += [(name, verdict.version)] if verdict and mode in verdict.modes else []
         verdicts = list(map(self._verdicts.get, matching))
         total = sum(mode in verdict.modes for verdict in verdicts if verdict)
-        return Page(ids[offset:], total, more, verdicts.count(None))
+        return Page(dict(found[offset:]), total, more, verdicts.count(None))
 
     def counts(self) -> dict[str, int]:
         verdicts = list(self._verdicts.values())
@@ -123,6 +129,21 @@ class Catalog:
         offered = sum(bool(verdict.modes) for verdict in verdicts)
         checking = max(0, listed - len(verdicts))
         return {"offered": offered, "unusable": len(verdicts) - offered, "checking": checking}
+
+    @contextmanager
+    def _finding(self, garment_id: str) -> Iterator[tuple[Listing, str]]:
+        """Yield a garment's listing and listed id, and turn a failure to read into a refusal."""
+        try:
+            listing = self._current(garment_id)
+            if not (listing and (name := listing.listed_id(garment_id))):
+                raise FileNotFoundError
+            yield listing, name
+        except FileNotFoundError:
+            detail = f"the catalogue has no garment {garment_id[:80]!r}"
+            raise Refusal(404, "no_such_garment", detail, "garment") from None
+        except (OSError, InputError) as error:
+            cause = getattr(error, "strerror", None) or "its files are unclear or too large"
+            raise unusable(garment_id, cause) from None
 
     def _current(self, garment_id: str | None = None) -> Listing | None:
         """Give a listing that is up to date, or at least so for one garment, which is quicker."""
@@ -132,7 +153,7 @@ class Catalog:
             return listing
         with self._listing_lock:
             if not (self._listing and self._listing.is_current(garment_id)):
-                self._listing = Listing(self._folder)
+                self._listing = Listing(self._folder, self._listing)
                 for gone in self._verdicts.keys() - self._listing.files.keys():
                     self._verdicts.pop(gone, None)
                 if not self._listing.files:
@@ -157,23 +178,25 @@ class Catalog:
             or known.lapses < time.monotonic()
         )
 
-    def _check(self, listing: Listing, name: str) -> None:
-        if not self._is_due(listing, name):
-            return
+    def _check(self, listing: Listing, name: str) -> _Verdict:
+        if not self._is_due(listing, name) and (standing := self._verdicts.get(name)):
+            return standing
         basis, known, modes, causes = self._basis(listing, name), self._verdicts.get(name), [], []
+        files: list[bytes] = []
         with self._models.using() as loaded:
             for mode in loaded.model.pipeline.modes:
                 try:
-                    files = list(map(_content, listing.files_of(name)))
+                    files = files or list(map(_content, listing.files_of(name)))
                     _refuse_stray_mask(listing.files[name], files[0])
                     loaded.model.prepare_garment(*files, mode=mode)
                     modes.append(mode)
                 except Exception as error:  # One garment must not end the checking.
                     causes.append(str(error))
         lapses = math.inf if modes else time.monotonic() + _RETRY_SECONDS
-        self._verdicts[name] = _Verdict(basis, tuple(modes), lapses)
+        self._verdicts[name] = verdict = _Verdict(basis, tuple(modes), lapses, _version(files))
         if not modes and not (known and known[:2] == (basis, ())):
             log.warning("not offering %s: %s", printable(listing.files[name]), printable(causes[0]))
+        return verdict
 
     def _follow(self) -> None:
         pause = 0.0
@@ -203,6 +226,10 @@ def _content(path: Path) -> bytes:
     if path.stat().st_size > _LARGEST_FILE or not path.is_file():
         raise InputError(f"it is no file, or over {_LARGEST_FILE // 10**6} MB")
     return path.read_bytes()
+
+
+def _version(files: list[bytes]) -> str:
+    return "".join(hashlib.sha256(file).hexdigest()[:16] for file in files)
 
 
 def _refuse_stray_mask(path: Path, content: bytes) -> None:

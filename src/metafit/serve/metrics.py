@@ -29,6 +29,16 @@ class Metrics(Collector):
         self.reloads = Counter("metafit_reloads", "By SIGHUP", ["outcome"], registry=registry)
         self.garments = Gauge("metafit_garments", "In the catalogue", ["state"], registry=registry)
         self.people_bytes = Gauge("metafit_people_bytes", "Photos held by id", registry=registry)
+        self.mirrors = Gauge("metafit_mirrors", "Live mirrors open", registry=registry)
+        self.mirrors_ended = Counter(
+            "metafit_mirrors_ended", "Mirrors closed or turned away", ["code"], registry=registry
+        )
+        self.frames = Counter(
+            "metafit_mirror_frames", "Frames received", ["outcome"], registry=registry
+        )
+        self.frame_seconds = Histogram(
+            "metafit_mirror_frame_seconds", "Arrival to answer", buckets=_SECONDS, registry=registry
+        )
         registry.register(self)
         ProcessCollector(registry=registry)
 

@@ -1,5 +1,6 @@
 """Shoppers' photos, kept in memory so that one upload serves many garments."""
 
+import re
 import secrets
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,7 +9,10 @@ from weakref import WeakKeyDictionary
 from metafit.pipelines.protocol import Prepared
 from metafit.pipelines.tryon import TryOn
 from metafit.runtime.bounded_cache import BoundedCache
-from metafit.serve.refusals import Refusal
+from metafit.serve.refusals import Refusal, bad_field
+
+_ID = re.compile(r"[A-Za-z0-9_-]{32,64}")
+_MOST_DELETED_IDS = 50_000
 
 
 @dataclass(eq=False)
@@ -39,12 +43,26 @@ class People(BoundedCache[Person]):
         super().__init__(
             max_bytes, lambda each: each.nbytes, seconds=seconds, on_drop=Person.forget
         )
+        # A client that chose the id may delete it while the photo is still on its way.
+        self._deleted = BoundedCache[bool](_MOST_DELETED_IDS, int, seconds=max(seconds, 600))
 
-    def add(self, person: Person) -> str:
+    def add(self, person: Person, person_id: str | None = None) -> str:
+        """Keep a photo under a new id: the given one, or a random one."""
+        person_id = person_id or secrets.token_urlsafe(24)
+        if not _ID.fullmatch(person_id):
+            raise bad_field("id must be 32 to 64 random letters, digits, - or _")
+        if self._deleted.get(person_id) or self.get(person_id):
+            raise Refusal(409, "id_used", "this id is in use or was deleted; choose a new one")
         if person.nbytes > self.max_bytes:
             raise Refusal(413, "upload_too_large", "this photo is too large to keep", "person")
-        self.put(person_id := secrets.token_urlsafe(24), person)
+        self.put(person_id, person)
         return person_id
+
+    def delete(self, person_id: str) -> None:
+        """Drop the photo with this id, and refuse any that comes for it later."""
+        if _ID.fullmatch(person_id):
+            self._deleted.put(person_id, True)
+        self.drop(person_id)
 
     def __getitem__(self, person_id: str) -> Person:
         if person := self.get(person_id):

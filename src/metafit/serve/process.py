@@ -15,9 +15,12 @@ from typing import Any, ClassVar
 import uvicorn
 from fastapi import FastAPI
 from uvicorn.protocols.http.h11_impl import H11Protocol
+from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
+from websockets.frames import Frame
 
 from metafit.errors import InputError
 from metafit.pipelines.tryon import TryOn
+from metafit.serve.mirrors import MESSAGE_BYTES
 from metafit.serve.service import Service
 from metafit.serve.uploads import HURRIED_SECONDS
 
@@ -57,10 +60,12 @@ class _Connection(H11Protocol):
         super().on_response_complete()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._timer.cancel()
-        self._waiting.pop(self, None)
-        self._watch_download(None)
+        self._stop_watching()
         super().connection_lost(exc)
+
+    def handle_websocket_upgrade(self, event: Any) -> None:
+        self._stop_watching()
+        super().handle_websocket_upgrade(event)
 
     def pause_writing(self) -> None:
         self._watch_download(self._download_seconds)
@@ -75,6 +80,11 @@ class _Connection(H11Protocol):
         if self._download:
             self._watch_download(HURRIED_SECONDS)
         super().shutdown()
+
+    def _stop_watching(self) -> None:
+        self._timer.cancel()
+        self._waiting.pop(self, None)
+        self._watch_download(None)
 
     def _await_request(self) -> None:
         self._waiting.pop(self, None)
@@ -92,13 +102,47 @@ class _Connection(H11Protocol):
         self._download = self.loop.call_later(seconds, self.transport.abort) if seconds else None
 
 
+class _WebSocket(WebSocketsSansIOProtocol):
+    """Lets only two pictures be on their way, so that none grows old in a buffer of a slow link.
+
+    A ping follows each picture. Its pong, which clients send unasked, shows that it has arrived.
+    """
+
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        self._sent = self._arrived = 0
+        self._ponged = asyncio.Event()
+
+    async def send(self, message: Any) -> None:
+        await super().send(message)
+        if message.get("bytes"):
+            self._sent += 1
+            self.conn.send_ping(self._sent.to_bytes(8))
+            self.transport.write(b"".join(self.conn.data_to_send()))
+            while self._sent - self._arrived >= 2:
+                self._ponged.clear()
+                await self._ponged.wait()
+
+    def handle_pong(self, event: Frame) -> None:
+        self._arrived = max(self._arrived, int.from_bytes(event.data))
+        self._ponged.set()
+
+    def on_task_complete(self, task: asyncio.Task[None]) -> None:
+        super().on_task_complete(task)
+        # Closing would wait for ever on a client that does not read.
+        self.loop.call_later(HURRIED_SECONDS, self.transport.abort)
+
+
 class _Server(uvicorn.Server):
     def __init__(self, app: FastAPI) -> None:
         # Its access log would have people's ids, and its warnings a line for each bad request.
         config = uvicorn.Config(
             app,
             http=_Connection,
-            ws="none",
+            ws=_WebSocket,
+            ws_max_size=MESSAGE_BYTES,
+            ws_ping_interval=None,  # A silent mirror is closed in any case.
+            ws_per_message_deflate=False,
             loop="asyncio",
             backlog=16,
             log_level="error",

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from datetime import UTC, datetime
 from http import HTTPStatus
+from typing import Any
 
 from fastapi import Request
 from fastapi.encoders import jsonable_encoder
@@ -21,11 +22,16 @@ log = logging.getLogger(__name__)
 
 MODEL_HEADER = "Metafit-Model"
 
+_HANDSHAKES = {"websocket.accept": 101, "websocket.close": 403}
+
 
 class Refusal(HTTPException):
     def __init__(self, status: int, code: str, detail: str, photo: str | None = None) -> None:
         super().__init__(status, detail, {"Retry-After": "1"} if status == 503 else None)
         self.code, self.photo = code, photo
+
+    def body(self) -> dict[str, Any]:
+        return {"detail": self.detail, "code": self.code, "photo": self.photo}
 
     @classmethod
     def of(cls, error: InputError | AccuracyError) -> "Refusal":
@@ -44,11 +50,12 @@ async def explain(request: Request, error: Exception) -> JSONResponse:
         request.state.code, detail = "bad_field", jsonable_encoder(error.errors())
         return JSONResponse({"detail": detail, "code": "bad_field", "photo": None}, 422)
     assert isinstance(error, HTTPException)
-    request.state.code = code = (
-        getattr(error, "code", None) or HTTPStatus(error.status_code).name.lower()
-    )
-    body = {"detail": error.detail, "code": code, "photo": getattr(error, "photo", None)}
-    return JSONResponse(body, error.status_code, error.headers)
+    if isinstance(error, Refusal):
+        named = error
+    else:
+        named = Refusal(error.status_code, HTTPStatus(error.status_code).name.lower(), error.detail)
+    request.state.code = named.code
+    return JSONResponse(named.body(), error.status_code, error.headers)
 
 
 class Accounting:
@@ -58,7 +65,7 @@ class Accounting:
         self._app, self._model_name, self._log_requests = app, model_name, log_requests
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
+        if scope["type"] == "lifespan":
             return await self._app(scope, receive, send)
         start, state, sent = time.perf_counter(), scope.setdefault("state", {}), dict[str, object]()
 
@@ -66,20 +73,22 @@ class Accounting:
             if message["type"] == "http.response.start":
                 model = MutableHeaders(scope=message).setdefault(MODEL_HEADER, self._model_name())
                 sent.update(status=message["status"], model=model)
+            elif message["type"] in _HANDSHAKES and not sent:
+                sent.update(status=_HANDSHAKES[message["type"]], model=self._model_name())
             await send(message)
 
         try:
             await self._app(scope, receive, named)
         except Exception:
             log.exception("a request failed")
-            if not sent:
+            if not sent and scope["type"] == "http":
                 refusal = Refusal(500, "internal_error", "the server failed; its log says how")
                 await (await explain(Request(scope), refusal))(scope, receive, named)
         if self._log_requests:
             # The route and not the path, which may hold a person's id or a garment's name.
             line = {
                 "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
-                "method": scope["method"][:10],
+                "method": scope.get("method", "GET")[:10],
                 "route": getattr(scope.get("route"), "path", None),
                 "code": state.get("code"),
                 "ms": round(1000 * (time.perf_counter() - start), 1),

@@ -1,7 +1,6 @@
 """A request's way from upload to result."""
 
 import asyncio
-import hashlib
 import time
 from collections.abc import AsyncIterator, Callable, Collection, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -12,10 +11,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from fastapi import Request
-from PIL import Image
 
 from metafit.errors import AccuracyError, InputError
-from metafit.machine import usable_cores
+from metafit.machine import pool_threads
 from metafit.pipelines.protocol import Prepared
 from metafit.pipelines.settings import Mode
 from metafit.pipelines.tryon import TryOn
@@ -28,11 +26,9 @@ from metafit.serve.models import Loaded, Models
 from metafit.serve.people import People, Person
 from metafit.serve.pictures import choose_format, encode, thumbnail
 from metafit.serve.refusals import Refusal, bad_field
-from metafit.serve.uploads import FIELDS, Upload, Uploads
+from metafit.serve.uploads import GARMENT_FIELDS, PERSON_FIELDS, TRYON_FIELDS, Upload, Uploads
 
 Result = TypeVar("Result")
-
-PERSON_FIELDS, GARMENT_FIELDS = ("person",), ("garment", "mask", "mode")
 
 _CLIENT_LEFT = 499
 _THUMBNAIL_BYTES = 20_000_000
@@ -40,11 +36,12 @@ _THUMBNAIL_BYTES = 20_000_000
 
 @dataclass(frozen=True)
 class Limits:
-    queue: int = 32
+    queue: int = max(32, 2 * pool_threads())
     upload_bytes: int = 64_000_000
     cache_bytes: int = DEFAULT_CACHE_BYTES
     people_bytes: int = 500_000_000
     people_seconds: float = 30 * 60
+    mirrors: int = 4
 
 
 @dataclass(frozen=True)
@@ -58,63 +55,62 @@ class Service:
     """The server's state, and the steps of each kind of request."""
 
     def __init__(self, model: TryOn, catalog: Path | None, limits: Limits) -> None:
-        self.limits, self.metrics, self._in_flight = limits, Metrics(), 0
+        self.limits, self.metrics = limits, Metrics()
+        self.in_flight = self.open_mirrors = 0
         self.models = Models(model, limits.cache_bytes, self.metrics)
-        self.catalog = Catalog(catalog, self.models, lambda: self._in_flight)
+        self.catalog = Catalog(catalog, self.models, lambda: self.in_flight + self.open_mirrors)
         self.people = People(limits.people_seconds, limits.people_bytes)
         self.uploads = Uploads(limits.upload_bytes)
         self._thumbnails = BoundedCache[bytes](_THUMBNAIL_BYTES, len)
-        self.metrics.in_flight.set_function(lambda: self._in_flight)
+        self.metrics.in_flight.set_function(lambda: self.in_flight)
+        self.metrics.mirrors.set_function(lambda: self.open_mirrors)
         self.metrics.people_bytes.set_function(lambda: self.people.bytes)
-        # Few threads, because each may hold a large photo decoded. Browsing has its own, so that a
-        # page of thumbnails keeps no try-on waiting.
-        self._decoders = ThreadPoolExecutor(min(8, max(2, usable_cores())), "metafit-decoder")
+        # Browsing has its own threads, so that a page of thumbnails keeps no try-on waiting.
+        self._decoders = ThreadPoolExecutor(max(2, pool_threads()), "metafit-decoder")
         self._browsers = ThreadPoolExecutor(2, "metafit-browser")
 
     @asynccontextmanager
     async def dressing(self, request: Request, *, traced: bool = False) -> AsyncIterator[Rendering]:
         """Run a request's network. It keeps its place in the queue until the block ends."""
         with self._counted():
-            async with self._admitted(request, FIELDS) as (upload, loaded):
+            async with self._admitted(request, TRYON_FIELDS) as (upload, loaded, left):
                 named = upload.texts.get("format") or request.query_params.get("format")
                 image_format = choose_format(named, request.headers.get("accept", ""))
                 given = upload.file_or_id("person")
                 held = self.people[given] if isinstance(given, str) else Person(given)
-                garment = await self.decoding(partial(self._garment, loaded, upload))
+                garment = await self.decoding(partial(self.garment, loaded, upload))
                 with self._forgetting_unless_held(held):
                     person = await self.decoding(partial(held.photo, loaded.model))
-                    await _require_client(request)
+                    _require_client(left)
                     running = loaded.batcher.submit((person, garment), traced=traced)
-                    answer = await _unless_left(request, running)
+                    answer = await _unless_left(left, running)
                 yield Rendering(answer, image_format, loaded.name)
 
     async def add_person(self, request: Request) -> str:
-        async with self._admitted(request, PERSON_FIELDS) as (upload, loaded):
+        async with self._admitted(request, PERSON_FIELDS) as (upload, loaded, left):
             person = Person(upload.file("person"))
             with self._forgetting_unless_held(person):
                 await self.decoding(partial(person.photo, loaded.model))
-                await _require_client(request)  # or nobody could delete it
-                return self.people.add(person)
+                _require_client(left)  # or nobody could delete it
+                return self.people.add(person, upload.texts.get("id"))
 
     async def person_picture(self, person_id: str) -> bytes:
         person = self.people[person_id]
-        with self.models.using() as loaded:
+        with self.models.using() as loaded, self._forgetting_unless_held(person):
             model = loaded.model
-            return await self.decoding(
-                lambda: encode(Image.fromarray(model.before(person.photo(model))), "jpeg")
-            )
+            return await self.decoding(lambda: encode(model.before(person.photo(model)), "jpeg"))
 
     async def preview(self, request: Request) -> bytes:
-        async with self._admitted(request, GARMENT_FIELDS) as (upload, loaded):
+        async with self._admitted(request, GARMENT_FIELDS) as (upload, loaded, _):
             file = upload.file("garment")
-            await self.decoding(partial(self._garment, loaded, upload))
+            await self.decoding(partial(self.garment, loaded, upload))
             return await self.decoding(partial(thumbnail, file))
 
     async def garment_picture(self, garment_id: str) -> tuple[bytes, str]:
-        """Give a garment's thumbnail, and a tag that changes when its photo does."""
+        """Give a garment's thumbnail, and a tag that changes when its files do."""
 
         def read() -> tuple[bytes, str]:
-            tag = hashlib.sha256(file := self.catalog.read(garment_id)[0]).hexdigest()
+            file, tag = self.catalog.offered_photo(garment_id)
             try:
                 return self._thumbnails.get(tag) or self._thumbnails.put(tag, thumbnail(file)), tag
             except InputError as error:
@@ -122,21 +118,8 @@ class Service:
 
         return await self.browsing(read)
 
-    async def decoding(self, work: Callable[[], Result]) -> Result:
-        """Run `work` off the event loop; a photo that it refuses becomes a 422."""
-        return await _on(self._decoders, work)
-
-    async def browsing(self, work: Callable[[], Result]) -> Result:
-        return await _on(self._browsers, work)
-
-    def close(self) -> None:
-        self.catalog.stop()
-        self._decoders.shutdown()
-        self._browsers.shutdown()
-        self.models.current.batcher.close()
-        self.people.clear()
-
-    def _garment(self, loaded: Loaded, upload: Upload) -> Prepared[Any]:
+    def garment(self, loaded: Loaded, upload: Upload) -> Prepared[Any]:
+        """Prepare the garment that a request sends or names."""
         given, mask = upload.file_or_id("garment"), upload.files.get("mask")
         mode = mode_for(loaded.model, upload.texts.get("mode"))
         if not isinstance(given, str):
@@ -147,6 +130,20 @@ class Service:
             return loaded.garments.prepared("garment", self.catalog.read(given), mode)
         except InputError as error:
             raise unusable(given, error) from None
+
+    async def decoding(self, work: Callable[[], Result]) -> Result:
+        """Run `work` off the event loop; a photo that it refuses becomes a 422."""
+        return await run_on(self._decoders, work)
+
+    async def browsing(self, work: Callable[[], Result]) -> Result:
+        return await run_on(self._browsers, work)
+
+    def close(self) -> None:
+        self.catalog.stop()
+        self._decoders.shutdown()
+        self._browsers.shutdown()
+        self.models.current.batcher.close()
+        self.people.clear()
 
     @contextmanager
     def _forgetting_unless_held(self, person: Person) -> Iterator[None]:
@@ -160,20 +157,26 @@ class Service:
     @asynccontextmanager
     async def _admitted(
         self, request: Request, fields: Collection[str]
-    ) -> AsyncIterator[tuple[Upload, Loaded]]:
-        """Read the whole upload, and only then give the request a place in the queue."""
+    ) -> AsyncIterator[tuple[Upload, Loaded, asyncio.Future[Any]]]:
+        """Read the whole upload, and only then give the request a place in the queue.
+
+        The future is done once the client has left.
+        """
         self._require_room()
         async with self.uploads.reading(request, fields) as upload:
             self._require_room()
-            self._in_flight += 1
+            self.in_flight += 1
+            # Listen from now on: uvicorn stops reading after a large body until it is asked again.
+            left = asyncio.ensure_future(request.receive())
             try:
                 with self.models.using() as loaded:
-                    yield upload, loaded
+                    yield upload, loaded, left
             finally:
-                self._in_flight -= 1
+                left.cancel()
+                self.in_flight -= 1
 
     def _require_room(self) -> None:
-        if self._in_flight >= self.limits.queue:
+        if self.in_flight >= self.limits.queue:
             raise Refusal(503, "busy", "the queue is full; try again")
 
     @contextmanager
@@ -194,19 +197,15 @@ def mode_for(model: TryOn, named: Any) -> Mode:
     return model.pipeline.checked_mode(named or model.settings.mode)
 
 
-async def _require_client(request: Request) -> None:
-    if await request.is_disconnected():
+def _require_client(left: asyncio.Future[Any]) -> None:
+    if left.done():
         raise Refusal(_CLIENT_LEFT, "client_left", "the client left")
 
 
-async def _unless_left(request: Request, running: Future[TimedResult]) -> TimedResult:
+async def _unless_left(left: asyncio.Future[Any], running: Future[TimedResult]) -> TimedResult:
     """Wait for the answer, but drop the request if its client leaves before it starts."""
     answer = asyncio.wrap_future(running)
-    leaving: asyncio.Future[Any] = asyncio.ensure_future(request.receive())
-    try:
-        await asyncio.wait([answer, leaving], return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        leaving.cancel()
+    await asyncio.wait([answer, left], return_when=asyncio.FIRST_COMPLETED)
     if not answer.done() and running.cancel():
         raise Refusal(_CLIENT_LEFT, "client_left", "the client left")
     try:
@@ -215,7 +214,9 @@ async def _unless_left(request: Request, running: Future[TimedResult]) -> TimedR
         raise Refusal.of(error) from None
 
 
-async def _on(pool: ThreadPoolExecutor, work: Callable[[], Result]) -> Result:
+async def run_on(pool: ThreadPoolExecutor, work: Callable[[], Result]) -> Result:
+    """Run `work` in a pool, and raise a Refusal for any photo that it refuses."""
+
     def attempt() -> list[Result] | list[Refusal]:
         try:
             return [work()]

@@ -15,12 +15,14 @@ from starlette.requests import ClientDisconnect
 from metafit.serve.refusals import Refusal, bad_field
 
 UPLOAD_SECONDS, SILENT_SECONDS, WAITING_SECONDS = 60, 10, 15
+SLOWEST_BYTES_PER_SECOND = 10_000
+"""An upload that keeps up this rate may outlast UPLOAD_SECONDS, unless others wait for room."""
 HURRIED_SECONDS = 3
 """The time that an upload gets once the server is stopping, or while others wait for room."""
 FREE_BYTES, SHARED_BYTES = 250_000, 192_000_000
 
 _FILE = {"type": "string", "format": "binary"}
-_TEXT = {"type": "string", "default": ""}  # or Swagger UI would send the word "string"
+_TEXT: dict[str, Any] = {"type": "string", "default": ""}  # or Swagger UI makes a value up
 FIELDS: dict[str, dict[str, Any]] = {
     "person": _FILE | {"description": "A photo of the person."},
     "person_id": _TEXT | {"description": "Or, in its place, an id from `/people`."},
@@ -28,8 +30,11 @@ FIELDS: dict[str, dict[str, Any]] = {
     "garment_id": _TEXT | {"description": "Or, in its place, an id from `/garments`."},
     "mask": _FILE | {"description": "The garment's silhouette; found if left out."},
     "mode": _TEXT | {"description": "For PASTA-GAN++: full, upper or lower."},
-    "format": {"type": "string", "enum": ["png", "jpeg", "webp"]},
+    "format": _TEXT | {"enum": ["", "png", "jpeg", "webp"], "description": "Overrides Accept."},
+    "id": _TEXT | {"description": "An id of your own: 32 to 64 random letters, digits, - or _."},
 }
+TRYON_FIELDS = ("person", "person_id", "garment", "garment_id", "mask", "mode", "format")
+PERSON_FIELDS, GARMENT_FIELDS = ("person", "id"), ("garment", "mask", "mode")
 
 
 def openapi_body(names: Collection[str]) -> dict[str, Any]:
@@ -44,6 +49,7 @@ class Upload:
     files: dict[str, bytes] = field(default_factory=dict)
     texts: dict[str, str] = field(default_factory=dict)
     received: int = 0
+    is_in_the_way: bool = False
     deadline: asyncio.Timeout | None = None
     """Set while the server waits for the client's next bytes."""
 
@@ -114,14 +120,15 @@ class Uploads:
             raise refusal from error
 
     async def _chunks(self, request: Request, upload: Upload) -> AsyncGenerator[bytes, None]:
-        now, stream, left = asyncio.get_running_loop().time, request.stream(), float(UPLOAD_SECONDS)
-        waited = 0.0
+        now, stream = asyncio.get_running_loop().time, request.stream()
+        spent = waited = 0.0
         while True:
-            asked = now()
+            earned = 0 if upload.is_in_the_way else upload.received / SLOWEST_BYTES_PER_SECOND
+            asked, left = now(), UPLOAD_SECONDS + earned - spent
             until = min(asked + min(left, SILENT_SECONDS), self._stopping_at)
             async with asyncio.timeout_at(until) as upload.deadline:
                 chunk = await anext(stream, None)
-            upload.deadline, left = None, left - (now() - asked)
+            upload.deadline, spent = None, spent + now() - asked
             if chunk is None:
                 return
             upload.received += len(chunk)
@@ -132,6 +139,7 @@ class Uploads:
                     raise Refusal(503, "busy", "too many large uploads are in hand; try again")
                 for other in self._in_hand:
                     if other.received > FREE_BYTES:
+                        other.is_in_the_way = True
                         other.cut_short(now() + HURRIED_SECONDS)
                 await asyncio.sleep(0.05)
 

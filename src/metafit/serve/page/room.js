@@ -1,190 +1,241 @@
-// The shopper's choices, and the mirror that shows them.
+// The shopper's choices. Whatever changes one calls `render`, which alone decides what is on show.
 
-import { byId, element, latest, report, show } from "./elements.js";
-import { list, markPicked, mendPictures, openRail, withdraw } from "./rail.js";
-import { call, Fault } from "./server.js";
+import { compare } from "./divider.js";
+import { byId, element, offer, report, say, show } from "./elements.js";
+import { Live } from "./live.js";
+import { Person, promiseRemoval } from "./person.js";
+import { list, markPicked, openRail } from "./rail.js";
+import { call } from "./server.js";
+import { sendable } from "./shrinking.js";
 
-const [nextPerson, nextGarment, nextPicture] = [latest(), latest(), latest()];
+const REOPENING_MS = 5000;
+const jobs = new Map(); // the requests under way, by what they are for
 let server; // what /healthz says
-let person; // its file, and its id once the server has it
+let person, before; // once the photo has passed: a Person, and the picture of them
+let live; // while the camera is on
 let garment; // a catalogue id, or a file
 let own; // the shopper's own garment, once it has passed
 let refused; // one that has not, but may in another mode
-let worn; // the fields that made the picture in the mirror
+let result; // the picture in the mirror: its `blob` and `garmentId`, and whether it `hasStages`
 
-const mode = () => document.querySelector("[name=mode]:checked")?.value ?? "upper";
+const mode = () => document.querySelector("[name=mode]:checked").value;
+const takesOutfits = () => server?.modes.length > 1;
+const onShow = () => (live ? live.frame : result);
 
 async function open() {
-  report("catalog");
   try {
-    ({ json: server } = await call("healthz"));
+    const { json } = await call("healthz");
+    if (server) return;
+    server = json;
   } catch (fault) {
-    return report("catalog", fault, open);
+    if (!server) report("catalog", fault, open);
+    return void setTimeout(() => server || open(), REOPENING_MS);
   }
-  const outfits = server.modes.length > 1;
-  byId("modes").hidden = !outfits;
+  byId("live").hidden = !server.mirrors;
+  byId("modes").hidden = !takesOutfits();
+  byId("only-tops").hidden = takesOutfits();
   document.querySelector(`[name=mode][value=${server.mode}]`).checked = true;
-  if (outfits) byId("person-hint").textContent = "Alone and facing the camera, from head to foot.";
-  byId("privacy").textContent = `The server holds it in memory only, for at most ${Math.ceil(server.people_seconds / 60)} minutes.`;
-  await list();
+  if (takesOutfits()) say(byId("invitation"), "Face the camera, alone, from head to foot.");
+  openRail({ mode, pick, picked: () => garment, replaced: (id) => id === garment && tryOn() });
+  render();
 }
 
-/** A copy in memory, so that it no longer matters what becomes of the file on disk. */
-async function copyOf(file) {
-  if (file.size > server?.max_upload_bytes - 1000) throw new Fault("upload_too_large");
-  const bytes = await file.arrayBuffer().catch(() => Promise.reject(new Fault("file_gone")));
-  return new File([bytes], "photo");
+function render() {
+  const [job, still] = [[...jobs.values()].at(-1), live ? undefined : result];
+  show(byId("before"), live ? undefined : before);
+  show(byId("after"), still?.blob);
+  byId("video").hidden = !live?.hasCamera;
+  byId("reflection").hidden = !live?.frame;
+  byId("invitation").hidden = Boolean(job || live || person);
+  byId("glass").ariaBusy = Boolean(job && !live);
+  byId("live").ariaPressed = Boolean(live);
+  say(byId("status"), job?.words ?? live?.hint);
+  Object.assign(byId("progress"), { hidden: job?.share === undefined, value: job?.share ?? 0 });
+  say(byId("caption"), caption());
+  say(byId("privacy"), privacy());
+  offer(byId("cancel"), job);
+  offer(byId("save"), onShow());
+  offer(byId("stop"), live, byId("live"));
+  offer(byId("remove"), person && !live, byId("person"));
+  for (const id of ["divider", "compare", "flip", "engineers"]) offer(byId(id), still);
 }
 
-async function upload(someone, signal) {
-  someone.id = (await call("people", { fields: { person: someone.file }, signal })).json.id;
+/** Name the garment on show, or else the next step. */
+function caption() {
+  if (onShow()) return onShow().garmentId ?? "Your own garment";
+  if (!person && !live) return server?.mirrors ? "First choose a photo, or go live." : "First choose a photo.";
+  if (!garment) return takesOutfits() ? "Now pick something to try on." : "Now pick a top.";
+  return garment instanceof File ? "Your own garment" : garment;
 }
 
-async function choosePerson(file) {
-  removePerson();
-  const signal = nextPerson();
-  const someone = { pending: true };
-  person = someone;
-  working();
+function privacy() {
+  if (live) return "Live pictures go to the server, but are not kept.";
+  return server && `Your photo is kept for at most ${Math.ceil(server.people_seconds / 60)} minutes.`;
+}
+
+/** Run `work` in place of the last job of this name, showing its progress, until it is cancelled. */
+async function run(name, words, work, onFault) {
+  cancel(name);
+  const job = { words, controller: new AbortController() };
+  const { signal } = job.controller;
+  const onProgress = ({ isSending, share }) => {
+    Object.assign(job, { share, words: isSending && share !== undefined ? "Sending…" : words });
+    render();
+  };
+  jobs.set(name, job);
+  render();
+  byId("mirror").scrollIntoView({ block: "nearest" });
   try {
-    file = someone.file = await copyOf(file);
-    await upload(someone, signal);
-    const { blob } = await call(`people/${someone.id}`, { signal }).catch((fault) => {
-      if (fault.code === "no_such_person") return { blob: file }; // another server of several
-      throw fault;
-    });
-    if (signal.aborted) return forget(someone);
-    someone.pending = false;
-    show(byId("before"), blob);
-    byId("remove").hidden = false;
-    tryOn();
+    await work({ signal, onProgress });
   } catch (fault) {
-    if (signal.aborted) return forget(someone);
-    removePerson();
-    report("person", fault, () => choosePerson(file));
+    if (!signal.aborted) onFault(fault);
   }
+  if (!signal.aborted) jobs.delete(name);
+  render();
+}
+
+function cancel(...names) {
+  for (const name of names) {
+    jobs.get(name)?.controller.abort();
+    jobs.delete(name);
+  }
+}
+
+/** The photo in the mirror stays until the new one has passed. */
+function choosePerson(file) {
+  report("person");
+  run("person", "Looking at your photo…", async (options) => {
+    const someone = new Person((file = await sendable(file, server)));
+    const picture = await someone.introduce(options);
+    stopCamera();
+    removePerson();
+    [person, before] = [someone, picture];
+    tryOn();
+  }, (fault) => report("person", fault, () => choosePerson(file)));
 }
 
 function removePerson() {
-  forget(person);
-  person = undefined;
-  clearPicture();
-  report("person");
-  show(byId("before"));
-  byId("remove").hidden = true;
+  clearResult();
+  person?.withdraw();
+  person = before = undefined;
+  promiseRemoval();
 }
 
-function forget(someone) {
-  if (someone?.id) fetch(`people/${someone.id}`, { method: "DELETE", keepalive: true }).catch(() => {});
-}
-
-async function chooseGarment(file) {
-  pick(undefined);
-  const signal = nextGarment();
-  byId("own").hidden = true;
-  working("Looking at the garment…");
-  try {
-    file = await copyOf(file);
-    const { blob } = await call("preview", { fields: { garment: file, mode: mode() }, signal });
-    if (signal.aborted) return;
-    show(byId("own").querySelector("img"), blob);
+/** The garment in the mirror stays until the new one has passed. */
+function chooseGarment(file) {
+  report("garment");
+  run("garment", "Looking at the garment…", async (options) => {
+    file = await sendable(file, server);
+    const { blob } = await call("preview", { ...options, fields: { garment: file, mode: mode() } });
+    show(byId("own").firstChild, blob);
     byId("own").hidden = false;
     pick((own = file));
-  } catch (fault) {
-    if (signal.aborted) return;
-    working();
-    refused = file;
+  }, (fault) => {
+    refused = fault.code === "not_in_photo" ? file : undefined;
     report("garment", fault, () => chooseGarment(file));
-  }
+  });
 }
 
 function pick(chosen) {
-  nextGarment();
-  [garment, refused] = [chosen, undefined];
-  byId("own").ariaPressed = chosen instanceof File;
-  markPicked();
+  cancel("garment");
   report("garment");
+  refused = undefined;
+  mark(chosen);
   tryOn();
 }
 
-/** If the server has let the photo go, or another of several answers, it is sent again. */
-async function dress(route, fields, signal) {
-  const someone = person;
-  const send = (who) => call(route, { fields: { ...fields, ...who }, signal });
-  const ifLapsed = (again) => (fault) => {
-    if (fault.code !== "no_such_person" || person !== someone) throw fault;
-    return again();
-  };
-  return send({ person_id: someone.id })
-    .catch(ifLapsed(() => upload(someone, signal).then(() => send({ person_id: someone.id }))))
-    .catch(ifLapsed(() => send({ person: someone.file })));
+function mark(chosen) {
+  garment = chosen;
+  byId("own").ariaPressed = chosen instanceof File;
+  markPicked();
 }
 
-async function tryOn() {
-  const signal = clearPicture();
-  if (!person || person.pending || !garment) return;
-  report("person");
-  working("Working…");
-  const start = performance.now();
-  const fields = { [garment instanceof File ? "garment" : "garment_id"]: garment, mode: mode(), format: "jpeg" };
-  try {
-    const { blob, headers } = await dress("tryon", fields, signal);
-    if (signal.aborted) return;
-    const network = Number(headers.get("Server-Timing")?.match(/network;dur=([\d.]+)/)?.[1]);
-    byId("timing").textContent = `${headers.get("Metafit-Model")}: ${network.toFixed(0)} ms in the network, ${(performance.now() - start).toFixed(0)} ms in all`;
-    showPicture(blob, fields);
-    mendPictures();
-  } catch (fault) {
-    if (signal.aborted) return;
-    if (["no_such_garment", "garment_unusable"].includes(fault.code)) withdraw(garment);
-    report(fault.photo ?? "result", fault, tryOn);
-  }
-  working();
-}
-
-function clearPicture() {
-  worn = undefined;
-  show(byId("after"));
-  for (const id of ["divider", "compare", "flip", "save", "engineers"]) byId(id).hidden = true;
+function clearResult() {
+  cancel("result");
+  result = undefined;
   byId("stages").replaceChildren();
   report("result");
-  working();
-  return nextPicture();
+  report("stages");
 }
 
-function showPicture(blob, fields) {
-  worn = fields;
-  show(byId("after"), blob);
-  const time = new Date().toTimeString().slice(0, 8).replaceAll(":", "");
-  Object.assign(byId("save"), { href: byId("after").src, download: `tryon-${fields.garment_id ?? "own"}-${time}.jpg` });
-  for (const id of ["divider", "compare", "flip", "save", "engineers"]) byId(id).hidden = false;
-  compare(0);
-  showStages();
+function tryOn() {
+  clearResult();
+  if (garment && live) live.wear(garment);
+  else if (garment && person) {
+    run("result", "Working…", fetchResult, (fault) => {
+      report(fault.photo === "person" || fault.photo === "garment" ? fault.photo : "result", fault, tryOn);
+      if (fault.photo === "garment") list({ isAsked: false });
+    });
+  }
+  render();
 }
 
-function working(words = person?.pending ? "Looking at your photo…" : "") {
-  byId("status").textContent = words;
-  byId("glass").ariaBusy = Boolean(words);
-  if (words) byId("mirror").scrollIntoView({ block: "nearest" });
+/** With the engineers' fold-out open, the picture, its stages and its time come from one run. */
+async function fetchResult(options) {
+  const [start, hasStages] = [performance.now(), byId("engineers").open];
+  const garmentId = garment instanceof File ? undefined : garment;
+  const fields = { ...(garmentId ? { garment_id: garmentId } : { garment }), mode: mode(), format: "jpeg" };
+  const { blob, json, header } = await person.dress(hasStages ? "trace" : "tryon", fields, options);
+  const network = Number(header("Server-Timing")?.match(/network;dur=([\d.]+)/)?.[1]);
+  say(byId("timing"), `${header("Metafit-Model")}: ${network.toFixed(0)} ms in the network, ${(performance.now() - start).toFixed(0)} ms in all`);
+  byId("stages").replaceChildren(...Object.entries(json?.stages ?? {}).map(figure));
+  if (!result) compare(0);
+  result = { blob: hasStages ? blobOf(json.picture) : blob, garmentId, hasStages };
 }
 
-function compare(percentBefore) {
-  byId("compare").value = percentBefore;
-  byId("glass").style.setProperty("--before", `${percentBefore}%`);
-  byId("flip").textContent = percentBefore < 50 ? "Show before" : "Show after";
+function showStages() {
+  if (!result || result.hasStages || !byId("engineers").open) return;
+  report("stages");
+  run("result", "Working…", fetchResult, (fault) => report("stages", fault, showStages));
 }
 
-async function showStages() {
-  const fields = worn;
-  if (!fields || !byId("engineers").open) return;
-  const { json } = await dress("trace", fields).catch(() => ({}));
-  if (worn !== fields) return;
-  const figures = Object.entries(json?.stages ?? {}).map(([key, src]) => {
-    const [figure, name] = [element("figure"), key.replaceAll("_", " ")];
-    figure.append(element("img", { src, alt: name }), element("figcaption", { textContent: name }));
-    return figure;
+function figure([key, src]) {
+  const [whole, name] = [element("figure"), key.replaceAll("_", " ")];
+  whole.append(element("img", { src, alt: name }), element("figcaption", { textContent: name }));
+  return whole;
+}
+
+function blobOf(dataUrl) {
+  return new Blob([Uint8Array.from(atob(dataUrl.split(",")[1]), (byte) => byte.charCodeAt(0))], { type: "image/jpeg" });
+}
+
+function goLive() {
+  cancel("person");
+  report("person");
+  live = new Live({
+    changed: render,
+    refused(fault, worn) {
+      const wanted = garment;
+      mark(worn);
+      report("garment", fault, () => pick(wanted));
+      list({ isAsked: false });
+      render();
+    },
+    failed(fault) {
+      leaveLive();
+      report("person", fault, goLive);
+    },
   });
-  byId("stages").replaceChildren(...figures);
+  tryOn();
+  byId("mirror").scrollIntoView({ block: "nearest" });
+}
+
+function stopCamera() {
+  live?.stop();
+  live = undefined;
+}
+
+function leaveLive() {
+  if (!live) return;
+  stopCamera();
+  tryOn();
+}
+
+function save({ currentTarget: link }) {
+  const { blob, garmentId } = onShow();
+  const time = new Date().toTimeString().slice(0, 8).replaceAll(":", "");
+  URL.revokeObjectURL(link.href);
+  Object.assign(link, { href: URL.createObjectURL(blob), download: `tryon-${garmentId ?? "own"}-${time}.jpg` });
 }
 
 for (const [id, choose] of Object.entries({ person: choosePerson, camera: choosePerson, garment: chooseGarment })) {
@@ -202,16 +253,35 @@ addEventListener("drop", (event) => {
 });
 // A picture that is dragged within the page is no choice of the shopper's.
 addEventListener("dragstart", (event) => event.preventDefault());
-addEventListener("pagehide", () => forget(person));
-byId("remove").addEventListener("click", removePerson);
+document.addEventListener("visibilitychange", () => document.hidden && leaveLive());
+addEventListener("pagehide", () => {
+  stopCamera();
+  cancel(...jobs.keys());
+  person?.withdraw();
+});
+addEventListener("pageshow", () => (result ? render() : tryOn())); // as when Back restores the page
+byId("remove").addEventListener("click", () => {
+  cancel("person");
+  report("person");
+  removePerson();
+  render();
+});
+byId("cancel").addEventListener("click", () => {
+  if (jobs.has("person")) promiseRemoval();
+  cancel(...jobs.keys());
+  if (!result && !live && person) mark(undefined);
+  render();
+});
+byId("live").addEventListener("click", () => (live ? leaveLive() : goLive()));
+byId("stop").addEventListener("click", leaveLive);
+byId("save").addEventListener("click", save);
 byId("own").addEventListener("click", () => pick(own));
-byId("compare").addEventListener("input", ({ target }) => compare(target.valueAsNumber));
-byId("flip").addEventListener("click", () => compare(byId("compare").valueAsNumber < 50 ? 100 : 0));
 byId("engineers").addEventListener("toggle", showStages);
 byId("modes").addEventListener("change", () => {
   list();
+  report("person");
   if (refused) chooseGarment(refused);
-  else pick(garment);
+  else report("garment");
+  tryOn();
 });
-openRail({ mode, pick, picked: () => garment });
 open();

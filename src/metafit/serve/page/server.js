@@ -1,6 +1,7 @@
 // Calling the server, and saying in a shopper's words what went wrong.
 
 const PATIENCE_MS = 8000;
+const SMALL_BYTES = 20_000; // too few for a progress bar
 const STAND = "Stand upright and face the camera.";
 
 const WORDS = {
@@ -27,12 +28,18 @@ const WORDS = {
   photo_too_large: "This photo is too large. Choose a smaller one, or a screenshot of it.",
   upload_too_large: "This photo is too large. Choose a smaller one, or a screenshot of it.",
   file_gone: "This file could not be opened. If it was moved, choose it again.",
+  no_https: "The live mirror needs a secure page, whose address starts with https. You can still use a photo.",
+  no_mirror: "The live mirror is not available here. You can still use a photo.",
   not_finite: "This garment and this photo do not work together. Please try another.",
 };
 const PASSING = {
   busy: "The fitting room is busy just now.",
   upload_too_slow: "Your photo took too long to send. Check your connection.",
   no_answer: "The fitting room is not answering. Check your connection.",
+  not_removed: "We could not remove your photo from the server, and will keep trying. Check your connection.",
+  camera_refused: "The camera is blocked. Allow it for this page in your browser’s settings, or use a photo.",
+  camera_missing: "We could not find a camera. Connect one, or use a photo.",
+  camera_failed: "The camera is not working. Close other apps that use it, or use a photo.",
 };
 
 export class Fault extends Error {
@@ -42,26 +49,39 @@ export class Fault extends Error {
   }
 }
 
-/** The response with its body, or a Fault. A slow answer is awaited while the server still lives. */
-export async function call(url, { fields, signal } = {}) {
+/**
+ * Make a request, and give its `blob`, `json` and `header(name)`, or throw a Fault.
+ * A slow one is awaited while bytes move or the server still lives. `onProgress` is told of the
+ * share sent, then of the share received. It is an XMLHttpRequest, since fetch cannot tell the first.
+ */
+export async function call(url, { fields, signal, onProgress } = {}) {
+  const request = Object.assign(new XMLHttpRequest(), { responseType: "blob" });
   const body = fields && new FormData();
   for (const [name, value] of Object.entries(fields ?? {})) body.set(name, value);
-  const dead = new AbortController();
+  let movedAt = 0;
+  const moved = (isSending) => ({ loaded, total }) => {
+    movedAt = performance.now();
+    onProgress?.({ isSending, share: total > SMALL_BYTES && loaded < total ? loaded / total : undefined });
+  };
+  request.upload.onloadstart = request.upload.onprogress = moved(true);
+  request.onprogress = moved(false);
+  const abort = () => request.abort();
   const watch = setInterval(() => {
-    fetch("healthz", { cache: "no-store", signal: AbortSignal.timeout(PATIENCE_MS) }).catch(() => dead.abort());
+    const askedAt = performance.now();
+    fetch("healthz", { cache: "no-store", signal: AbortSignal.timeout(PATIENCE_MS) }).catch(() => movedAt < askedAt && abort());
   }, PATIENCE_MS / 2);
-  signal?.addEventListener("abort", () => dead.abort());
-  let response, blob;
-  try {
-    response = await fetch(url, { method: body ? "POST" : "GET", body, signal: dead.signal });
-    blob = await response.blob();
-  } catch {
-    throw new Fault("no_answer");
-  } finally {
-    clearInterval(watch);
-  }
-  const json = await new Response(blob.type.includes("json") ? blob : "").json().catch(() => null);
-  if (response.ok) return { blob, json, headers: response.headers };
+  signal?.addEventListener("abort", abort);
+  await new Promise((resolve) => {
+    if (signal?.aborted) return resolve();
+    request.onloadend = resolve;
+    request.open(body ? "POST" : "GET", url);
+    request.send(body);
+  });
+  clearInterval(watch);
+  const { status, response: blob } = request;
+  const json = await new Response(blob?.type.includes("json") ? blob : "").json().catch(() => null);
+  if (signal?.aborted) throw new Fault("no_answer");
+  if (status === 200) return { blob, json, header: (name) => request.getResponseHeader(name) };
   // A gateway's own errors have no code.
-  throw new Fault(json?.code ?? (response.status === 413 ? "upload_too_large" : "no_answer"), json?.photo);
+  throw new Fault(json?.code ?? (status === 413 ? "upload_too_large" : "no_answer"), json?.photo);
 }
