@@ -170,7 +170,7 @@ def parts(backend: str, scratch: Path, options: argparse.Namespace) -> dict[str,
         *dress("Full-size pictures", "composites", pictures),
         *dress("The network's pictures", "compare", scratch / "padded", "--fit", "pad"),
         peers,
-        bench("From photos to a JPEG", single, built, "--photos", *pair),
+        bench("From photos to files", single, built, "--photos", *pair),
         Step("One request", request, _lacking(scratch, "fastapi"), "Full-size pictures"),
     ]
 
