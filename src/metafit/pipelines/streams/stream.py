@@ -166,7 +166,7 @@ class Stream:
         return self._keyframe.carried_to(framed(frame, self._to_photo, size), turn, self._clock)
 
     def _is_due(self, carried: Carried | None) -> bool:
-        if not (self._keyframe and carried) or self._has_changed:
+        if not (self._keyframe and carried) or self._has_changed or self._doubt:
             return True
         age = self._clock - self._keyframe.seconds
         is_stale = age * self._keyframe.changed_share(carried.changes) > _MOST_STALENESS
