@@ -2,7 +2,9 @@ import argparse
 import functools
 import random
 import shutil
+from datetime import datetime
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,6 +15,7 @@ from networks import narrow_network, released_states, save_checkpoint
 from metafit.errors import CheckpointError
 from metafit.models import checkpoint
 from metafit.models.pfafn import Pfafn
+from metafit.models.weight_files import read_weight_file
 
 load_checkpoint = functools.partial(checkpoint.load_checkpoint, corners="aligned")
 
@@ -20,6 +23,11 @@ load_checkpoint = functools.partial(checkpoint.load_checkpoint, corners="aligned
 @pytest.fixture(scope="module")
 def network():
     return narrow_network()
+
+
+@pytest.fixture(scope="module")
+def sha256(checkpoint_of):
+    return load_checkpoint(checkpoint_of("pfafn")).sha256
 
 
 @pytest.fixture
@@ -35,9 +43,10 @@ def saved(folder, states, name="{}_model_final.pth", save=torch.save):
 
 def assert_same_weights(loaded, network, rounded=lambda tensor: tensor):
     assert not loaded.training
+    state = loaded.state_dict()
     for name, tensor in network.state_dict().items():
         if tensor.is_floating_point():
-            assert torch.equal(loaded.state_dict()[name], rounded(tensor)), name
+            assert torch.equal(state[name], rounded(tensor)), name
 
 
 def test_widths_and_weights_come_from_the_checkpoint(architecture, checkpoint_of):
@@ -85,6 +94,11 @@ RESAVED = {
         "rng": np.random.RandomState(0).get_state(),
         "best": torch.tensor(torch.inf),
     },
+    "with objects": lambda state: {
+        "net": state,
+        "arrays": [np.array([{}, None]), np.zeros(0)],
+        "run": SimpleNamespace(began=datetime.now(), version=torch.__version__),
+    },
     "others among them": lambda state: state | {"mean": np.ones(3), "adam": {0: torch.ones(1)}},
     "profiled": lambda state: (
         state
@@ -97,9 +111,9 @@ RESAVED = {
 
 
 @pytest.mark.parametrize("form", RESAVED)
-def test_resaved_checkpoints_load_and_keep_their_hash(form, tmp_path, states, checkpoint_of):
+def test_resaved_checkpoints_load_and_keep_their_hash(form, tmp_path, states, sha256):
     loaded = load_checkpoint(saved(tmp_path, map(RESAVED[form], states)))
-    assert loaded.sha256 == load_checkpoint(checkpoint_of("pfafn")).sha256
+    assert loaded.sha256 == sha256
 
 
 def prefixed(prefix, state):
@@ -112,6 +126,7 @@ BOTH = {
         "G": {"state_dict": gen},
         "model": prefixed("module.", warp),
     },
+    "as a tuple": lambda warp, gen: (gen, warp, 3),
     "merged": lambda warp, gen: warp | gen,
     "as Lightning": lambda warp, gen: {
         "state_dict": prefixed("warp_model.", warp)
@@ -141,9 +156,27 @@ def test_an_onnx_file_is_named(tmp_path):
             load_checkpoint(given)
 
 
-def test_other_weights_have_another_hash(tmp_path, checkpoint_of):
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_torchscript_is_named(tmp_path):
+    torch.jit.trace(torch.nn.Conv2d(1, 1, 1), torch.ones(1, 1, 1)).save(tmp_path / "model.pt")
+    with pytest.raises(CheckpointError, match="is TorchScript"):
+        load_checkpoint(tmp_path)
+
+
+def test_no_array_is_made_and_the_users_own_safe_globals_stay(tmp_path):
+    class Impossible:
+        def __reduce__(self):
+            return np.ndarray, (-1,)
+
+    torch.save({"weight": torch.ones(1), "array": Impossible()}, file := tmp_path / "a.pt")
+    with torch.serialization.safe_globals([argparse.Namespace]):
+        assert list(read_weight_file(file).state) == ["weight"]
+        assert argparse.Namespace in torch.serialization.get_safe_globals()
+
+
+def test_other_weights_have_another_hash(tmp_path, sha256):
     other = load_checkpoint(save_checkpoint(narrow_network(seed=1), tmp_path))
-    assert other.sha256 != load_checkpoint(checkpoint_of("pfafn")).sha256
+    assert other.sha256 != sha256
 
 
 @pytest.mark.parametrize("name", ["{}.safetensors", "{}_model_final.pth"])

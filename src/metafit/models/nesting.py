@@ -24,18 +24,18 @@ _FIRST_WORD = re.compile(r"[._/:-]*[^._/:-]+[._/:-]")
 
 
 def flattened(content: object) -> dict[str, Tensor]:
-    """Collect the tensors of nested dictionaries under keys with a slash between the levels."""
+    """Collect the tensors of nested dictionaries and lists, with a slash between the levels."""
     tensors, seen = {}, set()
 
     def visit(key: str, value: object) -> None:
         if isinstance(value, Tensor):
             tensors[key.removeprefix("/")] = value
-        elif isinstance(value, Mapping) and id(value) not in seen:  # A pickle can contain itself.
-            seen.add(id(value))
-            for name, inner in value.items():
+        elif isinstance(value, Mapping | list | tuple) and id(value) not in seen:
+            seen.add(id(value))  # A pickle can contain itself.
+            for name, inner in value.items() if isinstance(value, Mapping) else enumerate(value):
                 visit(f"{key}/{name}", inner)
 
-    visit("", content if isinstance(content, Mapping) else None)
+    visit("", None if isinstance(content, Tensor) else content)
     return tensors
 
 

@@ -1,8 +1,6 @@
 """Finding weight files, and reading their tensors without executing anything in them."""
 
-import argparse
 import logging
-import pathlib
 import re
 import warnings
 import zipfile
@@ -10,7 +8,6 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import safetensors
@@ -33,13 +30,23 @@ _OLD_MAGIC = torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")
 _SHORTEST_HOLE = 128  # values: a 512-byte sector of FP32
 _ARCHIVES = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"7z\xbc\xaf", b"Rar!")
 
-# Training scripts save options, scores and arrays beside the weights. None of these runs code.
-_NUMPY = {"scalar": np.float64(0).__reduce__()[0], "_reconstruct": np.empty(0).__reduce__()[0]}
-_PLAIN_DATA: list[Any] = [
-    *(argparse.Namespace, pathlib.PosixPath, np.dtype, np.ndarray),
-    *(type(np.dtype(code)) for code in "?bhilqBHILQefdFDSU"),
-    *((x, f"numpy.{core}.multiarray.{n}") for n, x in _NUMPY.items() for core in ("core", "_core")),
-]
+# Training scripts save options, scores and arrays beside the weights.
+_SKIPPED_NAMES = (
+    *("argparse.Namespace", "types.SimpleNamespace", "torch.torch_version.TorchVersion"),
+    *("datetime.datetime", "datetime.timedelta", "builtins.bytes", "numpy.dtype", "numpy.ndarray"),
+    *(f"pathlib{x}.{kind}Path" for x in ("", "._local") for kind in ("Posix", "Windows")),
+    *(f"numpy.{x}core.multiarray.{n}" for x in ("", "_") for n in ("scalar", "_reconstruct")),
+)
+
+
+class _Skipped:
+    """Stands in for each of those. NumPy's own classes would take a file's bytes as pointers."""
+
+    def __init__(self, *arguments: object) -> None:
+        pass
+
+    def __setstate__(self, state: object) -> None:
+        pass
 
 
 def is_named_like_weights(path: Path) -> bool:
@@ -187,12 +194,17 @@ def _head(path: Path) -> bytes:
         return file.read(512)
 
 
+def _members(path: Path) -> list[str]:
+    with suppress(Exception), zipfile.ZipFile(path) as archive:  # damage is named later
+        return archive.namelist()
+    return []
+
+
 def _refuse_archive(path: Path) -> None:
     head = _head(path)
     packed = head.startswith(_ARCHIVES) or head[257:262] == b"ustar"
-    if head.startswith(b"PK\3\4"):
-        with suppress(Exception), zipfile.ZipFile(path) as archive:  # damage is named later
-            packed = not any(name.endswith("/data.pkl") for name in archive.namelist())
+    if head.startswith(b"PK\3\4") and (names := _members(path)):
+        packed = not any(name.endswith("/data.pkl") for name in names)
     if packed and head[8:9] != b"{":
         raise CheckpointError(f"{path} is an archive; unpack it, and give the folder of weights")
 
@@ -221,6 +233,8 @@ def _refuse_exported(path: Path) -> None:
             f"{path} is an ONNX file, not a checkpoint; give the PyTorch weights that it was "
             "exported from"
         )
+    if head.startswith(b"PK\3\4") and any(x.endswith("/constants.pkl") for x in _members(path)):
+        raise CheckpointError(f"{path} is TorchScript, not a checkpoint; save the state dict alone")
 
 
 def _load(path: Path, container: Container) -> WeightFile:
@@ -237,7 +251,7 @@ def _load(path: Path, container: Container) -> WeightFile:
         _check_crcs(path)
     with (
         path.open("rb") as file,  # Given a path, torch.load goes by its suffix.
-        torch.serialization.safe_globals(_PLAIN_DATA),
+        torch.serialization.safe_globals([(_Skipped, name) for name in _SKIPPED_NAMES]),
         warnings.catch_warnings(action="ignore"),
     ):
         content = torch.load(file, map_location="cpu", weights_only=True)
