@@ -35,6 +35,15 @@ class Gained(Pfafn):
         self.gain = nn.Parameter(torch.tensor(gain))
 
 
+class Repainted(Pfafn):
+    """With another generator, and one layer of another shape."""
+
+    def __init__(self, **widths):
+        super().__init__(**widths)
+        self.generator = nn.Conv2d(7, 4, 1)
+        self.flow[0].match.offset = nn.Conv2d(8, 2, 1)
+
+
 class Siamese(PfafnLite):
     def __init__(self):
         super().__init__(*WIDTHS)
@@ -50,3 +59,8 @@ class Configured(Pfafn):
 class Bare(PfafnLite):
     def forward(self, person, garment, mask):
         return super().forward(person, garment, mask)["tryon"]
+
+
+class Branching(PfafnLite):
+    def forward(self, person, garment, mask):
+        return {"tryon": garment if mask.any() else person}

@@ -19,7 +19,8 @@ from metafit import TryOn
 from metafit.building.build import build
 from metafit.bundle.measures import psnr
 from metafit.cli import bench, export, run
-from metafit.errors import BackendError, CheckpointError, InputError
+from metafit.errors import BackendError, BuildError, CheckpointError, InputError
+from metafit.export.trace import trace
 from metafit.models.checkpoint import load_checkpoint, save_checkpoint
 from metafit.models.generator import ResidualGenerator
 from metafit.models.own_classes import import_class
@@ -57,7 +58,7 @@ def picture(network):
     return network.answer(network.probe(SIZE))["tryon"]
 
 
-@pytest.mark.parametrize("name", ["my_shop:Tinted", "my_shop.py:Tinted", "./my_shop.py:Tinted"])
+@pytest.mark.parametrize("name", ["my_shop:Tinted", "./my_shop.py:Tinted"])
 def test_it_is_made_again_with_its_arguments(name, tinted):
     del sys.modules["my_shop"]
     loaded = load_checkpoint("shop.safetensors", network=name).network
@@ -91,6 +92,23 @@ def test_tuning_starts_from_the_authors_files_at_their_widths(shop, checkpoint_o
         load_checkpoint("tuned.pt", corners="aligned")
 
 
+def test_tuning_keeps_what_fits_when_parts_are_exchanged(shop, checkpoint_of, caplog):
+    network = load_checkpoint(
+        checkpoint_of("pfafn"), network=shop.Repainted, trainable=True
+    ).network
+    kept = narrow_network().flow[0].match.offset.bias
+    assert torch.equal(network.flow[0].match.offset.bias, kept)
+    assert (
+        "initialised: flow.0.match.offset.weight, generator.weight, generator.bias" in caplog.text
+    )
+    assert "Repainted has no place for flow.0.match.offset.weight, generator." in caplog.text
+    save_checkpoint(network, "tuned.safetensors")
+    again = load_checkpoint("tuned.safetensors", network=shop.Repainted).network
+    assert torch.equal(again.generator.weight, network.generator.weight)
+    with pytest.raises(CheckpointError, match=r"a place for only .* \*\*widths"):
+        load_checkpoint(network=shop.Siamese, trainable=True)
+
+
 def test_ties_and_corners_of_the_constructor_hold(shop, checkpoint_of):
     torch.save(shop.Siamese().state_dict(), "tied.pt")
     loaded = load_checkpoint("tied.pt", network=shop.Siamese).network
@@ -117,6 +135,7 @@ def test_an_argument_that_is_no_plain_value_needs_shaped_like(shop):
         ("my_shop", "takes MODULE:CLASS"),
         ("nowhere.shop:Tinted", "there is no module nowhere.shop in"),
         ("nowhere.py:Tinted", "nowhere.py is missing"),
+        ("v2/my_shop.py:Tinted", "already has a module my_shop.*rename v2/my_shop.py"),
         ("my_shop:Tinte", r"my_shop\.py has no Tinte; its networks are Tinted, Gained"),
         ("my_shop:WIDTHS", "is not a subclass"),
         ("torch.nn:Conv2d", "is not a subclass"),
@@ -126,7 +145,11 @@ def test_an_argument_that_is_no_plain_value_needs_shaped_like(shop):
         ("my_shop:Siamese", r"does not fit Siamese: retouch\.0\.bias does not belong"),
     ],
 )
-def test_a_wrong_module_or_class_is_named(name, cause, tinted, capsys):
+def test_a_wrong_module_or_class_is_named(name, cause, shop, capsys, request):
+    if name.endswith(("Gained", "Siamese")):  # The others fail before the file is read.
+        request.getfixturevalue("tinted")
+    Path("v2").mkdir()
+    shutil.copy("my_shop.py", "v2")
     Path("needy.py").write_text("import not_installed")
     Path("script.py").write_text("raise SystemExit(2)")
     assert export.main(["build", "shop.safetensors", "--network", name, "-o", "bundle"]) == 1
@@ -141,6 +164,13 @@ def test_a_forward_that_returns_no_dict_is_named(command, shop, capsys):
     assert "Bare.forward must return a dict" in capsys.readouterr().err
 
 
+@pytest.mark.slow
+def test_what_stops_the_exporter_is_named(shop):
+    with pytest.raises(BuildError, match=r"cannot export Branching to ONNX: .*data-dependent"):
+        trace(shop.Branching(*shop.WIDTHS).eval(), SIZE)
+
+
+@pytest.mark.slow
 def test_the_bundle_is_the_subclass_and_runs_without_it(tinted, quick_traces, capsys):
     built = build("shop.safetensors", output="bundle", network=type(tinted), target="cpu")
     assert "--network my_shop:Tinted" in built.bundle.manifest.rebuild_command

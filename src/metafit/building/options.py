@@ -120,7 +120,8 @@ def _shippable(path: Path) -> Path:
 def _shippable_class(network: "OwnClass") -> str:
     if isinstance(network, str):
         return str(_shippable(Path(network)))
-    return f"{network.__module__}:{network.__qualname__}"
+    module = "MODULE" if network.__module__ == "__main__" else network.__module__
+    return f"{module}:{network.__qualname__}"
 
 
 def check_floor(decibels: float | None) -> None:

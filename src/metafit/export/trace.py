@@ -3,7 +3,8 @@
 import ast
 import logging
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import count
 from typing import Any
 
@@ -15,6 +16,7 @@ import torch
 from onnx_ir.passes import common as passes
 
 from metafit.bundle.signature import Size
+from metafit.errors import BuildError
 from metafit.export.precision import TOUCHY, keep_in_fp32
 from metafit.graphs.nodes import DOMAIN, OPSET, Editor, nodes_of, operands, set_signature, tidy
 from metafit.models.network import Network
@@ -41,7 +43,7 @@ def trace(network: Network, size: Size) -> ir.Model:
     signature = network.signature(size)
     inputs = tuple(torch.zeros(1, x.channels, *x.size) for x in signature.inputs)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it warns without torchvision
-    with warnings.catch_warnings(), torch.no_grad():
+    with warnings.catch_warnings(), torch.no_grad(), _naming_the_cause(network):
         warnings.simplefilter("ignore", FutureWarning)
         names = list(network(*inputs))
         program = torch.onnx.export(
@@ -68,6 +70,22 @@ def trace(network: Network, size: Size) -> ir.Model:
         node.metadata_props[TOUCHY] = "yes"
     set_signature(model.graph, signature)
     return model
+
+
+@contextmanager
+def _naming_the_cause(network: Network) -> Iterator[None]:
+    """Report what stopped the exporter. Its own message starts with general advice."""
+    try:
+        yield
+    except torch.onnx.OnnxExporterError as error:
+        cause: BaseException = error
+        while isinstance(cause, torch.onnx.OnnxExporterError) and cause.__cause__:
+            cause = cause.__cause__
+        first_line = str(cause).strip().partition("\n")[0]
+        raise BuildError(
+            f"PyTorch cannot export {type(network).__name__} to ONNX: {first_line}\n"
+            "Run again with --traceback to see where."
+        ) from error
 
 
 def _name_outputs(model: ir.Model, names: Sequence[str], results: Sequence[str]) -> None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -73,8 +74,8 @@ def load_checkpoint(
     `allow_changed_source` accepts a PASTA-GAN++ snapshot whose source is not the published code.
     `network` is your own subclass to load the weights into, or its name as MODULE:CLASS.
 
-    The network is frozen and in eval mode, unless it is `trainable`. Then the tensors that your
-    subclass adds may be missing from the files, and folded batch norms are unfolded on drawings;
+    The network is frozen and in eval mode, unless it is `trainable`. Then the layers that your
+    subclass adds or changes stay as initialised, and folded batch norms are unfolded on drawings;
     call `unfold_norms` to fit those to your own pictures.
     """
     checkpoint = _read([Path(path) for path in paths], corners, network, trainable=trainable)
@@ -244,9 +245,10 @@ def _architecture_of(files: Sequence[WeightFile]) -> type[Network]:
     path, saved = files[0].path, files[0].saved
     if saved and saved.own_class:
         module, _, name = saved.own_class.partition(":")
+        option = shlex.quote(f"{'MODULE' if module == '__main__' else module}:{name}")
         raise CheckpointError(
             f"{path} was saved from your own class {name}, and metafit imports nothing that a file "
-            f"names; give --network {'MODULE' if module == '__main__' else module}:{name}"
+            f"names; give --network {option}"
         )
     for kind in ARCHITECTURES:
         if kind.architecture == saved.architecture if saved else any(map(kind.recognises, files)):

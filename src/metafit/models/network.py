@@ -144,10 +144,13 @@ class Network(nn.Module):
                 network = cls.shaped_like(state)
         except KeyError as error:
             raise CheckpointError(f"{refusal}: {as_in_file(error.args[0])} is missing") from error
-        network.load_state_dict(network.matched(state, refusal, as_in_file), assign=True)
+        advice = ".\nIf a subclass has it, give --network."
+        network.load_state_dict(network.matched(state, refusal, as_in_file, advice), assign=True)
         return network.eval()
 
-    def matched(self, state: State, refusal: str, as_in_file: AsInFile) -> dict[str, Tensor]:
+    def matched(
+        self, state: State, refusal: str, as_in_file: AsInFile, if_extra: str = ""
+    ) -> dict[str, Tensor]:
         """Pick a tensor for each of this network's. Errors start with `refusal`."""
 
         def error(key: str, fault: str) -> CheckpointError:
@@ -156,7 +159,7 @@ class Network(nn.Module):
         slots = self.state_dict()
         for key in sorted(state.keys() - slots.keys() - set(self.unused_keys)):
             if state[key].is_floating_point() and not key.endswith("num_batches_tracked"):
-                raise error(key, "does not belong in it.\nIf a subclass has it, give --network.")
+                raise error(key, f"does not belong in it{if_extra}")
         for key, slot in slots.items():
             if key.endswith("num_batches_tracked"):
                 count = state.get(key)

@@ -74,7 +74,7 @@ def _import(where: str) -> object:
     sys.path.insert(0, root := str(folder.resolve()))  # A console script has no such entry.
     importlib.invalidate_caches()
     try:
-        return importlib.import_module(name)
+        module = importlib.import_module(name)
     except (Exception, SystemExit) as error:
         if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
             raise InputError(f"there is no module {name} in {root} or on Python's path") from error
@@ -85,12 +85,16 @@ def _import(where: str) -> object:
     finally:  # Last, it hides no library, and still serves the imports inside functions.
         sys.path.remove(root)
         sys.path += [root] * (root not in sys.path)
+    other = getattr(module, "__file__", None)
+    if is_file and not (other and Path(other).resolve() == Path(where).resolve()):
+        raise InputError(f"Python already has a module {name} ({other}); rename {where}")
+    return module
 
 
 def load_own(kind: type[WarpingNetwork], files: Sequence[WeightFile], *, start: bool) -> Network:
     """Make a network of the user's class, and fill it from a checkpoint's files.
 
-    With `start`, the files may lack tensors, which then keep the constructor's values.
+    With `start`, the tensors that the files lack, or have in another shape, stay as initialised.
     """
     source, saved = " with ".join(str(file.path) for file in files), files[0].saved
     state, as_in_file = kind.state_in(files)
@@ -100,23 +104,42 @@ def load_own(kind: type[WarpingNetwork], files: Sequence[WeightFile], *, start: 
         cause = f"{as_in_file(error.args[0])} is missing" if type(error) is KeyError else error
         raise CheckpointError(f"cannot make a {kind.__name__} for {source}: {cause}") from error
 
-    initial = network.state_dict()
-    if start and (new := {key: initial[key] for key in initial if key not in state}):
-        if named := [key for key in new if not key.endswith("num_batches_tracked")]:
-            shown = ", ".join(named[:5]) + ", ..." * (len(named) > 5)
-            log.warning("not in %s, and so left as initialised: %s", source, shown)
-        state = {**state, **new}
-    slots = network.matched(state, f"{source} does not fit {kind.__name__}", as_in_file)
+    refusal = f"{source} does not fit {kind.__name__}"
+    if start:
+        state = _starting_state(network, state, source, refusal)
+    slots = network.matched(state, refusal, as_in_file)
     network.load_state_dict(slots)
     for key, value in network.state_dict().items():
         if not torch.equal(value, slots[key]):
             raise CheckpointError(
-                f"{source} does not fit {kind.__name__}, which ties {key} to a tensor that has "
-                "other values there"
+                f"{refusal}, which ties {key} to a tensor that has other values there"
             )
     if saved and saved.own_class and saved.own_class.split(":")[-1] != kind.__qualname__:
         log.warning("%s was saved from %s, not %s", source, saved.own_class, class_name(kind))
     return network.eval()
+
+
+def _starting_state(network: Network, state: State, source: str, refusal: str) -> State:
+    """Take the tensors that fit the network, and warn of the others on both sides."""
+    initial = network.state_dict()
+    fitting = {k: x for k, x in state.items() if k in initial and x.shape == initial[k].shape}
+    given, wanted = ([k for k, x in s.items() if x.is_floating_point()] for s in (state, initial))
+    unused = [key for key in given if key not in fitting and key not in network.unused_keys]
+    if 4 * len(unused) > 3 * len(given):
+        raise CheckpointError(
+            f"{refusal}, which has a place for only {len(given) - len(unused)} of its {len(given)} "
+            "tensors. Subclass the architecture of these weights, and have the constructor pass "
+            "**widths on to super().__init__"
+        )
+    if new := [key for key in wanted if key not in fitting]:
+        log.warning("not from %s, and so left as initialised: %s", source, _first_of(new))
+    if unused:
+        log.warning("%s has no place for %s", type(network).__name__, _first_of(unused))
+    return initial | fitting
+
+
+def _first_of(keys: Sequence[str]) -> str:
+    return ", ".join(keys[:5]) + f" and {len(keys) - 5} more" * (len(keys) > 5)
 
 
 def _construct(kind: type[WarpingNetwork], state: State, saved: Saved | None) -> WarpingNetwork:
@@ -146,7 +169,11 @@ def _argument(name: str, text: str | None, state: State) -> object:
             f"its argument {name} was no number, string or collection of those, so it was not "
             "saved; give the class a classmethod shaped_like(cls, state) that makes the network"
         )
-    return generator_like(state) if text == GENERATOR else ast.literal_eval(text)
+    if text != GENERATOR:
+        return ast.literal_eval(text)
+    with suppress(KeyError):
+        return generator_like(state)
+    return None  # The class exchanges the generator that it is given.
 
 
 def require_own_layers(network: Network, file: WeightFile) -> None:
