@@ -224,7 +224,8 @@ def test_the_manuals_example_builds(tmp_path, monkeypatch):
 
 
 def test_a_bundle_holds_several_networks(network, weights, checkpoint_of, tmp_path):
-    options = BuildOptions(tmp_path / "both", (checkpoint_of("pfafn"),), target="cpu", size=SIZE)
+    lite = checkpoint_of("pfafn-lite")
+    options = BuildOptions(tmp_path / "both", (lite,), target="cpu", size=SIZE)
     build_bundle(options, companions=[checkpoint.load_checkpoint(weights)])
     bundle = Bundle.open(options.output)
     assert list(bundle.manifest.networks) == ["tryon", "parse"]

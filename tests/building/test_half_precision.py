@@ -28,7 +28,7 @@ ON_RTX = ["--backend=tensorrt-rtx", "--gpu=sm_89"]
 @pytest.fixture(scope="module")
 def overflowing(tmp_path_factory):
     """The narrow network's function, with one tensor a million times as large."""
-    network = narrow_network()
+    network = narrow_network("pfafn-lite")
     block = network.generator.down[1].blocks[0]
     block.norm1.weight *= 1e6
     block.norm1.bias *= 1e6

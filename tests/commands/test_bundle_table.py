@@ -131,7 +131,7 @@ def test_bundles_of_other_sizes_are_timed_together_but_not_scored(bench, photos,
     assert "differently (64x64 and 96x64)" in refusal
 
 
-@pytest.mark.parametrize("missing", ["library", "weights"])
+@pytest.mark.parametrize("missing", ["library", pytest.param("weights", marks=pytest.mark.slow)])
 def test_the_other_columns_come_without_lpips(bench, photos, missing, monkeypatch):
     if missing == "library":
         monkeypatch.setitem(sys.modules, "metafit.evaluation.perceptual", None)
@@ -146,6 +146,7 @@ def test_the_other_columns_come_without_lpips(bench, photos, missing, monkeypatc
     assert ("bench extra" if missing == "library" else "no hub") in note
 
 
+@pytest.mark.slow
 def test_names_stay_text_in_every_output(photos, tmp_path, capsys):
     name = "$\\x$ <b>--> é衬\x1b"
     odd = shutil.copytree(INT8, tmp_path / name)

@@ -86,6 +86,7 @@ def test_tensorrt_takes_the_node_as_our_plugin_and_gives_it_dense_tensors(export
     assert not copy_strided_tensors(stage.custom_nodes, layers)
 
 
+@pytest.mark.slow
 def test_an_exported_program_keeps_the_node_through_optimising_and_saving(tmp_path):
     module = Matcher().eval()
     program = torch.onnx.export(torch.export.export(module, pictures()), optimize=False)

@@ -45,7 +45,9 @@ def probe_inputs(network, size=SIZE):
     return tuple(network.inputs(network.probe(size)).values())
 
 
-@pytest.mark.parametrize("name", KEY_HASHES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[] if "pfafn" in x else pytest.mark.slow) for x in KEY_HASHES]
+)
 def test_each_architecture_survives_bit_for_bit_and_the_build_asks_nothing(
     name, file, checkpoint_of, caplog
 ):
@@ -182,6 +184,7 @@ def test_a_file_of_format_1_opens():
     )
 
 
+@pytest.mark.slow
 def test_the_built_in_model_is_ready_to_train(file):
     frozen, network = load_checkpoint().network, load_checkpoint(trainable=True).network
     assert network.training
