@@ -27,16 +27,21 @@ from metafit.machine import wall_clock
 from tools.drawing import poster
 
 COLOURS = [(220, 20, 20), (20, 200, 20), (20, 20, 220), (220, 200, 20)]
-FRAMES, ROUNDS, BITS = 32, 3, 7
+FRAMES, ROUNDS, BITS = 32, 6, 7
 
 
 def clip():
     return [np.pad(frame, [(0, 0), (120, 120), (0, 0)], "edge") for frame in poster.swaying(FRAMES)]
 
 
+def film_at(seconds):
+    """The frame that the camera shows then. The figure sways once in two seconds, at any rate."""
+    return int(seconds / 2 * FRAMES) % FRAMES
+
+
 def stamp_of(mirror, number):
     """The bits that frame `number` of this mirror shows in its top left corner."""
-    return (mirror * FRAMES + number % FRAMES) >> np.arange(BITS) & 1
+    return (mirror * FRAMES + number) >> np.arange(BITS) & 1
 
 
 def write_catalog(folder):
@@ -63,22 +68,22 @@ class Mirror:
             line.send(self.frames[0])  # The first frame has to find the person.
             line.recv()
             start, answered, sent = time.perf_counter(), 1, [0.0]
-            while (now := time.perf_counter()) < start + seconds:
+            while (now := time.perf_counter()) < start + seconds or not delays:
                 wait = start + (len(sent) - 1) / rate - now if rate else None
                 if wait <= 0 if rate else len(sent) - answered < 2:
-                    line.send(self.frames[len(sent) % FRAMES])
-                    sent.append(now)
+                    line.send(self.frames[film_at(now - start)])
+                    sent.append(now - start)
                     continue
                 with suppress(TimeoutError):
-                    answered = self._check(line.recv(wait))
-                    delays.append(time.perf_counter() - sent[answered - 1])
-        return len(delays) / (now - start), delays
+                    answered = self._check(line.recv(wait), sent)
+                    delays.append(time.perf_counter() - start - sent[answered - 1])
+        return len(delays) / (sent[answered - 1] + delays[-1]), delays
 
-    def _check(self, message):
+    def _check(self, message, sent):
         head, _, picture = message.partition(b"\n")
         head, pixels = json.loads(head), cv2.imdecode(np.frombuffer(picture, np.uint8), 1)
         stamp = pixels[8, 8 : 16 * BITS : 16, 0] > 127
-        is_right = np.array_equal(stamp, stamp_of(self.number, head["frame"] - 1))
+        is_right = np.array_equal(stamp, stamp_of(self.number, film_at(sent[head["frame"] - 1])))
         if head["opacity"] == 1:
             chest = np.median(pixels[170:230, 310:346, ::-1], (0, 1))
             is_right &= np.abs(chest - COLOURS).sum(1).argmin() == self.number
@@ -92,7 +97,8 @@ def own_rate(model, garment, frames, seconds):
         dress(frames[0], time.perf_counter())
         start, done = time.perf_counter(), 0
         while (now := time.perf_counter()) < start + seconds:
-            dress(frames[(done := done + 1) % FRAMES], now)
+            dress(frames[film_at(now - start)], now)
+            done += 1
     return done / (now - start)
 
 
