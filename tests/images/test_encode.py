@@ -46,6 +46,12 @@ def test_a_note_is_where_viewers_look_for_it():
         assert dict(exif) == {ExifTags.Base.ImageDescription: "metafit hi"}
 
 
+@pytest.mark.parametrize("quality", [0, 101, 0.9, None, "90"])
+def test_a_quality_on_another_scale_is_refused(quality):
+    with pytest.raises(InputError, match="from 1 to 100"):
+        picture_bytes(scene(), "jpeg", quality=quality)
+
+
 @pytest.mark.parametrize(
     ("picture", "name", "cause"),
     [

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from drawn_photos import encoded, scene
 from PIL import Image, ImageCms, ImageOps
+from PIL.PngImagePlugin import PngInfo
 
 from metafit.images.inputs import read_photo
 from metafit.images.profiles import profile_space, through_profile
@@ -69,3 +70,9 @@ def test_shrinking_first_gives_the_same_upright_photo(orientation):
     upright.thumbnail((140, 140), Image.Resampling.BILINEAR)
     assert read.image.size == upright.size
     assert np.abs(np.int16(read.pixels) - upright).mean() < 2
+
+
+def test_a_pngs_text_is_no_profile():
+    text = PngInfo()
+    text.add_text("icc_profile", "sRGB")
+    assert np.array_equal(read_photo(encoded(NOISE, "PNG", pnginfo=text), 300).pixels, NOISE)

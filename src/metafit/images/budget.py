@@ -25,15 +25,15 @@ _FOR_THE_NETWORK = 150_000_000  # of a limited process's spare memory
 _SMALL = 200_000_000  # this much is worth trying under any limit
 
 
-def reading_bytes(image: Image.Image, detail: int) -> int:
-    """Estimate the peak of loading an opened image, and shrinking it to `detail` pixels a side."""
+def reading_bytes(image: Image.Image, factors: tuple[int, int]) -> int:
+    """Estimate the peak of loading an opened image, and shrinking its sides by `factors`."""
     keyed = "transparency" in image.info
     per_pixel = _OTHER_MODE if keyed else _BY_MODE.get(image.mode, _OTHER_MODE)
     if image.format in _BY_FORMAT and getattr(image, "fp", None):  # not loaded yet
         deep = image.info.get("bit_depth", 8) > 8
         per_pixel = max(per_pixel, _BY_FORMAT[image.format] * (2 if deep else 1))
     padded = (image.height + 32) * (image.width + 32)  # a sliver's memory is mostly padding
-    kept = math.prod(side // max(1, side // detail) for side in image.size)
+    kept = math.ceil(image.height / factors[0]) * math.ceil(image.width / factors[1])
     return _FIXED + per_pixel * padded + _PER_KEPT_PIXEL * kept
 
 

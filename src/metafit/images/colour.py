@@ -16,7 +16,8 @@ from metafit.images.turns import turned_pixels, turned_size
 def srgb(decoded: Decoded, longest: int | None = None) -> Pixels:
     """Return the upright photo as RGB, on white wherever it is transparent.
 
-    It is shrunk until no side is over `longest` first, so that the later steps have less to do.
+    With `longest`, its longer side gets that many pixels, or as many as the original has if that is
+    fewer. This comes before turning and converting it, which then have less to do.
     """
     image = _eight_bit(decoded.image)
     if image.mode in ("L", "RGB", "CMYK", "LAB"):
@@ -32,7 +33,8 @@ def srgb(decoded: Decoded, longest: int | None = None) -> Pixels:
             raise InputError("it is wholly transparent, or nearly so")
         image = image.convert(image.mode[:-1])
     space, profile = named_space(decoded.image), decoded.image.info.get("icc_profile")
-    if profile and not space and image.mode == "RGB":
+    profile = b"" if space or isinstance(profile, str) else bytes(profile or b"")  # str: PNG text
+    if profile and image.mode == "RGB":
         space = profile_space(profile)
     if profile and not space:
         # Viewers, too, ignore a profile that is broken or is for another colour space.

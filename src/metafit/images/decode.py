@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import IO, TypeAlias, TypeVar
+from typing import IO, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -38,6 +38,18 @@ PHOTO_SUFFIXES = frozenset(
 )
 
 
+class Detail(NamedTuple):
+    """How many pixels to keep on each side or, with `longest`, on the longer one."""
+
+    pixels: int
+    longest: bool
+
+    def factors(self, size: Size) -> Size:
+        """Give the largest whole numbers by which a height and a width may be divided."""
+        height, width = (max(size),) * 2 if self.longest else size
+        return max(1, height // self.pixels), max(1, width // self.pixels)
+
+
 @dataclass(frozen=True)
 class Decoded:
     """An image in its stored mode. It may be the caller's: never change it."""
@@ -49,7 +61,7 @@ class Decoded:
     """The EXIF orientation in which the file stores the picture."""
     is_upright: bool
     """Whether `image` is upright already, as the readers of TIFF and HEIC leave it."""
-    detail: int
+    detail: Detail
 
     @property
     def turn(self) -> int:
@@ -57,9 +69,9 @@ class Decoded:
         return 1 if self.is_upright else self.orientation
 
     def reduced(self, image: Image.Image) -> Image.Image:
-        """Shrink a converted copy of the image by whole factors, towards `detail` pixels a side."""
-        factors = max(1, image.width // self.detail), max(1, image.height // self.detail)
-        return image if factors == (1, 1) else image.reduce(factors)
+        """Shrink a converted copy of the image by whole factors, as far as `detail` allows."""
+        down, across = self.detail.factors((image.height, image.width))
+        return image if down == across == 1 else image.reduce((across, down))
 
     def upright(self, image: Image.Image) -> Image.Image:
         """Reduce a converted copy of the image, and orient it."""
@@ -75,23 +87,23 @@ def decode(
     budget, so `use` must return nothing of full size, and decode nothing else.
     """
     with opened(source) as content, ExitStack() as share, _dropping_pixels():
-        return use(_load(content, detail, longest, share))
+        return use(_load(content, Detail(detail, longest), share))
 
 
-def _load(content: Content, detail: int, longest: bool, share: ExitStack) -> Decoded:
+def _load(content: Content, detail: Detail, share: ExitStack) -> Decoded:
     file = None if isinstance(content, Image.Image | np.ndarray) else content
     with _as_input_error(), lock_of(content) if isinstance(content, Image.Image) else nullcontext():
         with budget.turnstile:  # even an unloaded image takes memory, so only one may wait
             image, needed = _open(content)
             size = image.height, image.width
             _check_size(size)
-            if longest:
-                detail = max(1, detail * min(size) // max(size))
             if isinstance(image, JpegImageFile):
                 needed += coefficient_bytes(image)
             if file:  # a JPEG decodes at as little as 1/8 scale; a HEIC may have a large thumbnail
-                image.draft(None, (detail, detail))
-            share.enter_context(budget.share(needed + reading_bytes(image, detail)))
+                shape = min(size) / max(size) if detail.longest else 1
+                image.draft(None, (max(1, int(shape * detail.pixels)),) * 2)
+            needed += reading_bytes(image, detail.factors((image.height, image.width)))
+            share.enter_context(budget.share(needed))
 
         applied = _orientation_applied_by_reader(image, file)
         if isinstance(image, PngImageFile | AvifImageFile):

@@ -38,15 +38,17 @@ def picture_bytes(
 ) -> bytes:
     """Make a "png", "jpeg" or "webp" file of an RGB or grey picture: a PIL image or uint8 array.
 
-    PNG is lossless; the others have a `quality` up to 100. The file carries no metadata but
-    `note`, as PNG text or in Exif.
+    PNG is lossless; the others have a `quality` from 1 to 100. The file carries no metadata but
+    `note`, a line of ASCII, as PNG text or in Exif.
     """
     image_format, pixels = format_named(image_format), _pixels(picture)
+    if quality not in range(1, 101):
+        raise InputError(f"quality must be a whole number from 1 to 100, not {quality!r}")
     if max(pixels.shape[:2]) > (longest := _LONGEST_SIDES[image_format]):
         raise InputError(f"a {image_format} file has at most {longest:,} pixels a side; use png")
     if image_format == "png":
         return _png(pixels, note)
-    return (_jpeg if image_format == "jpeg" else _webp)(pixels, quality, _exif(note))
+    return (_jpeg if image_format == "jpeg" else _webp)(pixels, int(quality), _exif(note))
 
 
 def format_named(name: str) -> str:
