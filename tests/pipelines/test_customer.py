@@ -100,6 +100,13 @@ def test_small_people_are_looked_for_again_closely():
     assert search.looks.count("faces") == 1 + len(search.close_views()) == 7
 
 
+def test_only_a_product_with_nobody_in_view_is_spared_the_close_search():
+    search = StandInSearch(PHOTO, [], [(200, 50, 600, 470)])
+    assert find_customer(search, is_product=lambda: True) is None
+    assert search.looks.count("faces") == 1
+    assert find_customer(StandInSearch(PHOTO, [body(0.7, (300, 200))]), lambda: True) is not None
+
+
 @pytest.mark.parametrize("wearer", [CUSTOMER, HIDDEN, CUT])
 def test_a_wearer_needs_no_face(wearer):
     with pytest.raises(InputError) as refusal:

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 
-import numpy as np
 from PIL import Image
 
 from metafit.bundle.signature import Input, Size
@@ -32,14 +31,6 @@ class ReadPhoto:
     @cached_property
     def image(self) -> Image.Image:
         return Image.fromarray(self.pixels)
-
-    def proportioned(self) -> Pixels:
-        """Return `pixels` in the original's proportions; decoding shrinks each side separately."""
-        zooms = np.divide(self.pixels.shape[:2], self.size)
-        if zooms.max() < 1.02 * zooms.min():
-            return self.pixels
-        height, width = (max(1, round(side * zooms.min())) for side in self.size)
-        return np.asarray(self.image.resize((width, height), Image.Resampling.BILINEAR))
 
 
 def _photo(decoded: Decoded, longest: int | None = None) -> ReadPhoto:
@@ -101,7 +92,7 @@ def garment_pixels(
 def read_photo(source: ImageSource, least: int, most: int | None = None) -> ReadPhoto:
     """Read a photo with `least` pixels or more on its longer side, if it has so many.
 
-    With `most`, it has the original's proportions, and no side is over that.
+    With `most`, that side has exactly so many, unless the original is smaller.
     """
     return decode(source, least, partial(_photo, longest=most), longest=True)
 

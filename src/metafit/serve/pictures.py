@@ -2,8 +2,6 @@
 
 import base64
 
-from PIL import Image
-
 from metafit.errors import InputError
 from metafit.images.encode import format_named, picture_bytes
 from metafit.images.inputs import read_photo
@@ -37,6 +35,6 @@ def data_url(picture: Picture, image_format: str) -> str:
 
 def thumbnail(garment: bytes) -> bytes:
     with blaming("garment photo", garment):
-        picture = Image.fromarray(read_photo(garment, 3 * _THUMBNAIL[0] // 2).proportioned())
+        picture = read_photo(garment, 3 * _THUMBNAIL[0] // 2).image
     picture.thumbnail(_THUMBNAIL[::-1])
     return encode(picture, "jpeg")

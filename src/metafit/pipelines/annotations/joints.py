@@ -48,7 +48,7 @@ class JointPipeline(Pipeline[Placement]):
         if ending != self.skeleton_ending:
             return skeletons.keypoints_json(result)
         read = read_photo(photo, DEFAULT_MAX_SIDE)
-        canvas = read.proportioned().copy()
+        canvas = read.pixels.copy()
         stroke = max(2, max(canvas.shape) // 128)
         for joints in result * [*np.divide(canvas.shape[:2], read.size)[::-1], 1]:
             skeletons.draw_limbs(canvas, joints, stroke)

@@ -4,6 +4,7 @@ The thresholds were chosen on benchmarks/collages.py, and on VITON's people and 
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import islice
 
@@ -25,9 +26,12 @@ Figures = tuple[list[Body], list[Region]]
 """The poses in a photo, and the large figures in which none was found."""
 
 
-def find_customer(search: Search) -> Body | None:
-    """Find the person to dress, or raise an InputError that tells a shopper what to do."""
-    bodies, unposed = _everyone(search)
+def find_customer(search: Search, is_product: Callable[[], bool] = lambda: False) -> Body | None:
+    """Find the person to dress, or raise an InputError that tells a shopper what to do.
+
+    If the whole photo shows nobody, `is_product` can spare it the slow search for someone small.
+    """
+    bodies, unposed = _everyone(search, is_product)
     if not bodies:
         return None
     body, *others = sorted(bodies, key=lambda body: -len(_rows(body.region)))
@@ -135,7 +139,7 @@ def _first_look(search: Search) -> tuple[list[Body], Region]:
     return _without_prints(search, faces, marked), marked
 
 
-def _everyone(search: Search) -> Figures:
+def _everyone(search: Search, is_product: Callable[[], bool] = lambda: False) -> Figures:
     faces, marked = _first_look(search)
     left, _, width, _ = cv2.boundingRect(_largest_piece(marked).view(np.uint8))
     right = GRID[1] - left - width
@@ -146,6 +150,8 @@ def _everyone(search: Search) -> Figures:
     bodies, unposed = _explained(search, marked, faces)
     tallest = max((len(_rows(body.region)) for body in bodies), default=0) / GRID[0]
     if tallest * search.size[0] > _SMALL * max(search.size) and not unposed:
+        return bodies, unposed
+    if not bodies and is_product():
         return bodies, unposed
     for view in search.close_views():
         faces = [body for body in search.by_faces(view) if body.shows_face]

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property, partial
 
 import numpy as np
 from PIL import Image
@@ -13,7 +13,7 @@ from metafit.errors import InputError
 from metafit.images import ImageSource, photo_pixels
 from metafit.images.affine import Affine
 from metafit.images.decode import Pixels
-from metafit.images.garment_reader import Kind, read_cloth
+from metafit.images.garment_reader import Kind, Reading, read_cloth
 from metafit.images.inputs import read_garment, read_photo
 from metafit.images.placement import Placement
 from metafit.images.sources import blaming
@@ -33,6 +33,7 @@ log = logging.getLogger(__name__)
 
 _LEAST_WORKING_SIDE = 1024
 _GARMENT_SIDE = 1400
+_CLOTHES = Kind.TOP, Kind.DRESS, Kind.BOTTOM
 _NEARLY = 0.95  # A JPEG decodes much faster at half size, and a camera's is then just short.
 
 Record = Scene | Cloth | None
@@ -146,8 +147,12 @@ class TopPipeline(Pipeline[Record]):
             scene = already_framed(photo := photo.copy())
             keeps = self.settings.old_clothes == "keep"
             return Prepared({x.pixels: photo}, "person", scene if keeps else None)
-        if read.size == x.size or (body := find_customer(Search(finder, photo))) is None:
-            if read_cloth(read.pixels, read.size).kind in (Kind.TOP, Kind.DRESS, Kind.BOTTOM):
+        search, reading = Search(finder, photo), cache(partial(read_cloth, photo))
+        body = (
+            None if read.size == x.size else find_customer(search, lambda: _is_product(reading()))
+        )
+        if body is None:
+            if reading().kind in _CLOTHES:
                 advice = "it looks like a product's photo, so are the two photos swapped?"
             else:
                 advice = "stand facing the camera, with your chin, shoulders and hips in view"
@@ -164,11 +169,11 @@ class TopPipeline(Pipeline[Record]):
         except InputError as error:
             if mask is None and error.code in ("no_garment", "not_a_top"):
                 with blaming("garment photo", source):
-                    photo = read_photo(source, _GARMENT_SIDE).proportioned()
+                    photo = read_photo(source, _GARMENT_SIDE).pixels
                     refuse_wearer(Search(finder, photo))
             raise
         with blaming("garment photo", source):
-            photo = read.proportioned()
+            photo = read.pixels
             if mask is None:
                 refuse_wearer(Search(finder, photo))
             if read.size == size:
@@ -178,3 +183,9 @@ class TopPipeline(Pipeline[Record]):
                 garment, silhouette, cloth = place_garment(photo, np.asarray(grey), size)
         pixels = {x.pixels: silhouette if x.kind == "mask" else garment for x in inputs}
         return Prepared(pixels, "garment", cloth)
+
+
+def _is_product(reading: Reading) -> bool:
+    """Tell a garment's photo from one of a distant person, whose clothes the reader also finds."""
+    is_large = np.mean(np.asarray(reading.mask) >= 128) > 0.15
+    return bool(reading.kind in _CLOTHES and reading.doubt < 0.02 and is_large)
