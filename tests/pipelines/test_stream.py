@@ -162,6 +162,14 @@ def test_a_hand_stays_in_front_and_leaves_no_trail(model, tops):
         assert redness(result)[164:176, x - 31 : x - 25].mean() > 0.85
 
 
+def test_a_hand_too_quick_for_optical_flow_stays_in_front(model, tops):
+    places = [170, 225] * 3
+    results, *_ = play(model, tops[0], [filmed(hand=x, seed=n) for n, x in enumerate(places)])
+    for x, result in zip(places, results, strict=True):
+        assert redness(result)[164:176, x - 6 : x + 6].mean() < 0.15
+        assert redness(result)[164:176, 389 - x : 401 - x].mean() > 0.85
+
+
 def test_a_few_doubtful_frames_do_not_show(model, tops):
     frames = [filmed(seed=n, **(SIDEWAYS if 0 < n < 3 else {})) for n in range(5)]
     _, opacities, problems = play(model, tops[0], frames, [0, 0.51, 0.55, 0.8, 0.85])

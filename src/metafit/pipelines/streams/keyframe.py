@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from metafit.images.affine import Affine
 from metafit.images.decode import Pixels
 from metafit.pipelines.streams.motion import Reference
-from metafit.pipelines.tops.filters import grown, stepped
+from metafit.pipelines.tops.filters import grown, halved, stepped
 from metafit.pipelines.tops.layers import Layers
 from metafit.pipelines.tops.person import USUAL_HEIGHT, Scene, torso_mask
 from metafit.pipelines.tops.pose import Body, Floats
@@ -25,12 +25,14 @@ class Carried(NamedTuple):
     layers: Layers
     changes: Floats
     """From 0 where that frame looks like the keyframe, to 1."""
+    missed: float
+    """The share of the torso whose motion was not found, such as that of a very quick hand."""
 
     def reframed(self, to_old: Affine) -> "Carried":
         def moved(layer: NDArray[Any]) -> NDArray[Any]:
             return to_old.sample(layer, self.changes.shape, extend=True)
 
-        return Carried(self.layers.each(moved), moved(self.changes))
+        return Carried(self.layers.each(moved), moved(self.changes), self.missed)
 
 
 class Keyframe:
@@ -47,6 +49,7 @@ class Keyframe:
         if before and (steady := trunk & (before.changes < 0.5)).sum() > 0.25 * trunk.sum():
             trunk = steady  # The rest may be a hand, or someone who walks by.
         self.reference = Reference(scene.framed, trunk)
+        self._torso = halved(torso.astype(np.uint8))
         # A hand that passes before the chest must not drag the print along, nor tear the hem.
         left, top, width, height = cv2.boundingRect(torso.view(np.uint8))
         torso[top + height // 2 :, max(0, left - width // 10) : left + width + width // 10] = True
@@ -71,12 +74,13 @@ class Keyframe:
             return self.carried_to(upright, 0, seconds).reframed(lean.inverse())
         left = math.exp((self.seconds - seconds) / _SETTLING)
         layers = self.first.each(lambda a, b: cv2.addWeighted(a, left, b, 1 - left, 0), self._new)
-        changes = self.reference.changes(picture)
+        changes, missed = self.reference.changes(picture), 0.0
         if changes.max() > 0.1 and self.changed_share(changes) < _MOST_CARRIED:
             steps = _times(self.reference.flow_from(picture), changes)
             places = stepped(layers.places, _times(steps, self._loose))
             layers = layers.each(lambda layer: stepped(layer, steps))._replace(places=places)
-        return Carried(layers, changes)
+            missed = cv2.mean(self.reference.unexplained(picture, steps), self._torso)[0]
+        return Carried(layers, changes, missed)
 
     def changed_share(self, changes: Floats) -> float:
         """Measure how much of the person looks different, from 0 to 1."""

@@ -8,14 +8,14 @@ import numpy as np
 
 from metafit.images.affine import Affine
 from metafit.images.decode import Pixels
-from metafit.pipelines.tops.filters import disc, halved, largest, ramp
+from metafit.pipelines.tops.filters import disc, halved, largest, ramp, stepped
 from metafit.pipelines.tops.person import USUAL_HEIGHT
 from metafit.pipelines.tops.pose import Floats
 from metafit.pipelines.tops.tailoring import Mask
 
 _FEWEST_POINTS = 6
 _TURNS_NOISE = math.radians(0.3)
-_NOISE, _MOVEMENT = 5, 14  # levels of difference, in a mean over a few pixels
+_NOISE, _MOVEMENT, _MISMATCH = 5, 14, 35  # levels of difference, in a mean over a few pixels
 
 
 class Reference:
@@ -60,6 +60,11 @@ class Reference:
         moved = ramp(largest(cv2.blur(difference, (3, 3))), _NOISE, _MOVEMENT)
         near = cv2.blur(cv2.dilate(cv2.blur(moved, (3, 3)), disc(3 * self._unit)), (5, 5))
         return np.asarray(cv2.resize(near, picture.shape[1::-1]), np.float32)
+
+    def unexplained(self, picture: Pixels, steps: Floats) -> Floats:
+        """Give 1 where these steps lead from `picture` to quite another colour, at half size."""
+        difference = stepped(self._small, halved(steps) / 2) - halved(picture)
+        return (cv2.blur(largest(difference), (5, 5)) > _MISMATCH).astype(np.float32)
 
     def flow_from(self, picture: Pixels) -> Floats:
         """Give the step from each pixel of `picture` to where it was here, x then y."""

@@ -33,6 +33,7 @@ _SOONEST_KEYFRAME, _LATEST_KEYFRAME = 0.05, 0.5
 _PATIENCE, _FADE = 0.3, 0.25
 
 _MOST_STALENESS = 0.008  # the share of the person that has changed, times the keyframe's age
+_MOST_MISSED = 0.05  # of the torso; past this, a hand would vanish until the next keyframe
 
 
 def require_streamable(bundle: Bundle, settings: Settings) -> None:
@@ -122,7 +123,7 @@ class Stream:
         with self._lock:
             if not self._is_closed:
                 self._is_closed, self._keyframe = True, None
-                del self._garment, self._cloth
+                del self._garment, self._cloth, self._follower
 
     def __enter__(self) -> Self:
         return self
@@ -167,6 +168,8 @@ class Stream:
 
     def _is_due(self, carried: Carried | None) -> bool:
         if not (self._keyframe and carried) or self._has_changed or self._doubt:
+            return True
+        if carried.missed > _MOST_MISSED:
             return True
         age = self._clock - self._keyframe.seconds
         is_stale = age * self._keyframe.changed_share(carried.changes) > _MOST_STALENESS
