@@ -19,6 +19,8 @@ from metafit.export.rewrites.custom_nodes import (
     fuse_warps,
 )
 from metafit.export.rewrites.fourier import use_fourier
+from metafit.export.rewrites.instance_norm import expand_instance_norms
+from metafit.export.rewrites.narrow_upsampling import widen_narrow_upsampling
 from metafit.export.rewrites.pyramid import compose_coarsest_level, compose_pyramid
 from metafit.export.rewrites.upsampled_conv import (
     fuse_upsampling,
@@ -145,6 +147,25 @@ def test_winograds_tiles_suit_the_map(size, products):
     model = draft.model(draft.conv(draft.input("x", 1, 2, *size), 2))
     assert_exact(partial(use_winograd, smallest=1), model)
     assert [node.inputs[1].shape[1] for node in nodes_of(model.graph, "MatMul")[1:2]] == products
+
+
+def test_an_upsampled_convolution_with_few_outputs_is_widened(draft):
+    x = draft.doubled(draft.input("x", *draft.sizes(4)))
+    model = draft.model(draft.conv(x, int(draft.random.integers(1, 5))), draft.conv(x, 5))
+    fuse_upsampling(model)
+    assert widen_narrow_upsampling(twin := model.clone()) == 1
+    assert op_counts(twin)["UpsampledConv"] == 1
+    assert_exact(lambda m: widen_narrow_upsampling(m) + transpose_upsampling(m), model)
+
+
+@pytest.mark.parametrize("mode", ["reflect", "constant"])
+def test_a_normalised_map_is_padded_channels_last(draft, mode):
+    x = draft.input("x", *draft.sizes(4, low=3))
+    x = draft.add("InstanceNormalization", x, *draft.normal(2, x.shape[1]))
+    padded = draft.add("Pad", x, np.array([0, 0, 1, 2, 0, 0, 0, 1]), mode=mode)
+    model = draft.model(draft.add("Transpose", padded, perm=TO_LAST))
+    assert assert_exact(expand_instance_norms, model)["InstanceNormalization"] == 0
+    assert assert_exact(cancel_transposes, model)["Transpose"] == 1
 
 
 def test_a_transposed_convolution_of_other_origin_stays():

@@ -21,6 +21,7 @@ from metafit.export.rewrites.custom_nodes import (
 )
 from metafit.export.rewrites.fourier import use_fourier
 from metafit.export.rewrites.instance_norm import expand_instance_norms
+from metafit.export.rewrites.narrow_upsampling import widen_narrow_upsampling
 from metafit.export.rewrites.pyramid import compose_coarsest_level, compose_pyramid
 from metafit.export.rewrites.upsampled_conv import (
     fuse_upsampling,
@@ -47,7 +48,14 @@ _CONVOLUTIONS = (use_winograd, transpose_upsampling)
 
 STAGE_REWRITES: dict[BackendName, tuple[Rewrite, ...]] = {
     "onnxruntime": _CONVOLUTIONS,
-    "openvino": (*_CONVOLUTIONS, use_fourier, band_warps, cancel_transposes),
+    "openvino": (
+        expand_instance_norms,
+        widen_narrow_upsampling,
+        *_CONVOLUTIONS,
+        use_fourier,
+        band_warps,
+        cancel_transposes,
+    ),
     "pytorch": (transpose_upsampling,),
     "tensorrt": (fuse_composed_warps,),
     "tensorrt-rtx": (compose_coarsest_level, fuse_composed_warps, split_concatenations),
@@ -75,7 +83,8 @@ def stage_forms(backend: BackendName) -> list[Sequence[Rewrite]]:
     direct = [rewrite for rewrite in fastest if rewrite not in (use_winograd, use_fourier)]
     if use_winograd not in fastest:
         return [fastest]
-    return [fastest, [expand_instance_norms, *fastest], [expand_instance_norms, *direct]]
+    forms = (fastest, (expand_instance_norms, *fastest), (expand_instance_norms, *direct))
+    return list(dict.fromkeys(tuple(dict.fromkeys(form)) for form in forms))  # each step once
 
 
 def stage_graphs(

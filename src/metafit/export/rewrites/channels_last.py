@@ -1,7 +1,10 @@
 """Keeping feature maps channels-last from one node that needs them so to the next."""
 
+from typing import Any
+
 import numpy as np
 import onnx_ir as ir
+from numpy.typing import NDArray
 
 from metafit.export.rewrites.batch_norm import scale_and_shift
 from metafit.graphs.nodes import (
@@ -9,6 +12,7 @@ from metafit.graphs.nodes import (
     TO_LAST,
     Editor,
     attribute,
+    constant,
     made_by,
     operands,
     shape,
@@ -55,8 +59,8 @@ def _before(order: list[int], value: ir.Value) -> ir.Value | None:
 
 
 def _maps_read_pointwise(node: ir.Node) -> list[ir.Value]:
-    """All of the node's maps if each pixel of its result depends on that pixel alone."""
-    if node.op_type == "BatchNormalization":
+    """All of the node's maps if each pixel of its result depends on one pixel alone."""
+    if node.op_type == "BatchNormalization" or _pads(node) is not None:
         return operands(node)[:1]
     pointwise = node.op_type in ("Relu", "LeakyRelu", "Add") or (
         node.op_type == "Concat" and attribute(node, "axis", None) == 1
@@ -65,11 +69,19 @@ def _maps_read_pointwise(node: ir.Node) -> list[ir.Value]:
     return maps if pointwise and all(x.shape and x.shape.rank() == 4 for x in maps) else []
 
 
+def _pads(node: ir.Node) -> NDArray[Any] | None:
+    """A Pad's margins before and after each of a map's four axes, if it has no other operand."""
+    pads = constant(node.inputs[1]) if node.op_type == "Pad" and len(operands(node)) == 2 else None
+    return pads.reshape(2, 4) if pads is not None and pads.size == 8 else None
+
+
 def _repeat(editor: Editor, node: ir.Node, maps: list[ir.Value]) -> ir.Value:
     """Add the same node again, on channels-last maps."""
     if node.op_type == "BatchNormalization":
         scale, shift = np.array(scale_and_shift(node), np.float32)
         return editor.add("Add", editor.add("Mul", *maps, scale), shift)
+    if (pads := _pads(node)) is not None:
+        return editor.add("Pad", *maps, pads[:, TO_LAST].ravel(), **node.attributes)
     if node.op_type == "Concat":
         return editor.add("Concat", *maps, axis=3)
     return editor.add(node.op_type, *maps, **node.attributes)
