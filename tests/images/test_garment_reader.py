@@ -133,7 +133,7 @@ NO_CLOTHES = {
 
 @pytest.mark.parametrize("name", NO_CLOTHES)
 def test_a_badge_a_print_or_a_blur_is_not_worn(name, request):
-    if name in ("a heart", "a pentagon"):
+    if name == "a pentagon":
         request.applymarker(pytest.mark.xfail(strict=True, reason="it is taken for a top"))
     assert refusal(NO_CLOTHES[name]) in ("no_garment", "not_a_top")
 
@@ -211,6 +211,10 @@ def test_real_sleeves_and_stripes_are_kept(reference_data):
     for path in (reference_data / "cases/masks").glob("viton_*_true.jpg"):
         truth = np.asarray(Image.open(path).convert("L")) >= 128
         assert measure(Image.open(path.with_name(path.name.replace("_true", ""))), truth)[1] < 0.04
+
+
+def test_a_real_hood_is_not_taken_for_a_hat(reference_data):
+    assert garment_mask(reference_data / "cases/garments/hood_up.jpg").getbbox()
 
 
 def test_real_people_are_not_taken_for_garments(reference_data):

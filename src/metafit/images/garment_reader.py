@@ -40,8 +40,8 @@ class Kind(IntEnum):
     SEVERAL = 7
 
 
-# In logits: a top wins a close call, and a dress must be a clear one.
-_HEAD_STARTS = np.array([{Kind.TOP: 1, Kind.DRESS: -1.5}.get(kind, 0) for kind in Kind])
+# In logits: a top wins a close call, most of all against a hat, which a hood resembles.
+_HEAD_STARTS = np.array([{Kind.TOP: 0.5, Kind.OTHER: -1.5}.get(kind, 0) for kind in Kind])
 
 
 class Reading(NamedTuple):
@@ -122,8 +122,7 @@ def _look(photo: Pixels) -> tuple[Floats, Kind, Pixels, Pixels]:
 def _main_pieces(logits: Floats) -> NDArray[np.bool_]:
     """The cloth without specks, logos and tags: pieces under a fifth of the largest are dropped."""
     cloth = logits > 0
-    # Unsure pixels join pieces, since a thin strap fades in places.
-    count, labels = cv2.connectedComponents((logits > -_UNSURE_LOGIT).view(np.uint8))
+    count, labels = cv2.connectedComponents(cloth.view(np.uint8))
     areas = np.bincount(labels[cloth], minlength=count)
     return np.asarray(cloth & (areas > areas.max() / 5).take(labels))
 

@@ -16,7 +16,7 @@ from metafit.images.garment_reader import Kind, Reading, read_cloth
 from metafit.images.resizing import resized
 from metafit.images.turns import turned, turned_back, turned_size
 
-_MOST_DOUBT = 0.12
+_MOST_DOUBT = 0.15
 _LEAST_CHEST = 0.6
 _TOPS_ONLY = "not a top, and only tops can be tried on"
 _REFUSALS = {
