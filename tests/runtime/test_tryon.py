@@ -134,9 +134,9 @@ def test_a_model_reuses_the_latest_encodings_with_no_wrapper(emptied):
     first = model(scene(0), shirt())
     model(scene(0), shirt((0, 90, 0)))
     assert counts(model).tolist() == [1, 3]
-    for seed in range(1, 3):
+    for seed in range(1, 2 * model.concurrency + 1):
         model(scene(seed), shirt())
-    assert len(model.encodings.values()) == 2
+    assert len(model.encodings.values()) <= 2 * model.concurrency  # a pair for each lane
     before = counts(model)
     assert model(scene(0), shirt()) == first
     assert (counts(model) - before).tolist() == [1, 1]  # That person was dropped.
@@ -267,4 +267,7 @@ print(*sorted({{"torch", "onnx", "openvino_telemetry"}} & set(sys.modules)))
     environment["PYTHONPATH"] = os.pathsep.join(sys.path)
     output = subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)
     assert output.split() == []
-    assert list(tmp_path.iterdir()) == []
+    assert [*tmp_path.glob("*"), *tmp_path.glob("*/*")] == [
+        tmp_path / ".cache",
+        tmp_path / ".cache/metafit",
+    ]

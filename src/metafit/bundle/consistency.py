@@ -1,6 +1,6 @@
 """Checks of one output against the others, which are equally tight in every precision."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import product
 from typing import Any
 
@@ -31,9 +31,9 @@ def require_consistent(
             raise AccuracyError(fault)
 
 
-def flow_places(flow: NDArray[Any], corners: Corners) -> NDArray[Any]:
-    """Turn a flow, 2 × H × W in [-1, 1], into the x and y of the garment's pixels that it reads."""
-    middle = (np.array(flow.shape[:0:-1], np.float32).reshape(2, 1, 1) - 1) / 2
+def flow_places(flow: NDArray[Any], size: Sequence[int], corners: Corners) -> NDArray[Any]:
+    """Turn a flow, 2 × H × W in [-1, 1], into the x and y that it reads in a picture of `size`."""
+    middle = (np.array(size[::-1], np.float32).reshape(2, 1, 1) - 1) / 2
     return np.asarray(flow * (middle if corners == "aligned" else middle + 0.5) + middle)
 
 
@@ -74,7 +74,8 @@ def _sample(
 ) -> NDArray[Any]:
     """Sample bilinearly. The flow does not count `padding` pixels at each edge of `source`."""
     last = np.reshape(source.shape[:0:-1], (2, 1, 1)) - 1  # x, then y
-    places = (flow_places(flow, corners) + padding).clip(0, last)
+    size = [side - 2 * padding for side in source.shape[1:]]
+    places = (flow_places(flow, size, corners) + padding).clip(0, last)
     first = np.minimum(places.astype(int), last - 1)
     (left, top), (across, down) = first, places - first
     terms = (

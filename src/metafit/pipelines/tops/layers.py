@@ -65,7 +65,8 @@ def layers_of(
     scene: Scene, cloth: Cloth, made: Arrays, corners: Corners, old_clothes: OldClothes
 ) -> Layers:
     """Decide from the network's outputs what goes over the photo. "keep" paints nothing."""
-    picture, flow = made["picture"], np.dstack([*flow_places(made["flow"], corners)])
+    picture = made["picture"]
+    flow = np.dstack([*flow_places(made["flow"], picture.shape[:2], corners)])
     places, on_mask = flow, made["warped_mask"][0] > 0.5
     inner = ~grown(~on_mask, 1.5)
     # The blend mask hides the cloth behind hair and hands. Its edge is the garment's own.
