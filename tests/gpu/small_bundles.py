@@ -5,6 +5,7 @@ import onnx.parser
 from support import bundle_of
 
 from metafit.bundle.manifest import Stage
+from metafit.bundle.signature import Signature
 from metafit.files import sha256
 
 
@@ -16,6 +17,7 @@ def save_graph(file, text):
 
 def single_stage(file, inputs, outputs, **fields):
     usual = {
+        "signature": Signature((), (), ()),
         "stages": (Stage("only", file.name, tuple(inputs), tuple(outputs)),),
         "files": {file.name: sha256(file)},
         "rebuild_command": "metafit-export build",
