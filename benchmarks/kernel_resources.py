@@ -14,7 +14,9 @@ from collections import Counter
 from pathlib import Path
 
 from metafit.errors import BackendError, MetafitError
-from metafit.plugins import compiler, plan
+from metafit.plugins import compiler, convolution, plan
+
+KERNELS = plan.KERNELS | {tile.kernel.name: tile.kernel for tile in convolution.TILES}
 
 
 def find_tool(name: str) -> str | None:
@@ -59,11 +61,11 @@ def table(sm: int) -> str:
     ]
     used: dict[str, dict[str, int]] = {}
     opcodes: dict[str, Counter[str]] = {}
-    for source in {kernel.source for kernel in plan.KERNELS.values()}:
+    for source in {kernel.source for kernel in KERNELS.values()}:
         cubin = compiler.cached_cubin(source, sm)
         used |= resources(cubin)
         opcodes |= instructions(cubin)
-    for name, kernel in plan.KERNELS.items():
+    for name, kernel in KERNELS.items():
         special = [
             f"{count} `{opcode}`"
             for opcode, count in sorted(opcodes[name].items())

@@ -28,7 +28,7 @@ MEANS = {
     "tensorrt": "FP16 engines of TensorRT",
     "tensorrt-rtx": "FP16 engines of TensorRT-RTX",
     "onnxruntime-cuda": "an FP16 bundle on ONNX Runtime's CUDA provider",
-    "pytorch-cuda": "an FP16 bundle on PyTorch's convolutions and metafit's kernels",
+    "pytorch-cuda": "an FP16 bundle on metafit's kernels and PyTorch",
     "pytorch": "a rehearsal on the CPU, with FP16 emulated; nothing here ran on a GPU",
 }
 PROBE = """

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 from metafit.plugins import tensors, torch_cuda
 from metafit.plugins.tensors import Operation, Sampling
 from metafit.plugins.torch_ops import offset_to_flow, plain_correlation
-from metafit.runtime.gpu import pytorch_cuda
+from metafit.runtime.gpu import fusion, pytorch_cuda
 
 
 class FakeTorch:
@@ -34,6 +34,9 @@ class FakeTorch:
         )
         monkeypatch.setattr(pytorch_cuda, "torch", self)
         monkeypatch.setattr(torch_cuda, "launch", self._launch)
+        monkeypatch.setattr(torch_cuda, "launch_layer", self._launch_layer)
+        monkeypatch.setattr(fusion, "pack", self._pack)
+        self._packed = []
 
     def __getattr__(self, name):
         return getattr(torch, name)
@@ -46,12 +49,41 @@ class FakeTorch:
         finally:
             del self.state[kind]
 
-    def _launch(self, operation, first, second, result, option):
-        tensors.check(operation, *map(torch_cuda.describe, (first, second, result)))
+    def _note(self, operation):
         assert "pool" in self.state
         self.launches.append((operation, self.state["stream"]))
-        if not result.is_meta:
-            result.copy_(_definition(operation, first.float(), second.float(), option))
+
+    def _launch(self, operation, first, second, result, option, *step):
+        described = tensors.Step(*map(torch_cuda.describe, step)) if step else None
+        tensors.check(operation, *map(torch_cuda.describe, (first, second, result)), described)
+        self._note(operation)
+        if result.is_meta:
+            return
+        if step:
+            offset, flow = step
+            corners = option & Sampling.UNALIGNED
+            composed = _definition(Operation.COMPOSE_FLOW, second, offset.float(), corners)
+            second = flow.copy_(functional.interpolate(composed, flow.shape[2:], mode="bilinear"))
+        result.copy_(_definition(operation, first.float(), second.float(), option))
+
+    def _pack(self, weight, terms, doubles):
+        """Keep a layer's parameters as they are, and give their number in place of them."""
+        self._packed.append((torch.tensor(weight).float(), torch.tensor(terms)[..., None, None]))
+        return np.array([len(self._packed) - 1])
+
+    def _launch_layer(self, layer, parameters, source, residual, result, normalised):
+        operands = torch_cuda.operands_of((source, residual, result, normalised))
+        assert all(tensor.is_vectorised for tensor in operands if tensor)
+        self._note("layer")
+        if result.is_meta:
+            return
+        weight, (bias, scale, shift) = self._packed[int(parameters)]
+        convolve = functional.conv_transpose2d if layer.doubles else functional.conv2d
+        total = convolve(source.float(), weight, None, layer.stride + layer.doubles, layer.padding)
+        total += bias if residual is None else bias + residual
+        result.copy_(functional.leaky_relu(total, layer.slope))
+        if normalised is not None:
+            normalised.copy_(functional.leaky_relu(result * scale + shift, layer.normalised_slope))
 
 
 class Pool:

@@ -65,7 +65,8 @@ def test_the_commands_on_pytorch_cuda(
     assert psnr(np.asarray(Image.open(picture)), expected, peak=255) > 50
 
     launches = fake_pytorch.capture_on_meta(Bundle.open(built), 2, monkeypatch)
-    assert Counter(launches) == {("correlation", 7): 5, ("warp", 7): 11, ("compose_flow", 7): 9}
+    counts = {"layer": 161, "correlation": 5, "warp": 2, "compose_warp": 9}
+    assert Counter(launches) == {(operation, 7): count for operation, count in counts.items()}
 
 
 @pytest.mark.parametrize(
@@ -165,3 +166,14 @@ def test_every_architecture_builds_and_runs(kind, fake, monkeypatch, checkpoint_
         with monkeypatch.context() as patch:
             fake_pytorch.over_the_driver(fake, patch)
             Session.open(bundle, "pytorch-cuda").close()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["pfafn-lite", "dmvton", "flowstyle"])
+def test_fused_layers_pass_each_architectures_build(
+    kind, fake, monkeypatch, checkpoint_of, tmp_path
+):
+    stand_in = fake_pytorch.over_the_driver(fake, monkeypatch)
+    options = ["--backend=pytorch-cuda", "--max-batch=2", "--size={}x{}".format(*SIZE)]
+    assert export.main(["build", str(checkpoint_of(kind)), *options, f"-o{tmp_path / 'b'}"]) == 0
+    assert "layer" in dict(stand_in.launches)

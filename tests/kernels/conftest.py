@@ -24,7 +24,7 @@ def emulated_torch(emulator, monkeypatch):
     """Sends PyTorch's CPU tensors down the GPU path, to the emulator."""
     import torch
 
-    from metafit.plugins import torch_cuda, torch_ops
+    from metafit.plugins import convolution, torch_cuda, torch_ops
     from metafit.plugins.tensors import Step
 
     def launch(operation, first, second, result, option, *step):
@@ -33,5 +33,11 @@ def emulated_torch(emulator, monkeypatch):
             operation, *map(torch_cuda.describe, (first, second, result)), option, 1, step
         )
 
+    def launch_layer(layer, parameters, *tensors):
+        operands = torch_cuda.operands_of(tensors)
+        tile = convolution.choose(layer, operands.result, 1)
+        emulator.convolve(layer, parameters.numpy(), operands, tile)
+
     monkeypatch.setattr(torch_cuda, "launch", launch)
+    monkeypatch.setattr(torch_cuda, "launch_layer", launch_layer)
     monkeypatch.setattr(torch_ops, "_has_kernel", lambda t: t.dtype in (torch.half, torch.float))

@@ -12,7 +12,7 @@ from enum import IntEnum
 from pathlib import Path
 
 import metafit.plugins
-from metafit.plugins import plan
+from metafit.plugins import convolution, plan
 from metafit.plugins.tensors import ITEM_BYTES, check
 
 SHIPPED = Path(metafit.plugins.__file__).with_name("kernels")
@@ -81,20 +81,34 @@ class Emulator:
         self.run(kernel, first, second, result, option, step)
 
     def run(self, kernel, first, second, result, option, step=None):
-        blocks, batch = kernel.blocks(result), result.shape[0]
-        grid = (self.absent_images * blocks // batch, blocks, kernel.threads, kernel.shared_bytes)
-        tensors = (first, second, result, *(step or ()))
         arguments = plan.Arguments(first, second, result, option, step)
-        counts = (self.order, self.mutant, len(tensors), arguments.step.offset_is_half)
-        request = struct.pack("8if", *grid, *counts, option)
-        described = (*arguments.tensors, arguments.step.offset, arguments.step.flow)
-        for tensor, argument in zip(tensors, described, strict=False):
+        for argument in (*arguments.tensors, arguments.step.offset, arguments.step.flow):
             argument.batch += self.absent_images
-            size = stored_bytes(tensor)
-            request += struct.pack(
-                "3q", stored_bytes(tensor, self.absent_images), size, tensor.pointer % 16
-            )
-            request += bytes(argument) + ctypes.string_at(tensor.pointer, size)
+        joined = b"".join(map(bytes, arguments.tensors)) + struct.pack("f4x", option)
+        blocks, tensors = kernel.blocks(result), (first, second, result, *(step or ()))
+        starts = [0, 32, 64, 104, 136]
+        memory = {at: self._memory(tensor) for at, tensor in zip(starts, tensors, strict=False)}
+        first_block = self.absent_images * blocks // result.shape[0]
+        self._execute(kernel, first_block, blocks, joined + bytes(arguments.step), memory)
+
+    def convolve(self, layer, parameters, operands, tile):
+        """What `Launcher.convolve` does, with a packed array and in the given tile."""
+        argument = convolution.argument(layer, 0, operands)
+        memory = {32 * at: self._memory(tensor) for at, tensor in enumerate(operands) if tensor}
+        memory[type(argument).parameters.offset] = (parameters.ctypes.data, 0, parameters.nbytes)
+        self._execute(tile.kernel, 0, tile.blocks(layer, operands.result), bytes(argument), memory)
+
+    def _memory(self, tensor):
+        return tensor.pointer, stored_bytes(tensor, self.absent_images), stored_bytes(tensor)
+
+    def _execute(self, kernel, first_block, blocks, arguments, memory):
+        """`memory` gives a pointer, absent bytes and a size for each address in `arguments`."""
+        grid = (first_block, blocks, kernel.threads, kernel.shared_bytes)
+        request = struct.pack("8i", *grid, self.order, self.mutant, len(arguments), len(memory))
+        request += arguments
+        for at, (pointer, absent, size) in memory.items():
+            request += struct.pack("4q", at, absent, size, pointer % 16)
+            request += ctypes.string_at(pointer, size)
         done = subprocess.run(
             [self.program, kernel.name],
             input=request,
@@ -104,5 +118,5 @@ class Emulator:
         if done.returncode:
             raise KernelFault(f"{kernel.name}: {done.stderr.decode()}")
         written = io.BytesIO(done.stdout)
-        for tensor in tensors[2::2]:
-            ctypes.memmove(tensor.pointer, written.read(stored_bytes(tensor)), stored_bytes(tensor))
+        for pointer, _, size in memory.values():
+            ctypes.memmove(pointer, written.read(size), size)

@@ -6,15 +6,14 @@ import pytest
 from support import lacking
 
 try:
-    from benchmarks.kernel_resources import find_tool, instructions, resources, widest
+    from benchmarks.kernel_resources import KERNELS, find_tool, instructions, resources, widest
     from metafit.plugins import compiler
 except ImportError:
     lacking("cuda-bindings")
 
 from metafit.errors import BackendError
-from metafit.plugins import plan
 
-SOURCES = sorted({kernel.source for kernel in plan.KERNELS.values()})
+SOURCES = sorted({kernel.source for kernel in KERNELS.values()})
 
 
 @pytest.fixture
@@ -29,11 +28,11 @@ def tools():
 @pytest.mark.parametrize("source", SOURCES)
 def test_compiles_without_spills_and_fits_a_multiprocessor(source, sm):
     used = resources(compiler.cached_cubin(source, sm))
-    assert set(used) == {name for name, k in plan.KERNELS.items() if k.source == source}
+    assert set(used) == {name for name, k in KERNELS.items() if k.source == source}
     for name, usage in used.items():
         assert (usage["STACK"], usage["LOCAL"]) == (0, 0), name
-        assert usage["REG"] * plan.KERNELS[name].threads <= 65536, name
-        assert plan.KERNELS[name].shared_bytes <= 65536, name  # All that Turing has.
+        assert usage["REG"] * KERNELS[name].threads <= 65536, name
+        assert KERNELS[name].shared_bytes <= 65536, name  # All that Turing has.
 
 
 @pytest.mark.usefixtures("tools")

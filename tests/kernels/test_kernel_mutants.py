@@ -59,6 +59,7 @@ _BARRIER_USERS = {
 MUTANTS += [
     (_BARRIER_USERS[path.name], path.name, barrier, "void()")
     for path in sorted(SHIPPED.iterdir())
+    if path.name != "convolution.cu"  # test_convolution.py removes its barrier.
     for barrier in re.findall(r"__syncthreads\(\);.*", path.read_text())
 ]
 

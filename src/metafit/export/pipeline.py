@@ -57,6 +57,7 @@ STAGE_REWRITES: dict[BackendName, tuple[Rewrite, ...]] = {
         cancel_transposes,
     ),
     "pytorch": (transpose_upsampling,),
+    "pytorch-cuda": (fuse_composed_warps,),
     "tensorrt": (fuse_composed_warps,),
     "tensorrt-rtx": (compose_coarsest_level, fuse_composed_warps, split_concatenations),
 }

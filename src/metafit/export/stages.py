@@ -171,9 +171,10 @@ def with_dynamic_batch(model: ir.Model) -> None:
 
     for value in (*graph.inputs, *graph.outputs):
         value.shape = ir.Shape(["batch", *shape(value)[1:]])
-    for value in (value for node in graph for value in node.outputs):
-        if not value.is_graph_output():
-            value.shape = None
+    for node in graph:
+        for value in (value for value in node.outputs if not value.is_graph_output()):
+            is_map = node.op_type in ("Conv", "ConvTranspose")  # `fuse_layers` reads their sizes.
+            value.shape = ir.Shape([None, *shape(value)[1:]]) if is_map else None
 
 
 def _with_batch_of(editor: Editor, tensor: ir.Value, dims: np.ndarray) -> ir.Value:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
@@ -13,7 +12,7 @@ from metafit.graphs.nodes import constant, operands
 from metafit.graphs.ops import apply, split, stays_on_host
 
 Inputs = Mapping[str, Tensor]
-NodeRunner = Callable[[ir.Node, Sequence[Any]], Tensor]
+NodeRunner = Callable[[ir.Node, Sequence[Any]], Tensor | Sequence[Tensor]]
 
 
 def execute(
@@ -36,8 +35,8 @@ def execute(
 
     for node in graph:
         given: list[Any] = [operand(node, index) for index in range(len(node.inputs))]
-        results = split(node, *given) if node.op_type == "Split" else [step(node, given)]
-        known.update(zip(node.outputs, results, strict=True))
+        made = split(node, *given) if node.op_type == "Split" else step(node, given)
+        known.update(zip(node.outputs, [made] if isinstance(made, Tensor) else made, strict=True))
         for value in operands(node):
             if last_reader[value] is node and not value.is_graph_output():
                 known.pop(value, None)
@@ -45,10 +44,9 @@ def execute(
 
 
 def load_stage(
-    file: Path, device: torch.device, step: NodeRunner = apply
+    graph: ir.Graph, device: torch.device, step: NodeRunner = apply
 ) -> Callable[[Inputs], dict[str, Tensor]]:
     """Put a stage's weights on `device`, and return a function that runs it there."""
-    graph = ir.load(file).graph
 
     @cache
     def place(value: ir.Value) -> Tensor:

@@ -13,11 +13,12 @@ from typing import Any
 from cuda.bindings import driver as cuda
 
 from metafit.errors import InputError
-from metafit.plugins import compiler, plan
+from metafit.plugins import compiler, convolution, plan
 from metafit.plugins.driver import Device, call, check_driver
 from metafit.plugins.tensors import DeviceTensor, Operation, Step, check
 
 _MAX_BLOCKS = 2**31 - 1
+_SHARED_LIMIT = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 
 
 class Launcher:
@@ -25,6 +26,7 @@ class Launcher:
 
     def __init__(self, device: Device) -> None:
         self.device = device
+        self._modules: dict[str, Any] = {}
         self._functions: dict[str, Any] = {}
         self._loading = threading.Lock()
 
@@ -53,40 +55,51 @@ class Launcher:
         blocks = kernel.blocks(result)
         if blocks > _MAX_BLOCKS:
             raise InputError(f"{result.shape} is too large for one {operation}: split the batch.")
+        arguments = plan.Arguments(first, second, result, option, step)
+        self._enqueue(kernel, blocks, arguments.pointers, stream)
+
+    def convolve(
+        self, layer: convolution.Layer, parameters: int, operands: convolution.Operands, stream: int
+    ) -> None:
+        """Enqueue one layer. The first call loads the kernels, and cannot be captured."""
+        argument = convolution.argument(layer, parameters, operands)
+        tile = convolution.choose(layer, operands.result, self.device.multiprocessors)
+        pointers = (ctypes.c_void_p * 1)(ctypes.addressof(argument))
+        blocks = tile.blocks(layer, operands.result)
+        self._enqueue(tile.kernel, blocks, pointers, stream, overlaps=True)
+
+    def _enqueue(
+        self, kernel: plan.Kernel, blocks: int, pointers: Any, stream: int, overlaps: bool = False
+    ) -> None:
         if not blocks:
             return
-        function = self._function(kernel)
-        arguments = plan.Arguments(first, second, result, option, step)
-        with self.device.current():
-            call(
-                cuda.cuLaunchKernel,
-                function,
-                *(blocks, 1, 1),
-                *(kernel.threads, 1, 1),
-                kernel.shared_bytes,
-                cuda.CUstream(stream),
-                ctypes.addressof(arguments.pointers),
-                0,
+        config = cuda.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = kernel.threads, 1, 1
+        config.sharedMemBytes, config.hStream = kernel.shared_bytes, cuda.CUstream(stream)
+        if overlaps and self.device.sm >= 90:  # See `await_earlier_kernels` in kernels/ptx.cuh.
+            overlap = cuda.CUlaunchAttribute()
+            overlap.id = (
+                cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
             )
+            overlap.value.programmaticStreamSerializationAllowed = 1
+            config.attrs, config.numAttrs = [overlap], 1
+        function = self._function(kernel)
+        with self.device.current():
+            call(cuda.cuLaunchKernelEx, config, function, ctypes.addressof(pointers), 0)
 
     def _function(self, kernel: plan.Kernel) -> Any:
         if kernel.name not in self._functions:
-            with self._loading:
-                if kernel.name not in self._functions:
-                    self._load_source(kernel.source)
+            with self._loading, self.device.current():
+                if kernel.source not in self._modules:
+                    check_driver("kernels")
+                    cubin = compiler.cached_cubin(kernel.source, self.device.sm)
+                    self._modules[kernel.source] = call(cuda.cuModuleLoadData, cubin)
+                module = self._modules[kernel.source]
+                function = call(cuda.cuModuleGetFunction, module, kernel.name.encode())
+                call(cuda.cuFuncSetAttribute, function, _SHARED_LIMIT, kernel.shared_bytes)
+                self._functions[kernel.name] = function
         return self._functions[kernel.name]
-
-    def _load_source(self, source: str) -> None:
-        check_driver("kernels")
-        cubin = compiler.cached_cubin(source, self.device.sm)
-        shared_limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        with self.device.current():
-            module = call(cuda.cuModuleLoadData, cubin)
-            for kernel in plan.KERNELS.values():
-                if kernel.source == source:
-                    function = call(cuda.cuModuleGetFunction, module, kernel.name.encode())
-                    call(cuda.cuFuncSetAttribute, function, shared_limit, kernel.shared_bytes)
-                    self._functions[kernel.name] = function
 
 
 @functools.cache

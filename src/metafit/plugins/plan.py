@@ -113,14 +113,14 @@ class Arguments:
         option: float,
         step: Step | None = None,
     ) -> None:
-        self.tensors = [_argument(tensor) for tensor in (first, second, result)]
+        self.tensors = [tensor_argument(tensor) for tensor in (first, second, result)]
         self._option = ctypes.c_float(option)
         self.step = StepArgument()
         if step:
-            self.step = StepArgument(*map(_argument, step), step.offset.dtype == "float16")
+            self.step = StepArgument(*map(tensor_argument, step), step.offset.dtype == "float16")
         values = (*self.tensors, self._option, self.step)
         self.pointers = (ctypes.c_void_p * 5)(*map(ctypes.addressof, values))
 
 
-def _argument(tensor: DeviceTensor) -> TensorArgument:
+def tensor_argument(tensor: DeviceTensor) -> TensorArgument:
     return TensorArgument(tensor.pointer, *tensor.shape, tensor.pitch)

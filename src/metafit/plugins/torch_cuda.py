@@ -1,11 +1,18 @@
 """The kernels on PyTorch's CUDA tensors and current stream. Autograd is in torch_ops."""
 
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
 import torch
 from torch import Tensor
 
 from metafit.errors import InputError
 from metafit.extras import needs_extra
+from metafit.plugins.convolution import CHUNK, Layer, Operands
 from metafit.plugins.tensors import DeviceTensor, Operation, Sampling, Step, result_shape
+
+if TYPE_CHECKING:
+    from metafit.plugins.launch import Launcher
 
 
 def warp(
@@ -43,9 +50,13 @@ def run(
     shape = result_shape(operation, first.shape, second.shape)
     result = torch.empty(shape, dtype=first.dtype, device=first.device, memory_format=layout)
     if result.numel():
-        first, second = (t.contiguous() if _pitch(t) is None else t for t in (first, second))
-        launch(operation, first, second, result, option)
+        launch(operation, regular(first), regular(second), result, option)
     return result
+
+
+def regular(tensor: Tensor) -> Tensor:
+    """Return the tensor if it is planar or channels-last, and else a planar copy."""
+    return tensor.contiguous() if _pitch(tensor) is None else tensor
 
 
 def launch(
@@ -64,14 +75,67 @@ def launch(
     if len(devices) > 1 or not result.is_cuda:
         names = " and ".join(sorted(map(str, devices)))
         raise InputError(f"The {operation} kernel takes tensors on one GPU, but got {names}.")
+    stream = torch.cuda.current_stream(result.device).cuda_stream
+    described = Step(*map(describe, step)) if step else None
+    _launcher(result.device).launch(
+        operation, describe(first), describe(second), describe(result), stream, option, described
+    )
+
+
+def _launcher(device: torch.device) -> "Launcher":
     with needs_extra("kernels"):
         from metafit.plugins.driver import open_device
         from metafit.plugins.launch import launcher
-    stream = torch.cuda.current_stream(result.device).cuda_stream
-    described = Step(*map(describe, step)) if step else None
-    launcher(open_device(result.device.index)).launch(
-        operation, describe(first), describe(second), describe(result), stream, option, described
+    return launcher(open_device(device.index))
+
+
+def convolve(
+    layer: Layer,
+    source: Tensor,
+    parameters: Tensor,
+    residual: Tensor | None = None,
+    *,
+    normalises: bool = False,
+) -> list[Tensor]:
+    """Compute a layer's one or two results, in FP16. `parameters` is from `convolution.pack`."""
+    shape = layer.result_shape(tuple(source.shape))
+    results = [empty_in_chunks(shape, source) for _ in range(1 + normalises)]
+    given = _in_chunks(source), None if residual is None else _in_chunks(residual.expand(shape))
+    launch_layer(layer, parameters, *given, results[0], results[1] if normalises else None)
+    return results
+
+
+def launch_layer(layer: Layer, parameters: Tensor, *tensors: Tensor | None) -> None:
+    """Launch the convolution on the tensors of `Operands`."""
+    stream = torch.cuda.current_stream(parameters.device).cuda_stream
+    _launcher(parameters.device).convolve(
+        layer, parameters.data_ptr(), operands_of(tensors), stream
     )
+
+
+def operands_of(tensors: Sequence[Tensor | None]) -> Operands:
+    return Operands(*(None if x is None else describe_in_chunks(x) for x in tensors))
+
+
+def empty_in_chunks(shape: Sequence[int], like: Tensor) -> Tensor:
+    """Make a channels-last tensor whose pixels are padded to whole chunks."""
+    batch, channels, height, width = shape
+    stored = like.new_empty(batch, height, width, channels + -channels % CHUNK)
+    return stored.permute(0, 3, 1, 2)[:, :channels]
+
+
+def _in_chunks(tensor: Tensor) -> Tensor:
+    if describe_in_chunks(tensor).is_vectorised:
+        return tensor
+    channels = tensor.shape[1]
+    stored = tensor.new_zeros(len(tensor), *tensor.shape[2:], channels + -channels % CHUNK)
+    return stored.permute(0, 3, 1, 2)[:, :channels].copy_(tensor)
+
+
+def describe_in_chunks(tensor: Tensor) -> DeviceTensor:
+    """Describe a tensor as channels-last if it can be read so, even if it is planar as well."""
+    pitch = _channels_last_pitch(tensor) or 0
+    return DeviceTensor(tensor.data_ptr(), tuple(tensor.shape), "float16", pitch)
 
 
 def describe(tensor: Tensor) -> DeviceTensor:
@@ -86,10 +150,14 @@ def _pitch(tensor: Tensor) -> int | None:
     """Return 0 if planar, the step between pixels if channels-last, and None if neither."""
     if tensor.is_contiguous():
         return 0
+    return _channels_last_pitch(tensor)
+
+
+def _channels_last_pitch(tensor: Tensor) -> int | None:
     _, channels, height, width = tensor.shape
-    if tensor.is_contiguous(memory_format=torch.channels_last):
-        return channels
     pitch = tensor.stride(3)
+    if width == 1 and pitch != channels + -channels % CHUNK:  # Its stride then means nothing.
+        pitch = channels
     strides = (height * width * pitch, 1, width * pitch, pitch)
     axes = zip(tensor.shape, tensor.stride(), strides, strict=True)
     regular = all(size == 1 or stride == wanted for size, stride, wanted in axes)

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+import onnx_ir as ir
 import torch
 
 from metafit.bundle import Bundle
@@ -30,7 +31,7 @@ class _PytorchBackend(HostBackend):
 
 
 def _runner(file: Path) -> StageRunner:
-    stage = load_stage(file, torch.device("cpu"))
+    stage = load_stage(ir.load(file).graph, torch.device("cpu"))
 
     def run(inputs: Arrays) -> Arrays:
         results = stage({name: torch.from_numpy(np.array(x)) for name, x in inputs.items()})

@@ -12,11 +12,11 @@
 
 #include "ptx.cuh"
 
-Index threadIdx, blockIdx;
+Index threadIdx, blockIdx, gridDim;
 
 namespace {
 
-constexpr int kMaxThreads = 256, kStackBytes = 1 << 15;
+constexpr int kMaxThreads = 512, kStackBytes = 1 << 15;
 
 enum class Stop { barrier, instruction, exit };
 

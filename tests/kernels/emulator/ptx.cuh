@@ -13,7 +13,7 @@
 struct Index {
   unsigned x;
 };
-extern Index threadIdx, blockIdx;
+extern Index threadIdx, blockIdx, gridDim;
 extern int active_mutant;
 
 inline int min(int a, int b) { return a < b ? a : b; }
@@ -23,6 +23,10 @@ struct Half {
 };
 inline float to_float(Half value) { return value.value; }
 inline Half to_half(float value) { return {static_cast<_Float16>(value)}; }
+
+inline void prefetch(const void* address) { *static_cast<const volatile char*>(address); }
+inline void await_earlier_kernels() {}
+inline void let_next_kernel_start() {}
 
 void __syncthreads();
 void* shared_memory();

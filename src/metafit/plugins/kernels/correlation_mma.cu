@@ -4,29 +4,17 @@
 // the strip, over the channels, gives a 16 × 8 matrix whose band 0 <= row - column < 7 holds the
 // seven dx of every pixel. That is one mma instruction for each dy and 16 channels.
 #include "cost_volume.cuh"
+#include "mma.cuh"
 
 namespace {
 
 constexpr int kWarps = 4, kThreads = 32 * kWarps;
-
-// Eight channels of one pixel, two to a register. Channels advance four chunks at a time.
-using Chunk = Pack<unsigned, 4>;
-constexpr int kChunkChannels = 8, kStepChunks = 4, kStepChannels = kStepChunks * kChunkChannels;
-
-DEVICE Chunk read_chunk(const Half* source, bool present) {
-  Chunk chunk = {};
-  if (present) chunk = *reinterpret_cast<const Chunk*>(source);
-  return chunk;
-}
 
 #if __CUDA_ARCH__ >= 800
 
 constexpr int kResidentBlocks = 3;
 constexpr int kCopiesUnrolled = 2;  // More would keep their addresses in registers, and spill.
 
-DEVICE void multiply(float (&sum)[4], const unsigned (&near)[4], unsigned own0, unsigned own1) {
-  mma_m16n8k16(sum, near, own0, own1);
-}
 DEVICE void start_copy(Chunk* target, const Half* source, bool present) {
   cp_async_16(target, source, present);
 }
@@ -36,15 +24,11 @@ DEVICE void await_copies() {
   cp_async_wait<Pending>();
 }
 
-#else  // Turing has half as deep an mma, no asynchronous copy, and 64 KB of shared memory.
+#else  // Turing has no asynchronous copy, and 64 KB of shared memory.
 
 constexpr int kResidentBlocks = 1;
 constexpr int kCopiesUnrolled = 16;  // All of them, so that the loads overlap.
 
-DEVICE void multiply(float (&sum)[4], const unsigned (&near)[4], unsigned own0, unsigned own1) {
-  mma_m16n8k8(sum, near[0], near[1], own0);
-  mma_m16n8k8(sum, near[2], near[3], own1);
-}
 DEVICE void start_copy(Chunk* target, const Half* source, bool present) {
   *target = read_chunk(source, present);
 }

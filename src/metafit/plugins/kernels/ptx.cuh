@@ -46,6 +46,25 @@ DEVICE void mma_m16n8k8(float (&sum)[4], unsigned a0, unsigned a1, unsigned b0) 
       : "r"(a0), "r"(a1), "r"(b0));
 }
 
+// Starts bringing the 128 bytes around `address` into the L2 cache.
+DEVICE void prefetch(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(address)));
+}
+
+// From SM 90 a launch can ask to overlap the kernel before it. It may then touch nothing that
+// earlier kernels read or write until it has waited for them.
+DEVICE void await_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+DEVICE void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 #if __CUDA_ARCH__ >= 800
 
 DEVICE void mma_m16n8k16(float (&sum)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {

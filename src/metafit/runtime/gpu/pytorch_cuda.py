@@ -1,7 +1,7 @@
-"""PyTorch on a GPU: cuDNN's convolutions and our kernels, captured in the lanes' CUDA graphs."""
+"""Our kernels on a GPU, with PyTorch for the other ops, captured in the lanes' CUDA graphs."""
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -15,12 +15,14 @@ from metafit.bundle.manifest import Stage, TensorSpec
 from metafit.errors import BackendError
 from metafit.graphs.nodes import attribute
 from metafit.graphs.ops import apply
-from metafit.graphs.walker import load_stage
+from metafit.graphs.walker import Inputs, load_stage
 from metafit.plugins import torch_cuda
 from metafit.plugins.driver import check_driver, open_device
 from metafit.plugins.tensorrt.ops import OPS
+from metafit.plugins.tensors import result_shape
 from metafit.runtime.backend import Backend
 from metafit.runtime.gpu.backend import GpuBackend
+from metafit.runtime.gpu.fusion import LAYER, fuse_layers
 from metafit.runtime.gpu.lane import Enqueue, Executor
 
 # A MemPool serves one thread at a time. And destroying one while any is in use aborts the process
@@ -43,13 +45,29 @@ def check_installation() -> None:
     check_driver("pytorch-cuda", int(torch.version.cuda.partition(".")[0]))
 
 
-def run_node(node: ir.Node, given: Sequence[Any]) -> Tensor:
-    """Compute a custom node with its kernel, and any other with PyTorch."""
+def load_fused(model: ir.Model, device: torch.device) -> Callable[[Inputs], dict[str, Tensor]]:
+    """Load a stage, with our kernels for all that they can compute."""
+    fuse_layers(model)
+    return load_stage(model.graph, device, _run_node)
+
+
+def _run_node(node: ir.Node, given: Sequence[Any]) -> Tensor | Sequence[Tensor]:
+    if node.op_type == LAYER:
+        return torch_cuda.convolve(node.meta[LAYER], *given, normalises=len(node.outputs) > 1)
     if (op := OPS.get(node.op_type)) is None:
         return apply(node, given)
-    first, second = given
+    first, second, *offset = given
     option = op.option({name: attribute(node, name, usual) for name, usual in op.defaults.items()})
-    return torch_cuda.run(op.operation, first, second, option, torch_cuda.memory_format(first))
+    batch, channels, *sides = result_shape(op.operation, first.shape, second.shape)
+    shape = [batch, channels, *(side << attribute(node, "doubles", 0) for side in sides)]
+    if torch_cuda.memory_format(first) == torch.channels_last and first.dtype == torch.float16:
+        result = torch_cuda.empty_in_chunks(shape, first)
+    else:
+        result = first.new_empty(shape)
+    flow = [second.new_empty(batch, 2, *shape[2:]) for _ in offset]
+    first, second, *offset = map(torch_cuda.regular, given)
+    torch_cuda.launch(op.operation, first, second, result, option, *offset, *flow)
+    return result, *flow
 
 
 class _Stages(Executor):
@@ -64,7 +82,7 @@ class _Stages(Executor):
         self._device = torch.device("cuda", device)
         try:
             self._stages = {
-                stage.name: load_stage(bundle.folder / stage.file, self._device, run_node)
+                stage.name: load_fused(ir.load(bundle.folder / stage.file), self._device)
                 for stage in bundle.network.stages
             }
         except RuntimeError as error:
