@@ -114,7 +114,7 @@ def launch_layer(layer: Layer, parameters: Tensor, *tensors: Tensor | None) -> N
 
 
 def operands_of(tensors: Sequence[Tensor | None]) -> Operands:
-    return Operands(*(None if x is None else describe_in_chunks(x) for x in tensors))
+    return Operands._make(None if x is None else describe_in_chunks(x) for x in tensors)
 
 
 def empty_in_chunks(shape: Sequence[int], like: Tensor) -> Tensor:

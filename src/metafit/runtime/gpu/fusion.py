@@ -43,7 +43,7 @@ def fuse_layers(model: ir.Model) -> None:
         inputs = [source, editor.initializer(parameters), *residual]
         fused = ir.node(LAYER, inputs, domain=DOMAIN, num_outputs=len(results))
         fused.meta[LAYER] = layer
-        model.graph.insert_after(result.producer(), fused)
+        model.graph.append(fused)
         for old, new in zip(results, fused.outputs, strict=True):
             new.type, new.shape = old.type, old.shape
             old.replace_all_uses_with(new, replace_graph_outputs=True)
@@ -60,7 +60,8 @@ def _layer_of(node: ir.Node) -> Layer | None:
     pads = attribute(node, "pads", [0] * 4)
     usual = {"group": 1, "dilations": [1, 1], "auto_pad": "NOTSET", "output_padding": [0, 0]}
     if (
-        (weight.dtype, weight.shape[2:]) != (np.float16, (size, size))
+        weight.dtype != np.float16
+        or weight.shape[2:] != (size, size)
         or any(attribute(node, name, value) != value for name, value in usual.items())
         or len(set(strides)) + len(set(pads)) > 2
         or not pads[0] < size <= _LARGEST_SIZE

@@ -60,10 +60,11 @@ def _run_node(node: ir.Node, given: Sequence[Any]) -> Tensor | Sequence[Tensor]:
     option = op.option({name: attribute(node, name, usual) for name, usual in op.defaults.items()})
     batch, channels, *sides = result_shape(op.operation, first.shape, second.shape)
     shape = [batch, channels, *(side << attribute(node, "doubles", 0) for side in sides)]
-    if torch_cuda.memory_format(first) == torch.channels_last and first.dtype == torch.float16:
+    layout = torch_cuda.memory_format(first)
+    if layout == torch.channels_last and first.dtype == torch.float16:
         result = torch_cuda.empty_in_chunks(shape, first)
     else:
-        result = first.new_empty(shape)
+        result = torch.empty(shape, dtype=first.dtype, device=first.device, memory_format=layout)
     flow = [second.new_empty(batch, 2, *shape[2:]) for _ in offset]
     first, second, *offset = map(torch_cuda.regular, given)
     torch_cuda.launch(op.operation, first, second, result, option, *offset, *flow)
