@@ -1,5 +1,8 @@
 """Failures that a user can act on. Each message names the cause and, if there is one, the fix."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class MetafitError(Exception):
     """Base of every error that metafit raises on purpose."""
@@ -47,3 +50,13 @@ class AccuracyError(MetafitError):
     def __init__(self, message: str, code: str = "inaccurate") -> None:
         super().__init__(message)
         self.code = code
+
+
+@contextmanager
+def naming(subject: str) -> Iterator[None]:
+    """Put `subject` in front of the message of an InputError or AccuracyError from the block."""
+    try:
+        yield
+    except (InputError, AccuracyError) as error:
+        error.args = (f"{subject}: {error}",)
+        raise

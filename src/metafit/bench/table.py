@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -18,7 +18,7 @@ from metafit.bench.timing import Latency, in_turns
 from metafit.bundle import Bundle
 from metafit.datasets.own_garments import is_named_alike
 from metafit.datasets.pairs import Pair
-from metafit.errors import AccuracyError, InputError
+from metafit.errors import InputError, naming
 from metafit.evaluation.quality import Distances, Quality, Shown, measure_quality, own_pairs
 from metafit.extras import needs_extra
 from metafit.machine import wall_clock
@@ -127,7 +127,7 @@ def compare_bundles(
         models: dict[str, TryOn] = {}
         timers, facts = {}, {}
         for name, bundle in progress(bundles.items(), "loading", len(bundles)):
-            with _naming(name):
+            with naming(name):
                 if pairs:
                     models[name] = stack.enter_context(_load(bundle, settings, options))
                 session = models[name].session if pairs else _open(bundle, options, stack)
@@ -206,15 +206,6 @@ def _require_one_job(bundles: Mapping[str, Bundle]) -> None:
                 f"({bundle.network.architecture}) take different kinds of garment photo; score "
                 "them separately, or leave the photos out to time them together"
             )
-
-
-@contextmanager
-def _naming(bundle: str) -> Iterator[None]:
-    try:
-        yield
-    except (InputError, AccuracyError) as error:
-        error.args = (f"{bundle}: {error}",)
-        raise
 
 
 def _open(bundle: Bundle, options: RunOptions, stack: ExitStack) -> Session:

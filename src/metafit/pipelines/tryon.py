@@ -1,8 +1,7 @@
 """`TryOn`: a person's photo and a garment's in, a picture out."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from itertools import islice
 from os import PathLike
 from pathlib import Path
@@ -13,7 +12,7 @@ from PIL import Image
 from metafit.backends import BackendName
 from metafit.bundle import Bundle
 from metafit.bundle.signature import OldClothes
-from metafit.errors import AccuracyError, BundleError, InputError
+from metafit.errors import BundleError, InputError, naming
 from metafit.images import Fit, ImageSource
 from metafit.images.decode import Pixels
 from metafit.images.resizing import within
@@ -105,7 +104,7 @@ class TryOn(Model):
 
         def dressed(first: int, chunk: list[Item]) -> list[Any]:
             finishers = enumerate(self.start(chunk, on_device=on_device), first)
-            return [_naming_pair(number)(finish)() for number, finish in finishers]
+            return [naming(f"pairs[{number}]")(finish)() for number, finish in finishers]
 
         # Photos are read on this thread, since the caller's iterator may close or reuse them.
         with ThreadPoolExecutor(self.concurrency) as lanes:
@@ -193,7 +192,7 @@ class TryOn(Model):
         return picture
 
     def _numbered_item(self, number: int, pair: Any) -> Item:
-        with _naming_pair(number):
+        with naming(f"pairs[{number}]"):
             listed = isinstance(pair, Iterable) and not isinstance(pair, str | bytes)
             parts = tuple(pair) if listed else ()
             if len(parts) not in (2, 3):
@@ -240,13 +239,3 @@ class EncodingCache:
     def encode(self, photos: Iterable[Prepared[Any]]) -> list[Prepared[Any]]:
         """Run the encoders of prepared photos, as `TryOn.encode` does."""
         return self._model.encode(photos)
-
-
-@contextmanager
-def _naming_pair(number: int) -> Iterator[None]:
-    """Put a pair's place in the caller's list in front of any error about it."""
-    try:
-        yield
-    except (InputError, AccuracyError) as error:
-        error.args = (f"pairs[{number}]: {error}",)
-        raise

@@ -7,13 +7,13 @@ from itertools import chain, groupby
 from typing import NamedTuple
 
 import av
-import cv2
 import numpy as np
 from av.filter import Graph
 
 from metafit.bundle.signature import Size
 from metafit.errors import InputError
 from metafit.images.decode import Pixels
+from metafit.images.turns import turned_pixels
 from metafit.machine import usable_cores
 from metafit.video.clip import DECODER_OPTIONS, Clip, check_length, check_size, damaged, reading
 from metafit.video.colours import to_srgb
@@ -49,26 +49,14 @@ class Picture(NamedTuple):
     """The transfer curve to tag it with. Apple's players show BT.709 brighter than sRGB."""
 
 
-class _Turn(NamedTuple):
-    """What makes a stored frame upright: a transposition, and then flips."""
-
-    transposed: bool = False
-    across: bool = False
-    down: bool = False
-
-    @classmethod
-    def of(cls, frame: av.VideoFrame) -> "_Turn":
-        if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
-            return cls()
-        a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
-        return cls(True, c < 0, b < 0) if abs(b) > abs(a) else cls(False, a < 0, d < 0)
-
-    def __call__(self, pixels: Pixels) -> Pixels:
-        if self.transposed:
-            pixels = np.asarray(cv2.transpose(pixels))
-        if self.across or self.down:
-            pixels = np.asarray(cv2.flip(pixels, self.across - 2 * (self.across and self.down)))
-        return pixels
+def _orientation(frame: av.VideoFrame) -> int:
+    """Give the EXIF orientation that means the same as the frame's display matrix."""
+    if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
+        return 1
+    a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
+    transposed = abs(b) > abs(a)
+    across, down = (c < 0, b < 0) if transposed else (a < 0, d < 0)
+    return int((1, 2, 4, 3)[across + 2 * down] + 4 * transposed)
 
 
 def read_pictures(clip: Clip, max_side: int) -> Generator[Picture]:
@@ -80,13 +68,13 @@ def read_pictures(clip: Clip, max_side: int) -> Generator[Picture]:
         if (first := next(frames, None)) is None:
             raise damaged("no frame can be decoded")
         # Only the first is asked: reading a frame's side data ties it into a reference cycle.
-        turn, aspect = _Turn.of(first), stream.sample_aspect_ratio or Fraction(1)
+        turn, aspect = _orientation(first), stream.sample_aspect_ratio or Fraction(1)
         own = _shown_size(first, aspect)
         canvas = _scaled(own, min(Fraction(max_side, max(own)), Fraction(1)))
         check_size(*canvas)
         for _, alike in groupby(chain([first], frames), _kind):
             for picture in _converted(alike, canvas, aspect):
-                yield picture._replace(pixels=turn(picture.pixels))
+                yield picture._replace(pixels=turned_pixels(picture.pixels, turn))
 
 
 def _decoded(

@@ -38,7 +38,7 @@ _UNCHANGED, _CHANGED = 14, 30  # levels of difference between the photo and the 
 
 
 class Layers(NamedTuple):
-    """What is laid over a photo, in the network's frame. Keeping the old clothes needs two."""
+    """What is laid over a photo, in the network's frame. With `keep`, the last three are None."""
 
     places: Floats
     """Which pixel of the garment each one reads."""

@@ -11,7 +11,7 @@ from metafit.graphs.nodes import DOMAIN, Editor, attribute, constant, nodes_of, 
 from metafit.plugins.convolution import Layer, pack
 
 LAYER = "Layer"
-"""A node from a source, packed parameters and any residual. Its `meta` has the `Layer` here."""
+"""The fused node's op type, and the key of its `Layer` in the node's `meta`."""
 
 _LARGEST_SIZE = 7
 
