@@ -10,10 +10,11 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from metafit.graphs import fusion
 from metafit.plugins import tensors, torch_cuda
 from metafit.plugins.tensors import Operation, Sampling
 from metafit.plugins.torch_ops import offset_to_flow, plain_correlation
-from metafit.runtime.gpu import fusion, pytorch_cuda
+from metafit.runtime.gpu import pytorch_cuda
 
 
 class FakeTorch:

@@ -11,10 +11,10 @@ pytest.importorskip("cuda.bindings.driver")
 ir = pytest.importorskip("onnx_ir")
 
 from metafit.errors import InputError  # noqa: E402
+from metafit.graphs.fusion import LAYER  # noqa: E402
 from metafit.graphs.walker import execute  # noqa: E402
 from metafit.plugins import convolution  # noqa: E402
 from metafit.plugins.tensors import DeviceTensor  # noqa: E402
-from metafit.runtime.gpu.fusion import LAYER  # noqa: E402
 from metafit.runtime.gpu.pytorch_cuda import load_fused  # noqa: E402
 
 

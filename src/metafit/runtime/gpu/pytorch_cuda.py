@@ -13,6 +13,7 @@ from torch import Tensor
 from metafit.bundle import Bundle
 from metafit.bundle.manifest import Stage, TensorSpec
 from metafit.errors import BackendError
+from metafit.graphs.fusion import LAYER, fuse_layers
 from metafit.graphs.nodes import attribute
 from metafit.graphs.ops import apply
 from metafit.graphs.walker import Inputs, load_stage
@@ -22,7 +23,6 @@ from metafit.plugins.tensorrt.ops import OPS
 from metafit.plugins.tensors import result_shape
 from metafit.runtime.backend import Backend
 from metafit.runtime.gpu.backend import GpuBackend
-from metafit.runtime.gpu.fusion import LAYER, fuse_layers
 from metafit.runtime.gpu.lane import Enqueue, Executor
 
 # A MemPool serves one thread at a time. And destroying one while any is in use aborts the process
